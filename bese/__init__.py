@@ -1,0 +1,1 @@
+"""Fast BPE, training shards and checkable bits per byte."""

@@ -1,0 +1,73 @@
+"""Reading and writing small files so that a failure is clear and leaves nothing half done."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from bese.errors import InputError
+
+
+@contextmanager
+def atomic_writer(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the name `path` only once it is written in full."""
+    if path.exists() and not path.is_file():  # a pipe or /dev/stdout must be written to, not replaced
+        with path.open("wb") as stream:
+            yield stream
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with unfinished.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with atomic_writer(path) as stream:
+        stream.write(content)
+
+
+def read_file(path: Path, what: str) -> bytes:
+    """Return the file's bytes; `what` names its role in the error."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the {what}: {error.strerror}. Check the path.") from None
+
+
+def parse_json_object(content: bytes) -> dict[str, Any]:
+    """Parse a JSON object in UTF-8 or UTF-16, with or without a BOM. Raises ValueError with the cause."""
+    try:
+        parsed = json.loads(content)
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+    if not isinstance(parsed, dict):
+        raise ValueError("it is not a JSON object")
+    return parsed
+
+
+def typed_field(record: Any, key: str, kind: type) -> Any:
+    """Return `record[key]`, or raise ValueError unless it is there and exactly of type `kind`."""
+    if not isinstance(record, dict) or key not in record:
+        raise ValueError(f'"{key}" is missing')
+    if type(record[key]) is not kind:
+        raise ValueError(f'"{key}" should be {kind.__name__}, not {type(record[key]).__name__}')
+    return record[key]
+
+
+def check_version(record: dict[str, Any], newest: int) -> None:
+    """Raise ValueError unless this release can read the record's format version."""
+    version = typed_field(record, "version", int)
+    if not 1 <= version <= newest:
+        raise ValueError(f"it has format version {version}, and this release of bese reads up to {newest}")

@@ -1,0 +1,110 @@
+"""`manifest.json`: what a shard folder holds. It is written last, so its presence means "complete"."""
+
+import json
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from bese.errors import InputError
+from bese.formats.files import check_version, parse_json_object, read_file, typed_field
+from bese.formats.shard import SPLITS
+
+MANIFEST_NAME = "manifest.json"
+MANIFEST_FORMAT = "bese-shards"
+MANIFEST_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ShardEntry:
+    file: str
+    tokens: int
+    crc32: int  # of the bytes after the header
+
+
+@dataclass(frozen=True)
+class SplitEntry:
+    documents: int
+    tokens: int  # with each document's BOS
+    source_bytes: int
+    shards: list[ShardEntry]
+
+
+@dataclass(frozen=True)
+class TokenizerEntry:
+    file: str
+    sha256: str
+    description: str
+    vocab_size: int
+    bos_id: int
+    lossless: bool
+
+
+@dataclass(frozen=True)
+class TableEntry:
+    file: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    prefix: str
+    tokenizer: TokenizerEntry
+    byte_table: TableEntry
+    reader: dict  # the options that turned the corpus into documents, so that verify reads it alike
+    splits: dict[str, SplitEntry]
+
+    def to_json(self) -> bytes:
+        record = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, **asdict(self)}
+        return json.dumps(record, indent=2).encode() + b"\n"
+
+    def file_names(self) -> list[str]:
+        """Every file of the export but the manifest itself."""
+        shards = [shard.file for split in self.splits.values() for shard in split.shards]
+        return [self.tokenizer.file, self.byte_table.file, *shards]
+
+
+def load_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder. Give the folder that `bese export` wrote.")
+    if not path.exists():
+        raise InputError(
+            f"{folder}: no {MANIFEST_NAME}, so this is not a finished export. Run `bese export`."
+        )
+    content = read_file(path, "manifest")
+    try:
+        record = parse_json_object(content)
+        if record.get("format") != MANIFEST_FORMAT:
+            raise ValueError("`bese export` did not write it")
+        check_version(record, MANIFEST_VERSION)
+        manifest = _build_entry(Manifest, record)
+        if sorted(manifest.splits) != sorted(SPLITS):
+            raise ValueError('"splits" must hold "val" and "train"')
+        for name in manifest.file_names():
+            # --overwrite deletes these files, so none may lie outside the folder.
+            if Path(name).name != name or name in ("", "..") or not name.isprintable():
+                raise ValueError(f"{name!r} is not a plain file name")
+    except ValueError as error:
+        raise InputError(f"{path}: cannot use this manifest: {error}. Copy or export it again.") from None
+    return manifest
+
+
+def _build_entry(entry_type: Any, record: Any) -> Any:
+    """Build a dataclass from parsed JSON, checking each field against its annotation."""
+    values = {}
+    for field in fields(entry_type):
+        if field.default is not MISSING and isinstance(record, dict) and field.name not in record:
+            continue
+        container, item_types = get_origin(field.type), get_args(field.type)
+        json_type: Any = dict if is_dataclass(field.type) else container or field.type
+        value = typed_field(record, field.name, json_type)
+        if is_dataclass(field.type):
+            value = _build_entry(field.type, value)
+        elif container is list:
+            value = [_build_entry(item_types[0], item) for item in value]
+        elif container is dict:
+            value = {key: _build_entry(item_types[1], item) for key, item in value.items()}
+        elif json_type is int and value < 0:
+            raise ValueError(f'"{field.name}" is negative')
+        values[field.name] = value
+    return entry_type(**values)

@@ -1,0 +1,1 @@
+"""BPE over integer arrays."""
