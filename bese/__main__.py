@@ -1,0 +1,3 @@
+from bese.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `bese` command: one module for each subcommand, which only parses and prints."""

@@ -1,0 +1,80 @@
+"""The entry point. It imports a subcommand only to run it, so that `bese --help` is instant."""
+
+import importlib
+import logging
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from bese.errors import InputError
+
+# Each name is a module of this package that defines `command`.
+COMMANDS = {
+    "demo": "Go from text to bits per byte on a small corpus.",
+    "train": "Train a tokenizer on a corpus.",
+    "encode": "Turn text into ids.",
+    "decode": "Turn ids into text.",
+    "inspect": "Describe a tokenizer or a shard folder.",
+    "export": "Write a corpus as training shards.",
+    "verify": "Check the byte accounting of a shard folder.",
+}
+BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"bese.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Run the subcommand, and turn each expected failure into one message and its exit status."""
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+            ctx.exit(BROKEN_PIPE)
+        except InputError as error:
+            click.echo(f"error: {error}", err=True)
+            ctx.exit(BAD_INPUT)
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            click.echo(f"error: {place}{error.strerror or error}. Mend that and run the command again.", err=True)
+            ctx.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            click.echo("interrupted", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+class NoticeHandler(logging.Handler):
+    """Writes to whatever `sys.stderr` is now: a progress bar replaces it while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="bese")
+def cli() -> None:
+    """Train tokenizers, export training shards, and verify bits per byte."""
+    for package in ("bese", "bpe_fast"):
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO)
+        logger.handlers = [NoticeHandler()]
+    warnings.showwarning = _show_warning
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    cli(prog_name="bese")
