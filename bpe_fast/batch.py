@@ -1,0 +1,77 @@
+"""Many texts in two arrays, and memory that is reused from one batch to the next."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+PADDING = 64  # kernels read whole blocks, so this many bytes of any value must follow the last text
+BATCH_BYTES = 1 << 19  # small enough for a core's cache, large enough to hide the cost of a Python call
+
+
+class Batch(NamedTuple):
+    """Text i is `data[offsets[i]:offsets[i + 1]]`.
+
+    >>> Batch.of([b"to", b"", b"be"]).offsets.tolist()
+    [0, 2, 2, 4]
+    """
+
+    data: np.ndarray  # uint8, writable, with PADDING bytes after the last text
+    offsets: np.ndarray  # int64, starting at 0
+
+    @classmethod
+    def of(cls, texts: Sequence[bytes]) -> "Batch":
+        data = np.frombuffer(bytearray().join([*texts, bytes(PADDING)]), np.uint8)
+        return cls(data, np.array([0, *itertools.accumulate(map(len, texts))], np.int64))
+
+    @property
+    def texts(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def size(self) -> int:
+        return int(self.offsets[-1])
+
+    def text(self, index: int) -> bytes:
+        return self.data[self.offsets[index] : self.offsets[index + 1]].tobytes()
+
+    def to_list(self) -> list[bytes]:
+        content = self.data[: self.size].tobytes()
+        return [content[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
+
+    def section(self, first: int, stop: int) -> "Batch":
+        """Texts `first` to `stop - 1`, without copying their bytes."""
+        offsets = self.offsets[first : stop + 1]
+        return Batch(self.data[offsets[0] : offsets[-1] + PADDING], offsets - offsets[0])
+
+    def sections(self, size: int = BATCH_BYTES) -> Iterator["Batch"]:
+        """Cut between texts into batches of about `size` bytes."""
+        first = 0
+        while first < self.texts:
+            stop = min(int(np.searchsorted(self.offsets, self.offsets[first] + size)), self.texts)
+            yield self.section(first, stop)
+            first = stop
+
+    def copy(self) -> "Batch":
+        return Batch(self.data[: self.size + PADDING].copy(), self.offsets.copy())
+
+
+class Scratch:
+    """Named arrays that grow on demand. Touching fresh memory costs more than most kernels do."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def array(self, name: str, size: int, dtype: Any) -> np.ndarray:
+        """At least `size` elements of any value, valid until `name` is asked for again."""
+        array = self._arrays.get(name)
+        if array is None or len(array) < size or array.dtype != dtype:
+            array = self._arrays[name] = np.empty(size + size // 4, dtype)
+        return array
+
+
+def aligned_zeros(words: int) -> np.ndarray:
+    """int64 zeros that start on a cache line, so that no hash table entry straddles two."""
+    array = np.zeros(words + 8, np.int64)
+    return array[-array.ctypes.data % 64 // 8 :][:words]

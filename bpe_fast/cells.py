@@ -1,0 +1,100 @@
+"""The training text as one array of cells, one for each base symbol, which merges change in place.
+
+A token covers as many cells as it has symbols. Its id stands in its first and its last cell, so both its
+neighbours are one read away. A merge also overwrites the first cell of its right half. As ids only grow, a
+position that once started a pair still does exactly when both ids are still in their first cells.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bpe_fast.batch import Batch
+from bpe_fast.intrinsics import get, put
+from bpe_fast.jit import helper, kernel
+from bpe_fast.spelling import ROW, Spelling
+from bpe_fast.threads import map_on_threads
+
+MAX_CELLS = 2**32 - 1  # positions are uint32
+MARGIN = 8  # separators before the first piece
+WEIGHT_SHIFT = 3  # counted pieces start at multiples of 8 cells, so one weight serves 8
+
+
+class Cells(NamedTuple):
+    ids: np.ndarray  # uint16 or uint32 [cells]
+    separator: int  # the id between pieces: the vocabulary size
+    weights: np.ndarray  # int64; the piece at a position occurs `weights[position >> shift]` times
+    shift: int
+    lengths: np.ndarray  # int64 [separator + 1]: the cells that each token covers
+
+
+@helper
+def pair_starts_at(cells: Cells, position: int, left: int, right: int, left_length: int) -> bool:
+    return (get(cells.ids, position) == left) & (get(cells.ids, position + left_length) == right)
+
+
+def lay_out(
+    batches: Sequence[Batch], counts: np.ndarray | None, spelling: Spelling, vocab_size: int, threads: int
+) -> tuple[Cells, int]:
+    """Spell every piece into cells. Also returns the number of symbols."""
+    align = 1 if counts is None else 1 << WEIGHT_SHIFT
+    sections = [section for batch in batches for section in batch.sections()]
+    sizes = list(map_on_threads(lambda section: _measure(section, spelling.table, align), sections, threads))
+    starts = np.cumsum([MARGIN] + [cells for cells, _ in sizes])
+    first_pieces = np.cumsum([0] + [section.texts for section in sections])
+    symbols = sum(symbols for _, symbols in sizes)
+    if starts[-1] > MAX_CELLS:
+        raise ValueError(f"{symbols:,} symbols are too many to train on at once; the limit is {MAX_CELLS:,}")
+
+    separator = min(vocab_size, spelling.size + symbols)  # every merge removes a token
+    ids = np.empty(starts[-1], np.uint16 if separator < 2**16 else np.uint32)
+    ids[:MARGIN] = separator
+    lengths = np.ones(separator + 1, np.int64)
+    if counts is None:
+        cells = Cells(ids, separator, np.ones(1, np.int64), 62, lengths)
+    else:
+        cells = Cells(ids, separator, np.zeros(len(ids) >> WEIGHT_SHIFT, np.int64), WEIGHT_SHIFT, lengths)
+
+    def spell(index: int) -> None:
+        weights = cells.weights[:0] if counts is None else counts[first_pieces[index] :]
+        _spell(sections[index], weights, spelling.table, align, cells, starts[index], starts[index + 1])
+
+    list(map_on_threads(spell, range(len(sections)), threads))
+    return cells, symbols
+
+
+@kernel
+def _measure(pieces: Batch, codes: np.ndarray, align: int) -> tuple[int, int]:
+    """The cells that the pieces take with their separators, and the symbols among those."""
+    cells = symbols = 0
+    for piece in range(len(pieces.offsets) - 1):
+        length = 0
+        for at in range(pieces.offsets[piece], pieces.offsets[piece + 1]):
+            length += get(codes, get(pieces.data, at) * ROW + 3)
+        symbols += length
+        cells += (length + align) & -align
+    return cells, symbols
+
+
+@kernel
+def _spell(
+    pieces: Batch, counts: np.ndarray, codes: np.ndarray, align: int, cells: Cells, cursor: int, stop: int
+) -> None:
+    """Fill the cells from `cursor` to `stop`, and their weights unless `counts` is empty."""
+    ids = cells.ids
+    for piece in range(len(pieces.offsets) - 1):
+        first = cursor
+        for at in range(pieces.offsets[piece], pieces.offsets[piece + 1]):
+            row = get(pieces.data, at) * ROW
+            put(ids, cursor, get(codes, row))  # all three, with no branch on the code's length
+            put(ids, cursor + 1, get(codes, row + 1))
+            put(ids, min(cursor + 2, stop - 1), get(codes, row + 2))
+            cursor += get(codes, row + 3)
+        end = (cursor + align) & -align
+        for position in range(cursor, end):
+            put(ids, position, cells.separator)
+        cursor = end
+        if len(counts):
+            for block in range(first >> WEIGHT_SHIFT, end >> WEIGHT_SHIFT):
+                cells.weights[block] = counts[piece]

@@ -1,0 +1,159 @@
+"""Counting the distinct pieces of a corpus. With a split, they are all that training needs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bpe_fast.batch import PADDING, Batch, Scratch, aligned_zeros
+from bpe_fast.intrinsics import copy_bytes, get, load_word, prefetch, put, shift_right
+from bpe_fast.jit import helper, kernel
+from bpe_fast.piece_keys import SHORT_PIECE, mix, short_key
+from bpe_fast.split import split_batch
+from bpe_fast.threads import Lender, map_on_threads
+
+LOW, HIGH, COUNT, INDEX, ENTRY = range(5)  # a hash table entry's words; HIGH is 0 in an empty one
+LONG = -1 << 56  # marks HIGH for a piece that is too long to be its own key
+LOOK_AHEAD = 16
+NO_WEIGHTS = np.empty(0, np.int64)
+
+
+class PieceCounter:
+    """Any number of threads may `add` at once: each counts in a table of its own."""
+
+    def __init__(self, split: str) -> None:
+        self._split = split
+        self._tables = Lender(_PieceTable)
+
+    def add(self, batch: Batch) -> None:
+        with self._tables.borrow() as table:
+            for section in batch.sections():
+                table.add(split_batch(section, self._split, table.scratch), NO_WEIGHTS)
+
+    def totals(self, threads: int | None = None) -> tuple[Batch, np.ndarray]:
+        """The distinct pieces, in no particular order, and how often each occurs."""
+        tables = self._tables.idle
+        while len(tables) > 1:
+            twos = [tables[first : first + 2] for first in range(0, len(tables), 2)]
+            tables[:] = list(map_on_threads(_join, twos, threads))
+        return (tables[0] if tables else _PieceTable()).totals()
+
+
+def _join(tables: list["_PieceTable"]) -> "_PieceTable":
+    for other in tables[1:]:
+        tables[0].add(*other.totals())
+    return tables[0]
+
+
+class _Arrays(NamedTuple):
+    entries: np.ndarray  # int64 [slots * ENTRY], open addressing, at most half full
+    shift: int  # turns a hash into a slot
+    data: np.ndarray  # with `offsets`, the distinct pieces as a batch
+    offsets: np.ndarray
+
+
+class _PieceTable:
+    def __init__(self) -> None:
+        self.scratch = Scratch()
+        self._distinct = 0
+        self._arrays = _empty_arrays(bits=12, data=np.empty(1 << 16, np.uint8))
+
+    def add(self, pieces: Batch, weights: np.ndarray) -> None:
+        done = 0
+        while True:
+            done, self._distinct = _count(self._arrays, self._distinct, pieces, weights, done)
+            if done == pieces.texts:
+                return
+            self._grow(int(pieces.offsets[done + 1] - pieces.offsets[done]))
+
+    def totals(self) -> tuple[Batch, np.ndarray]:
+        counts = np.empty(self._distinct, np.int64)
+        _collect_counts(self._arrays.entries, counts)
+        return Batch(self._arrays.data, self._arrays.offsets[: self._distinct + 1]), counts
+
+    def _grow(self, next_length: int) -> None:
+        old = self._arrays
+        used = int(old.offsets[self._distinct])
+        if used + next_length + PADDING > len(old.data):
+            data = np.empty(2 * (used + next_length + PADDING), np.uint8)
+            data[:used] = old.data[:used]
+            self._arrays = old._replace(data=data)
+        else:
+            bits = 64 - old.shift
+            self._arrays = _empty_arrays(bits + (2 if bits < 20 else 1), old.data)
+            self._arrays.offsets[: len(old.offsets)] = old.offsets
+            _rehash(old.entries, self._arrays)
+
+
+def _empty_arrays(bits: int, data: np.ndarray) -> _Arrays:
+    return _Arrays(aligned_zeros(ENTRY << bits), 64 - bits, data, np.zeros((1 << bits - 1) + 1, np.int64))
+
+
+@helper
+def _long_key(data: np.ndarray, start: int, length: int) -> tuple[int, int]:
+    digest = load_word(data, start + length - 8)
+    for at in range(start, start + length - 8, 8):
+        digest = mix(digest, load_word(data, at))
+    return digest, LONG | length
+
+
+@helper
+def _same_bytes(first: np.ndarray, first_at: int, second: np.ndarray, second_at: int, length: int) -> bool:
+    difference = load_word(first, first_at + length - 8) ^ load_word(second, second_at + length - 8)
+    for step in range(0, length - 8, 8):
+        difference |= load_word(first, first_at + step) ^ load_word(second, second_at + step)
+    return difference == 0
+
+
+@kernel
+def _count(table: _Arrays, distinct: int, pieces: Batch, weights: np.ndarray, first: int) -> tuple[int, int]:
+    """Count pieces from `first` on, until the table is full. Returns the next piece and the new `distinct`.
+
+    `weights` has a count for each piece, or is empty for one each.
+    """
+    data, offsets = pieces
+    entries, total = table.entries, len(offsets) - 1
+    for piece in range(first, total):
+        if piece + LOOK_AHEAD < total:
+            start = get(offsets, piece + LOOK_AHEAD)
+            low, high = short_key(data, start, get(offsets, piece + LOOK_AHEAD + 1) - start)
+            prefetch(entries, shift_right(mix(low, high), table.shift) * ENTRY)
+        start = get(offsets, piece)
+        length = get(offsets, piece + 1) - start
+        low, high = short_key(data, start, length) if length <= SHORT_PIECE else _long_key(data, start, length)
+        entry = shift_right(mix(low, high), table.shift) * ENTRY
+        while True:
+            if (get(entries, entry + LOW) ^ low) | (get(entries, entry + HIGH) ^ high) == 0 and (
+                high >= 0 or _same_bytes(data, start, table.data, table.offsets[entries[entry + INDEX]], length)
+            ):
+                break
+            if get(entries, entry + HIGH) == 0:
+                used = table.offsets[distinct]
+                if distinct + 1 == len(table.offsets) or used + length + PADDING > len(table.data):
+                    return piece, distinct
+                for step in range(0, length, 16):
+                    copy_bytes(table.data, used + step, data, start + step, 16)
+                entries[entry + LOW], entries[entry + HIGH], entries[entry + INDEX] = low, high, distinct
+                distinct += 1
+                table.offsets[distinct] = used + length
+                break
+            entry = (entry + ENTRY) & (len(entries) - 1)
+        put(entries, entry + COUNT, get(entries, entry + COUNT) + (get(weights, piece) if len(weights) else 1))
+    return total, distinct
+
+
+@kernel
+def _rehash(old_entries: np.ndarray, table: _Arrays) -> None:
+    entries = table.entries
+    for old in range(0, len(old_entries), ENTRY):
+        if old_entries[old + HIGH]:
+            entry = shift_right(mix(old_entries[old + LOW], old_entries[old + HIGH]), table.shift) * ENTRY
+            while entries[entry + HIGH]:
+                entry = (entry + ENTRY) & (len(entries) - 1)
+            copy_bytes(entries, entry, old_entries, old, 32)
+
+
+@kernel
+def _collect_counts(entries: np.ndarray, counts: np.ndarray) -> None:
+    for entry in range(0, len(entries), ENTRY):
+        if entries[entry + HIGH]:
+            counts[entries[entry + INDEX]] = entries[entry + COUNT]

@@ -1,0 +1,140 @@
+"""Machine operations that Numba lacks, in portable LLVM: they compile for x86-64 and Arm alike.
+
+An index counts the array's own elements and is never negative. NUMBA_BOUNDSCHECK=1 checks these too.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+BLOCK = ir.VectorType(BYTE, 64)
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, size: int) -> Any:
+    """The address of `array[index]`, from where `size` bytes will be touched."""
+    view = context.make_array(array_type)(context, builder, array)
+    if config.BOUNDSCHECK and size:
+        last = builder.add(index, WORD((size - 1) // (array_type.dtype.bitwidth // 8)))
+        for end in (index, last):
+            cgutils.do_boundscheck(context, builder, end, view.nitems)
+    return builder.gep(view.data, [index])
+
+
+def _load(context: Any, builder: Any, array_type: Any, array: Any, index: Any, kind: Any, size: int) -> Any:
+    address = _address(context, builder, array_type, array, index, size)
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
+
+
+@intrinsic
+def get(_: Any, array: Any, index: Any) -> Any:
+    """`array[index]` of an integer array as an int64, without the test for a negative index."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load(_address(context, builder, array, args[0], args[1], 1))
+        return context.cast(builder, value, array.dtype, types.int64)
+
+    return types.int64(array, types.int64), generate
+
+
+@intrinsic
+def put(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """`array[index] = value`, without the test for a negative index."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, array, args[0], args[1], 1))
+
+    return types.void(array, types.int64, array.dtype), generate
+
+
+@intrinsic
+def load_word(_: Any, array: Any, index: Any) -> Any:
+    """The eight bytes from `array[index]` on, as a little-endian int64."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(context, builder, array, args[0], args[1], WORD, 8)
+
+    return types.int64(array, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def copy_bytes(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any) -> Any:
+    """Copy `size` bytes, a constant, from `source[start]` to `target[at]` with one load and one store."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.VectorType(BYTE, size.literal_value)
+        value = _load(context, builder, source, args[2], args[3], kind, size.literal_value)
+        address = _address(context, builder, target, args[0], args[1], size.literal_value)
+        builder.store(value, builder.bitcast(address, kind.as_pointer()), align=1)
+
+    return types.void(target, types.int64, source, types.int64, size), generate
+
+
+@intrinsic
+def bytes_between(_: Any, array: Any, index: Any, low: Any, high: Any) -> Any:
+    """A mask of the 64 bytes from `array[index]` on: bit i is set if low <= byte i <= high."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def repeated(byte: Any) -> Any:
+            first = builder.insert_element(BLOCK(ir.Undefined), byte, INT32(0))
+            return builder.shuffle_vector(first, first, ir.VectorType(INT32, 64)(None))
+
+        block = _load(context, builder, array, args[0], args[1], BLOCK, 64)
+        above_low, width = builder.sub(block, repeated(args[2])), repeated(builder.sub(args[3], args[2]))
+        return builder.bitcast(builder.icmp_unsigned("<=", above_low, width), WORD)
+
+    return types.int64(array, types.int64, types.uint8, types.uint8), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to bring `array[index]` into the cache. Any index is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, args[0], args[1], 0), BYTE.as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, INT32(0), INT32(3), INT32(1)])  # to read; keep close; data
+
+    return types.void(array, types.int64), generate
+
+
+@intrinsic
+def shift_right(_: Any, word: Any, bits: Any) -> Any:
+    """`word >> bits` with zeros shifted in. Masks stay int64: Numba makes a float of uint64 plus int64."""
+    return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.lshr(*args)
+
+
+@intrinsic
+def wrapping_add(_: Any, first: Any, second: Any) -> Any:
+    """A sum that may overflow. Numba lets LLVM assume that `+` never does."""
+    return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.add(*args)
+
+
+@intrinsic
+def wrapping_multiply(_: Any, first: Any, second: Any) -> Any:
+    return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.mul(*args)
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The position of the lowest set bit, or 64 if there is none."""
+    return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.false_bit)
+
+
+@intrinsic
+def count_bits(_: Any, word: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def without_lowest_bit(_: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.and_(args[0], builder.sub(args[0], WORD(1)))
+
+    return types.int64(types.int64), generate

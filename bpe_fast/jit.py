@@ -1,0 +1,73 @@
+"""`@kernel`: how every Numba function here is compiled and cached."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.caching import FunctionCache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+logger = logging.getLogger(__name__)
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use, and keep the machine code on disk.
+
+    Kernels release the GIL, so plain Python threads run them in parallel. They cannot allocate: without
+    Numba's runtime, arrays are passed without reference counting, which would dominate the hot loops.
+    """
+    compiled = numba.njit(nogil=True, _nrt=False, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # there is nowhere to write a cache
+        compiled._cache = _KernelCache(function)
+    return cast(Function, compiled)
+
+
+def helper(function: Function) -> Function:
+    """A small function that only kernels call. LLVM copies it into each caller."""
+    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(_nrt=False, error_model="numpy", **options)(function))
+
+
+class _KernelCache(FunctionCache):
+    """Numba's cache, made to notice edits to a callee's file and to survive damage."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._folder = Path(inspect.getfile(function)).parent
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        sources = _digest_sources(Path(__file__).parent), _digest_sources(self._folder)
+        return sig, codegen.magic_tuple(), sources, bool(numba.config.BOUNDSCHECK)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        # Numba's own method first imports its whole compiler, which cached code does not need.
+        try:
+            loaded = self._load_overload(sig, target_context)
+        except Exception:  # a damaged file fails in any way that unpickling can
+            loaded = None
+            with contextlib.suppress(OSError):
+                self.flush()
+        if loaded is None:
+            _announce_compilation()
+        return loaded
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):  # a full disk only costs the next run its head start
+            super().save_overload(sig, data)
+
+
+@functools.cache
+def _digest_sources(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+
+
+@functools.cache
+def _announce_compilation() -> None:
+    logger.info("compiling for this machine; later runs skip this")

@@ -1,0 +1,52 @@
+"""How bytes become the base symbols that merges are made of."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from bpe_fast.batch import Batch
+
+LONGEST_CODE = 3
+MAX_BASE_SIZE = 1024
+ROW = 4  # of the code table: three symbols, then the code's length
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Byte `b` is written as the symbols `codes[b]`. Symbols are below `size`, and merges count on from it.
+
+    For arrays that already hold symbols, use `Spelling.identity(size)`.
+    """
+
+    codes: tuple[tuple[int, ...], ...]
+    size: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.codes) <= 256 or self.size > MAX_BASE_SIZE:
+            raise ValueError(f"a spelling has 1 to 256 codes and at most {MAX_BASE_SIZE} symbols")
+        for byte, code in enumerate(self.codes):
+            if not 1 <= len(code) <= LONGEST_CODE or not all(0 <= symbol < self.size for symbol in code):
+                raise ValueError(f"byte {byte} needs 1 to {LONGEST_CODE} symbols below {self.size}: {code}")
+
+    @classmethod
+    def identity(cls, size: int = 256) -> "Spelling":
+        return cls(tuple((byte,) for byte in range(size)), size)
+
+    def spell(self, text: bytes) -> list[int]:
+        return [symbol for byte in text for symbol in self.codes[byte]]
+
+    def check(self, batch: Batch) -> None:
+        """Kernels check no bounds, so a byte without a code must be refused before they run."""
+        if len(self.codes) < 256 and (highest := batch.data[: batch.size].max(initial=0)) >= len(self.codes):
+            raise ValueError(f"{highest} is outside this alphabet of {len(self.codes)}")
+
+    @functools.cached_property
+    def longest(self) -> int:
+        return max(map(len, self.codes))
+
+    @functools.cached_property
+    def table(self) -> np.ndarray:
+        """The codes for kernels: a flat uint16 array with a ROW for each byte."""
+        rows = [[*code, *[0] * (LONGEST_CODE - len(code)), len(code)] for code in self.codes]
+        return np.array(rows, np.uint16).ravel()

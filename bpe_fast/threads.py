@@ -1,0 +1,65 @@
+"""Running kernels on several cores."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def thread_count(threads: int | None) -> int:
+    """`threads`, or with None as many as this process has cores."""
+    if threads is None:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    return threads
+
+
+def map_in_order(
+    executor: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Iterator[Result]:
+    """Like `executor.map`, but at most `ahead` items are in flight, so memory stays bounded."""
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(executor.submit(function, item))
+            if len(pending) >= ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def map_on_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int | None
+) -> Iterator[Result]:
+    workers = thread_count(threads)
+    if workers == 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(workers) as executor:
+        yield from map_in_order(executor, function, items, ahead=2 * workers + 2)
+
+
+class Lender(Generic[Item]):
+    """Lends each thread an object of its own, and keeps it for the next borrower."""
+
+    def __init__(self, make: Callable[[], Item]) -> None:
+        self._make = make
+        self.idle: list[Item] = []
+
+    @contextmanager
+    def borrow(self) -> Iterator[Item]:
+        try:
+            item = self.idle.pop()
+        except IndexError:
+            item = self._make()
+        yield item
+        self.idle.append(item)  # not after an exception, which may have left it half updated
