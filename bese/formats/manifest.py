@@ -52,6 +52,7 @@ class Manifest:
     byte_table: TableEntry
     reader: dict  # the options that turned the corpus into documents, so that verify reads it alike
     splits: dict[str, SplitEntry]
+    lossy_source: str = ""  # a lossy tokenizer that the text came through before this one, if any
 
     def to_json(self) -> bytes:
         record = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, **asdict(self)}
