@@ -78,7 +78,7 @@ def load_manifest(folder: Path) -> Manifest:
         if record.get("format") != MANIFEST_FORMAT:
             raise ValueError("`bese export` did not write it")
         check_version(record, MANIFEST_VERSION)
-        manifest = _build_entry(Manifest, record)
+        manifest = build_entry(Manifest, record)
         if sorted(manifest.splits) != sorted(SPLITS):
             raise ValueError('"splits" must hold "val" and "train"')
         for name in manifest.file_names():
@@ -90,7 +90,7 @@ def load_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def _build_entry(entry_type: Any, record: Any) -> Any:
+def build_entry(entry_type: Any, record: Any) -> Any:
     """Build a dataclass from parsed JSON, checking each field against its annotation."""
     values = {}
     for field in fields(entry_type):
@@ -100,11 +100,11 @@ def _build_entry(entry_type: Any, record: Any) -> Any:
         json_type: Any = dict if is_dataclass(field.type) else container or field.type
         value = typed_field(record, field.name, json_type)
         if is_dataclass(field.type):
-            value = _build_entry(field.type, value)
+            value = build_entry(field.type, value)
         elif container is list:
-            value = [_build_entry(item_types[0], item) for item in value]
+            value = [build_entry(item_types[0], item) for item in value]
         elif container is dict:
-            value = {key: _build_entry(item_types[1], item) for key, item in value.items()}
+            value = {key: build_entry(item_types[1], item) for key, item in value.items()}
         elif json_type is int and value < 0:
             raise ValueError(f'"{field.name}" is negative')
         values[field.name] = value

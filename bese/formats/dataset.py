@@ -1,0 +1,156 @@
+"""A shard folder as a trainer sees it: the shards, the byte table, and what a score on them means."""
+
+import hashlib
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import sentencepiece
+
+from bese.errors import InputError
+from bese.formats.byte_table import SENTENCEPIECE_SPACE, ByteTable, load_byte_table
+from bese.formats.files import parse_json_object, read_file
+from bese.formats.manifest import MANIFEST_NAME, load_manifest
+from bese.formats.published_bese import is_published_bese, parse_published_bese
+from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard
+
+CHALLENGE_TOKENIZER = "./data/tokenizers/fineweb_1024_bpe.model"
+ROUND_TRIP_PROBE = " Two  spaces,\ta tab,\r\nthe \ufb01 ligature, \u2581 and \U0001f600.\n\n"
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    folder: Path
+    shards: dict[str, list[Path]]  # by split
+    table: ByteTable
+    tokenizer_file: Path
+    lossless: bool | None  # None: only the source text could tell
+    label: str  # goes beside every score on these shards
+    checksums: dict[Path, int]  # empty without a manifest
+
+    def count_tokens(self, split: str) -> int:
+        return sum(count_shard_tokens(path) for path in self.shards[split])
+
+    def validation_tokens(self) -> np.ndarray:
+        return np.concatenate([map_shard(path) for path in self.shards["val"]])
+
+    def fingerprint(self) -> str:
+        """Tells datasets apart by byte table, validation tokens, and the size and start of training."""
+        digest = hashlib.sha256(self.table.to_npz("", ""))
+        for path in self.shards["val"]:
+            digest.update(map_shard(path).data)
+        digest.update(map_shard(self.shards["train"][0])[:4096].data)
+        digest.update(str(self.count_tokens("train")).encode())
+        return digest.hexdigest()[:16]
+
+    def check_shards(self, splits: Sequence[str] = SPLITS) -> None:
+        """Read every shard once, so that damage or a wrong tokenizer is found before training."""
+        with ThreadPoolExecutor(8) as pool:
+            highest = max(
+                pool.map(self._check_shard, [path for split in splits for path in self.shards[split]])
+            )
+        size, tokens = self.table.vocab_size, sum(map(self.count_tokens, splits))
+        if not self.checksums and highest < size // 2 and tokens > 10 * size:
+            raise InputError(
+                f"{self.folder}: the shards use no id above {highest}, but {self.tokenizer_file} has "
+                f"{size} ids. Set TOKENIZER_PATH to the tokenizer that made them."
+            )
+
+    def _check_shard(self, path: Path) -> int:
+        tokens = map_shard(path)
+        if path in self.checksums and zlib.crc32(tokens.data) != self.checksums[path]:
+            raise InputError(f"{path}: damaged shard: its checksum is not the manifest's. Export it again.")
+        highest = int(tokens.max(initial=0))
+        if highest >= self.table.vocab_size:
+            raise InputError(
+                f"{path}: it holds id {highest}, but {self.tokenizer_file} has only "
+                f"{self.table.vocab_size} ids. Set TOKENIZER_PATH to the tokenizer that made it."
+            )
+        return highest
+
+
+def open_dataset(folder: Path, tokenizer_file: Path | None = None) -> Dataset:
+    """Open what `bese export` wrote, or bare shards with the tokenizer that made them."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder. Set DATA_PATH to a folder of shards.")
+    if (folder / MANIFEST_NAME).exists():
+        dataset = _open_export(folder, tokenizer_file)
+    else:
+        dataset = _open_bare_shards(folder, tokenizer_file or Path(CHALLENGE_TOKENIZER))
+    for split in SPLITS:
+        if dataset.count_tokens(split) < 2:
+            raise InputError(
+                f"{folder}: no tokens to predict in *_{split}_*.bin. Export enough documents for both "
+                "splits; --val-docs sets the validation share."
+            )
+    return dataset
+
+
+def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
+    manifest = load_manifest(folder)
+    tokenizer, table_file = manifest.tokenizer, folder / manifest.byte_table.file
+    for path, sha256 in (folder / tokenizer.file, tokenizer.sha256), (table_file, manifest.byte_table.sha256):
+        if _file_sha256(path) != sha256:
+            raise InputError(f"{path}: its checksum is not the manifest's. Copy or export it again.")
+    if given_tokenizer and _file_sha256(given_tokenizer) != tokenizer.sha256:
+        raise InputError(
+            f"{given_tokenizer}: not the tokenizer that made {folder}. Leave TOKENIZER_PATH unset: "
+            "these shards carry their own."
+        )
+    entries = {split: manifest.splits[split].shards for split in SPLITS}
+    label = f"{'lossless' if tokenizer.lossless else 'LOSSY'} tokenizer ({tokenizer.description})"
+    if manifest.lossy_source:
+        label += f", on text that came through a LOSSY tokenizer ({manifest.lossy_source})"
+    return Dataset(
+        folder,
+        shards={split: [folder / shard.file for shard in entries[split]] for split in SPLITS},
+        table=load_byte_table(table_file),
+        tokenizer_file=folder / tokenizer.file,
+        lossless=tokenizer.lossless and not manifest.lossy_source,
+        label=label,
+        checksums={folder / shard.file: shard.crc32 for split in SPLITS for shard in entries[split]},
+    )
+
+
+def _file_sha256(path: Path) -> str:
+    return hashlib.sha256(read_file(path, "file")).hexdigest()
+
+
+def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
+    shards = {split: find_shards(folder, split) for split in SPLITS}
+    prefixes = {path.name.rsplit("_", 2)[0] for paths in shards.values() for path in paths}
+    if len(prefixes) != 1:
+        found = f"shards of several datasets ({', '.join(sorted(prefixes))})" if prefixes else "no shards"
+        raise InputError(f"{folder}: it holds {found}. Set DATA_PATH to the folder of one dataset.")
+    try:
+        table, lossless = _read_foreign_tokenizer(tokenizer_file.read_bytes())
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InputError(
+            f"{tokenizer_file}: cannot use this tokenizer: {cause}. {folder} has no {MANIFEST_NAME}, so set "
+            "TOKENIZER_PATH to its SentencePiece model or published BESE file, or run `bese export`."
+        ) from None
+    label = f"{'LOSSY' if lossless is False else 'unverified'} tokenizer ({tokenizer_file.name})"
+    return Dataset(folder, shards, table, tokenizer_file, lossless, label, checksums={})
+
+
+def _read_foreign_tokenizer(content: bytes) -> tuple[ByteTable, bool | None]:
+    """Return the byte table, with False if the tokenizer is seen to lose text and None otherwise."""
+    model = sentencepiece.SentencePieceProcessor()
+    try:
+        model.LoadFromSerializedProto(content)
+    except RuntimeError:
+        try:
+            record = parse_json_object(content)
+        except ValueError as error:
+            raise ValueError(f"it is no SentencePiece model, and {error}") from None
+        if not is_published_bese(record):
+            raise ValueError("it is JSON, but not a published BESE file") from None
+        return parse_published_bese(record).byte_table(), False
+    if model.is_unknown(model.piece_to_id(SENTENCEPIECE_SPACE)):
+        raise ValueError("it has no piece for a lone space, so spaces would count 3 bytes and flatter scores")
+    survives = model.decode(model.encode(ROUND_TRIP_PROBE)) == ROUND_TRIP_PROBE
+    return ByteTable.from_sentencepiece(model), None if survives else False

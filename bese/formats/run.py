@@ -1,0 +1,100 @@
+"""The files of a training run. `run.json` is written last, so its presence means "finished"."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from bese.errors import InputError
+from bese.formats.files import check_version, parse_json_object, read_file, typed_field
+from bese.formats.manifest import build_entry
+
+RUN_NAME = "run.json"
+RUN_FORMAT = "bese-run"
+RUN_VERSION = 1
+METRICS_NAME = "metrics.jsonl"
+METRICS_HEADER = {"format": "bese-metrics", "version": 1}
+LOG_NAME = "train.log"
+SCRIPT_NAME = "train_gpt.py"
+RUN_TABLE_NAME = "byte_table.npz"
+SIZE_CAP_BYTES = 16_000_000
+
+
+@dataclass(frozen=True)
+class Score:
+    val_loss: float  # nats per token
+    val_bpb: float
+    tokens: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    score: Score  # the headline: from the artifact on disk, with the sliding window if one was asked for
+    unquantized_score: Score  # these two use plain windows, so their difference is quantization's cost
+    quantized_score: Score
+    label: str  # says whether the tokenizer is lossy
+    codec: str
+    parameters: int
+    steps: int
+    train_seconds: float
+    eval_seconds: float
+    artifact_file: str
+    artifact_bytes: int
+    artifact_sha256: str
+    code_bytes: int
+    tokenizer_file: str
+    data_fingerprint: str
+    hardware: str
+    ranks: int
+    versions: dict  # of the libraries that ran it
+    settings: dict  # every setting, by its lower-case name
+    recipe: dict  # the settings that it takes to repeat the run, apart from paths and the seed
+
+    def to_json(self) -> bytes:
+        record = {"format": RUN_FORMAT, "version": RUN_VERSION, **asdict(self)}
+        return json.dumps(record, indent=2).encode() + b"\n"
+
+
+def load_run_summary(folder: Path) -> RunSummary:
+    path = folder / RUN_NAME
+    if not path.exists():
+        raise InputError(f"{folder}: no {RUN_NAME}, so this is not a finished run. Give a run's OUT_DIR.")
+    content = read_file(path, "run summary")
+    try:
+        record = parse_json_object(content)
+        if record.get("format") != RUN_FORMAT:
+            raise ValueError("train_gpt.py did not write it")
+        check_version(record, RUN_VERSION)
+        summary = build_entry(RunSummary, record)
+        for name in summary.artifact_file, summary.tokenizer_file:
+            if Path(name).name != name:
+                raise ValueError(f"{name!r} is not a plain file name")
+        for name, kind in ("seed", int), ("eval_stride", int), ("data_path", str), ("tokenizer_path", str):
+            typed_field(summary.settings, name, kind)
+    except ValueError as error:
+        raise InputError(f"{path}: cannot use this run: {error}. Copy it or train it again.") from None
+    return summary
+
+
+def load_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Return the rows of a run's metrics, finished or not. Each has `event`, `step` and numbers."""
+    path = folder / METRICS_NAME
+    lines = read_file(path, "metrics").split(b"\n")
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            row = parse_json_object(line)
+            if "format" in row:
+                check_version(row, newest=1)
+                continue
+            typed_field(row, "event", str)
+            typed_field(row, "step", int)
+        except ValueError as error:
+            if number == len(lines) > 1:
+                break  # a live or killed run may have written half of its last line
+            raise InputError(f"{path}, line {number}: damaged metrics: {error}. Remove that line.") from None
+        rows.append(row)
+    return rows

@@ -1,0 +1,108 @@
+"""The device, the precision, and this process's place among the ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from bese.errors import InputError
+from bese.gpt.config import Config
+
+FLASH_MAX_HEAD_DIM = 256
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    compiles: bool = False
+    rank: int = 0
+    ranks: int = 1
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def describe(self) -> str:
+        if self.on_cuda:
+            return f"{self.ranks}x {torch.cuda.get_device_name(self.device)}"
+        return f"CPU, {self.ranks * torch.get_num_threads()} thread(s)"
+
+    def compiled(self, function: Any) -> Any:
+        """With `fullgraph`, a graph break is an error and not a silent loss of speed."""
+        return torch.compile(function, dynamic=False, fullgraph=True) if self.compiles else function
+
+    def sum_over_ranks(self, tensor: Tensor) -> None:
+        if self.ranks > 1:
+            distributed.all_reduce(tensor)
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """Pinned memory is copied to the GPU while the host goes on."""
+        if not self.on_cuda:
+            return tensor
+        with torch.cuda.device(self.device):  # a new thread would otherwise open a context on GPU 0
+            return tensor.pin_memory()
+
+    def wait_for_device(self) -> None:
+        if self.on_cuda:
+            torch.cuda.synchronize(self.device)
+
+
+def choose_runtime(config: Config, rank: int = 0, ranks: int = 1, local_rank: int = 0) -> Runtime:
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    on_cuda = config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
+    device = _claim_gpu(local_rank) if on_cuda else torch.device("cpu")
+    bf16 = config.precision == "bf16" or (config.precision == "auto" and _has_native_bf16(device))
+    if on_cuda:
+        # Insist on flash attention wherever it can run: a fallback would be silent and much slower.
+        flash = (
+            bf16 and _has_native_bf16(device) and config.model_dim <= FLASH_MAX_HEAD_DIM * config.num_heads
+        )
+        torch.backends.cuda.enable_flash_sdp(True)
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(not flash)
+        torch.backends.cuda.enable_math_sdp(not flash)
+        torch.set_float32_matmul_precision("high")  # TF32
+    compiles = on_cuda if config.compile == "auto" else config.compile == "1"
+    return Runtime(device, torch.bfloat16 if bf16 else torch.float32, compiles, rank, ranks)
+
+
+@contextmanager
+def join_ranks(config: Config) -> Iterator[Runtime]:
+    """Join the other processes if torchrun started this one."""
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+    place = [int(os.environ[name]) for name in names] if all(name in os.environ for name in names) else []
+    runtime = choose_runtime(config, *place)
+    if runtime.ranks == 1:
+        yield runtime
+        return
+    if runtime.on_cuda:
+        distributed.init_process_group("nccl", device_id=runtime.device)
+    else:
+        distributed.init_process_group("gloo")
+    yield runtime
+    # Only after success: a rank that failed must exit, so that torchrun stops those that wait for it.
+    distributed.destroy_process_group()
+
+
+def _claim_gpu(index: int) -> torch.device:
+    if index >= torch.cuda.device_count():
+        raise InputError(
+            f"DEVICE=cuda needs GPU {index}, but torch sees {torch.cuda.device_count()} GPUs. "
+            "Start at most one process a GPU, or set DEVICE=cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 works too, but is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")  # private, so they may go away
+    return any(getattr(torch.cpu, probe, lambda: False)() for probe in probes)

@@ -1,0 +1,98 @@
+"""A finished run, opened again to score or to write text."""
+
+import hashlib
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bese.errors import InputError
+from bese.formats.byte_table import ByteTable, load_byte_table
+from bese.formats.dataset import open_dataset
+from bese.formats.files import read_file
+from bese.formats.run import RUN_NAME, RUN_TABLE_NAME, RunSummary, Score, load_run_summary
+from bese.gpt.artifact import load_artifact
+from bese.gpt.config import Config, make_config
+from bese.gpt.evaluation import Evaluator
+from bese.gpt.model import GPT
+from bese.gpt.runtime import Runtime, choose_runtime
+
+
+@dataclass(frozen=True, eq=False)
+class SavedRun:
+    folder: Path
+    summary: RunSummary
+    config: Config
+    model: GPT  # with the quantized weights
+    byte_table: ByteTable
+    tokenizer_path: Path
+    _runtime: Runtime
+
+    def score(self, ids: Sequence[int] | np.ndarray, *, stride: int | None = None) -> Score:
+        """Score every id but the first. `stride` defaults to the run's EVAL_STRIDE; 0 is plain windows."""
+        stride = self.config.eval_stride if stride is None else stride
+        if not 0 <= stride <= self.config.train_seq_len:
+            raise InputError(f"a stride of {stride} is not allowed. Give 0 to {self.config.train_seq_len}.")
+        evaluator = Evaluator(self._checked(ids), self.byte_table, self.config, self._runtime)
+        return evaluator.score(self._runtime.compiled(self.model), stride)
+
+    def evaluate(self, data_path: str | os.PathLike | None = None, *, stride: int | None = None) -> Score:
+        """Score the validation shards of `data_path`, by default the folder that the run was trained on."""
+        folder = Path(data_path or self.config.data_path)
+        if not folder.is_dir():
+            raise InputError(f"{folder}: no such folder. Say where the run's shards are now.")
+        dataset = open_dataset(folder, self.tokenizer_path)
+        dataset.check_shards(["val"])
+        return self.score(dataset.validation_tokens(), stride=stride)
+
+    @torch.no_grad()
+    def generate(
+        self, prompt: Sequence[int], count: int, *, temperature: float = 0.8, top_k: int = 0, seed: int = 0
+    ) -> list[int]:
+        """Return `count` ids that follow `prompt`, which should start with BOS. Temperature 0 is greedy."""
+        if not 0 <= temperature < math.inf or top_k < 0 or count < 0:
+            raise InputError("the temperature, top-k and number of tokens must be finite and not negative.")
+        ids = self._checked(prompt).tolist()
+        generator = torch.Generator().manual_seed(seed)
+        for _ in range(count):
+            context = torch.tensor([ids[-self.config.train_seq_len :]], device=self._runtime.device)
+            logits = self.model.logits(context)[0, -1].cpu().double()
+            best, candidates = logits.topk(min(top_k or len(logits), len(logits)) if temperature else 1)
+            chances = ((best - best[0]) / (temperature or 1)).softmax(0)
+            ids.append(int(candidates[torch.multinomial(chances, 1, generator=generator)]))
+        return ids[len(prompt) :]
+
+    def _checked(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        array = np.asarray(ids)
+        if array.size == 0 or array.min() < 0 or array.max() >= self.config.vocab_size:
+            raise InputError(f"the model needs at least one id, each from 0 to {self.config.vocab_size - 1}.")
+        return array
+
+
+def load_run(folder: str | os.PathLike, *, device: str = "auto", precision: str | None = None) -> SavedRun:
+    """Open a run's folder. `precision` is "bf16", "fp32" or "auto", and by default the run's own setting."""
+    folder = Path(folder)
+    summary = load_run_summary(folder)
+    here = {"device": device, "threads": 0, "compile": "auto"} | (
+        {"precision": precision} if precision else {}
+    )
+    config = make_config(**(summary.settings | here))
+    artifact = folder / summary.artifact_file
+    if hashlib.sha256(read_file(artifact, "model")).hexdigest() != summary.artifact_sha256:
+        raise InputError(f"{artifact}: damaged, or from another run than {RUN_NAME}. Copy it again.")
+    runtime = choose_runtime(config)
+    with torch.random.fork_rng(devices=[]):  # leave the caller's random numbers as they were
+        model = GPT(config, runtime.dtype)
+    try:
+        model.load_state_dict(load_artifact(artifact))
+    except RuntimeError:
+        raise InputError(
+            f"{folder / RUN_NAME}: its settings do not fit the weights. Copy it again."
+        ) from None
+    model.to(runtime.device).requires_grad_(False)
+    table = load_byte_table(folder / RUN_TABLE_NAME)
+    return SavedRun(folder, summary, config, model, table, folder / summary.tokenizer_file, runtime)
