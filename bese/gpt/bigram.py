@@ -39,7 +39,8 @@ def bigram_bpb(data_path: str | os.PathLike, tokenizer_path: str | os.PathLike |
 
 def _count_pairs(shards: list[Path], size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the pairs that occur, as sorted numbers `first * size + second`, and how often each does."""
-    pairs, counts = np.empty(0, np.int64), np.empty(0)
+    pairs = np.empty(0, np.int64)
+    counts: np.ndarray = np.empty(0)
     for chunk in _overlapping_chunks(shards):
         new_pairs, new_counts = np.unique(chunk[:-1] * size + chunk[1:], return_counts=True)
         pairs, places = np.unique(np.concatenate((pairs, new_pairs)), return_inverse=True)

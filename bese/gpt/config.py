@@ -163,7 +163,7 @@ def _preset_defaults(preset: str, iterations: int) -> dict[str, Any]:
 
 def _convert_setting(spec: Field, value: Any) -> Any:
     """Convert what plainly means a value of the setting's type, and leave the rest for `_check_setting`."""
-    kind = type(spec.default)
+    kind: Any = spec.type
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if kind is bool or spec.name == "compile":
@@ -176,7 +176,8 @@ def _convert_setting(spec: Field, value: Any) -> Any:
 
 
 def _check_setting(spec: Field, value: Any) -> None:
-    kind, limits = type(spec.default), spec.metadata
+    kind: Any = spec.type
+    limits = spec.metadata
     if type(value) is not kind:
         wanted = {bool: "0 or 1", int: "a whole number", float: "a number", str: "text"}[kind]
     elif limits["of"] and value not in limits["of"]:

@@ -47,12 +47,15 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.c_q, self.c_k, self.c_v))
-        q = rotate(rms_norm(q), cos, sin) * self.q_gain.to(x.dtype)[:, None]
+        if not x.is_cuda:  # the CPU's attention kernel is several times slower in bf16
+            q, k, v = q.float(), k.float(), v.float()
+        cos, sin = cos.to(q.dtype), sin.to(q.dtype)
+        q = rotate(rms_norm(q), cos, sin) * self.q_gain.to(q.dtype)[:, None]
         k = rotate(rms_norm(k), cos, sin)
         heads = functional.scaled_dot_product_attention(
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, enable_gqa=True
         )
-        return self.proj(heads.transpose(1, 2).flatten(2))
+        return self.proj(heads.transpose(1, 2).flatten(2).to(x.dtype))
 
 
 class MLP(nn.Module):
@@ -106,8 +109,8 @@ class GPT(nn.Module):
         head_dim = config.model_dim // config.num_heads
         frequencies = config.rope_base ** (-torch.arange(0, head_dim, 2) / head_dim)
         angles = torch.outer(torch.arange(config.train_seq_len), frequencies)[:, None]
-        self.register_buffer("cos", angles.cos().to(compute_dtype), persistent=False)
-        self.register_buffer("sin", angles.sin().to(compute_dtype), persistent=False)
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
 
     def logits(self, ids: Tensor) -> Tensor:
         """Map ids (batch, time) to float32 logits (batch, time, vocabulary); time <= TRAIN_SEQ_LEN."""
