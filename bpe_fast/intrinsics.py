@@ -138,3 +138,9 @@ def without_lowest_bit(_: Any, word: Any) -> Any:
         return builder.and_(args[0], builder.sub(args[0], WORD(1)))
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def item_size(_: Any, array: Any) -> Any:
+    """`array.itemsize`, known to the compiler."""
+    return types.int64(array), lambda *_: WORD(array.dtype.bitwidth // 8)

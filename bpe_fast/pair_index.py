@@ -80,7 +80,8 @@ def best_slot(index: PairIndex) -> int:
             index.sizes[HEAP_SIZE] -= 1
             key, count = heap[index.sizes[HEAP_SIZE], KEY], heap[index.sizes[HEAP_SIZE], COUNT]
         node, size = 0, index.sizes[HEAP_SIZE]
-        while (child := 2 * node + 1) < size:
+        while 2 * node + 1 < size:
+            child = 2 * node + 1
             other = min(child + 1, size - 1)
             child += _ranks_before(heap[other, COUNT], heap[other, KEY], heap[child, COUNT], heap[child, KEY])
             if not _ranks_before(heap[child, COUNT], heap[child, KEY], count, key):

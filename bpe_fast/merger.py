@@ -1,0 +1,182 @@
+"""Applying the merges to one piece, in order, in time linear in its length.
+
+The piece lies in cells as in training (see `cells`). Each adjacent pair that some merge joins waits under
+that merge's token, and the lowest token goes first. A merge only creates pairs for later merges.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bpe_fast.intrinsics import get, lowest_bit, put, shift_right, wrapping_multiply
+from bpe_fast.jit import helper, kernel
+from bpe_fast.model import ID_BITS, MAX_TOKENS, Model
+from bpe_fast.piece_keys import GOLDEN
+from bpe_fast.spelling import ROW
+
+NO_TOKEN = MAX_TOKENS  # also the id of the cells before and after the piece
+FEW_SYMBOLS = 30  # up to here, scanning all pairs for the lowest is quicker than keeping queues
+MAX_SYMBOLS = 2**29  # queue nodes are numbered in int32
+
+
+class Rules(NamedTuple):
+    codes: np.ndarray  # Spelling.table
+    table: np.ndarray  # int64 [slots]: left, right and token in one word, or -1; open addressing
+    shift: int  # turns a hash into a slot
+    parts: np.ndarray  # int64 [2 * merges]: left and right
+    base_size: int
+    lengths: np.ndarray  # int32 [tokens], in symbols
+    ids: np.ndarray  # [tokens]: what to write for each token
+
+
+class Bench(NamedTuple):
+    """One thread's working memory. Between pieces, every queue is empty."""
+
+    cells: np.ndarray  # int32 [symbols + 4]
+    waiting: np.ndarray  # int32 [32]: for a short piece, `token << 5 | position` at each position
+    nodes: np.ndarray  # int32 [2 * 3 * symbols]: a position and the next node of its queue
+    queues: np.ndarray  # int32 [2 * tokens]: first and last node; the last is 0 if there is none
+    busy: np.ndarray  # int64: a bit for each queue with nodes
+    busy_words: np.ndarray  # int64: a bit for each word of `busy` that is not 0
+
+
+def make_rules(model: Model, dtype: np.dtype) -> Rules:
+    bits = (3 * len(model.merges) + 16).bit_length()
+    lengths = np.minimum(model.totals(1), MAX_SYMBOLS).astype(np.int32)
+    table, parts = np.full(1 << bits, -1, np.int64), model.merges.ravel()
+    spelling = model.spelling
+    rules = Rules(spelling.table, table, 64 - bits, parts, spelling.size, lengths, model.ids.astype(dtype))
+    _fill_table(rules)
+    return rules
+
+
+def make_bench(rules: Rules, symbols: int) -> Bench:
+    tokens = len(rules.ids)
+    return Bench(
+        np.empty(symbols + 4, np.int32),
+        np.empty(32, np.int32),
+        np.empty(6 * symbols + 4, np.int32),
+        np.zeros(2 * tokens, np.int32),
+        np.zeros(tokens // 64 + 1, np.int64),
+        np.zeros(tokens // 64**2 + 1, np.int64),
+    )
+
+
+@helper
+def _find_slot(rules: Rules, pair: int) -> int:
+    slot = shift_right(wrapping_multiply(pair, GOLDEN), rules.shift)
+    while (get(rules.table, slot) >> ID_BITS != pair) & (get(rules.table, slot) >= 0):
+        slot = (slot + 1) & (len(rules.table) - 1)
+    return slot
+
+
+@helper
+def _merged(rules: Rules, left: int, right: int) -> int:
+    """The token that the pair makes, or NO_TOKEN."""
+    return get(rules.table, _find_slot(rules, left << ID_BITS | right)) & NO_TOKEN
+
+
+@kernel
+def _fill_table(rules: Rules) -> None:
+    for merge in range(len(rules.parts) // 2):
+        pair = rules.parts[2 * merge] << ID_BITS | rules.parts[2 * merge + 1]
+        slot = _find_slot(rules, pair)
+        if rules.table[slot] < 0:  # a repeated merge finds nothing left to join
+            rules.table[slot] = pair << ID_BITS | rules.base_size + merge
+
+
+@kernel
+def merge_piece(
+    rules: Rules, bench: Bench, data: np.ndarray, start: int, stop: int, out: np.ndarray, written: int
+) -> int:
+    """Encode `data[start:stop]`, which must fit the bench, to `out[written:]`. Returns the new `written`."""
+    cells, end = bench.cells, 1
+    for at in range(start, stop):
+        row = get(data, at) * ROW
+        for step in range(3):
+            put(cells, end + step, get(rules.codes, row + step))
+        end += get(rules.codes, row + 3)
+    cells[0] = cells[end] = NO_TOKEN
+    if end - 1 <= FEW_SYMBOLS:
+        _merge_by_scanning(rules, bench, end)
+    else:
+        _merge_by_queues(rules, bench, end)
+    position = 1
+    while position < end:
+        put(out, written, get(rules.ids, get(cells, position)))
+        written += 1
+        position += get(rules.lengths, get(cells, position))
+    return written
+
+
+@helper
+def _join(rules: Rules, cells: np.ndarray, position: int, token: int) -> tuple[int, int, int]:
+    """Write the token. Returns where its left neighbour starts, and what it makes with each neighbour."""
+    after = position + get(rules.lengths, token)
+    put(cells, position + get(rules.lengths, get(cells, position)), token)
+    put(cells, position, token)
+    put(cells, after - 1, token)
+    neighbour = get(cells, position - 1)
+    before = position - get(rules.lengths, min(neighbour, len(rules.lengths) - 1))
+    return max(before, 0), _merged(rules, neighbour, token), _merged(rules, token, get(cells, after))
+
+
+@helper
+def _merge_by_scanning(rules: Rules, bench: Bench, end: int) -> None:
+    cells, waiting = bench.cells, bench.waiting
+    for position in range(32):
+        put(waiting, position, NO_TOKEN << 5)
+    for position in range(1, end - 1):
+        put(waiting, position, _merged(rules, get(cells, position), get(cells, position + 1)) << 5 | position)
+    while True:
+        best = waiting[0]
+        for position in range(32):
+            best = min(best, waiting[position])
+        token, position = best >> 5, best & 31
+        if token == NO_TOKEN:
+            return
+        put(waiting, position + get(rules.lengths, get(cells, position)), NO_TOKEN << 5)
+        before, on_left, on_right = _join(rules, cells, position, token)
+        put(waiting, before, on_left << 5 | before)
+        put(waiting, position, on_right << 5 | position)
+
+
+@helper
+def _enqueue(bench: Bench, node: int, position: int, token: int) -> int:
+    """Queue `position` under `token` in `node`, and return the next free node."""
+    if token == NO_TOKEN:
+        return node
+    put(bench.nodes, node, position)
+    put(bench.nodes, node + 1, 0)
+    last = get(bench.queues, 2 * token + 1)
+    if last:
+        put(bench.nodes, last + 1, node)
+    else:
+        put(bench.queues, 2 * token, node)
+        bench.busy[token >> 6] |= 1 << (token & 63)
+        bench.busy_words[token >> 12] |= 1 << (token >> 6 & 63)
+    put(bench.queues, 2 * token + 1, node)
+    return node + 2
+
+
+@helper
+def _merge_by_queues(rules: Rules, bench: Bench, end: int) -> None:
+    """One merge fills a queue from left to right, so `aaa` joins its first two symbols, as it must."""
+    cells, free = bench.cells, 2
+    for position in range(1, end - 1):
+        free = _enqueue(bench, free, position, _merged(rules, get(cells, position), get(cells, position + 1)))
+    for group in range(len(bench.busy_words)):
+        while bench.busy_words[group]:
+            word = group << 6 | lowest_bit(bench.busy_words[group])
+            token = word << 6 | lowest_bit(bench.busy[word])
+            left, right = rules.parts[2 * (token - rules.base_size)], rules.parts[2 * (token - rules.base_size) + 1]
+            node = get(bench.queues, 2 * token)
+            while node:
+                position, node = get(bench.nodes, node), get(bench.nodes, node + 1)
+                if get(cells, position) == left and get(cells, position + get(rules.lengths, left)) == right:
+                    before, on_left, on_right = _join(rules, cells, position, token)
+                    free = _enqueue(bench, _enqueue(bench, free, before, on_left), position, on_right)
+            put(bench.queues, 2 * token + 1, 0)
+            bench.busy[word] ^= 1 << (token & 63)
+            if bench.busy[word] == 0:
+                bench.busy_words[group] ^= 1 << (word & 63)

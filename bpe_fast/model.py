@@ -1,0 +1,81 @@
+"""A trained BPE: everything that encoding and decoding are derived from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bpe_fast.jit import kernel
+from bpe_fast.spelling import Spelling
+from bpe_fast.split import check_split
+
+ID_BITS = 21  # three ids share one word of the merge table
+MAX_TOKENS = 2**ID_BITS - 1
+LENGTH_CAP = 2**40  # merges can double a length each time; no text is this long
+
+
+class Model:
+    """Merge i joins two earlier tokens into token `spelling.size + i`.
+
+    `ids[token]`, if given, is the number by which callers know the token: foreign vocabularies keep theirs.
+    """
+
+    def __init__(
+        self,
+        merges: Sequence[tuple[int, int]] | np.ndarray,
+        spelling: Spelling | None = None,
+        split: str = "none",
+        ids: Sequence[int] | np.ndarray | None = None,
+    ) -> None:
+        check_split(split)
+        self.spelling, self.split = spelling or Spelling.identity(), split
+        self.merges = _integers(merges, "merges").reshape(len(merges), 2)
+        self.size = self.spelling.size + len(self.merges)
+        if self.size > MAX_TOKENS:
+            raise ValueError(f"{self.size:,} tokens are more than the limit of {MAX_TOKENS:,}")
+        made = np.arange(self.spelling.size, self.size)[:, None]
+        for wrong in np.flatnonzero(((self.merges < 0) | (self.merges >= made)).any(axis=1)):
+            left, right = self.merges[wrong]
+            raise ValueError(f"token {made[wrong, 0]} joins {left} and {right}, which are not earlier tokens")
+        self.ids = np.arange(self.size) if ids is None else _integers(ids, "ids")
+        if self.ids.shape != (self.size,) or self.ids.min() < 0 or self.ids.max() >= MAX_TOKENS:
+            raise ValueError(f"each of the {self.size:,} tokens needs one id from 0 to {MAX_TOKENS - 1:,}")
+        if np.bincount(self.ids).max() > 1:
+            raise ValueError(f"two tokens share the id {np.bincount(self.ids).argmax()}")
+
+    def totals(self, symbol_values: Any) -> np.ndarray:
+        """For each token, the sum of its symbols' values, capped at LENGTH_CAP."""
+        totals = np.zeros(self.size, np.int64)
+        totals[: self.spelling.size] = symbol_values
+        _add_up(self.merges, totals)
+        return totals
+
+    def joinable_symbols(self) -> np.ndarray:
+        """bool [symbols, symbols]: does any merge join these two? If not, a text can be cut between them."""
+        joinable = np.zeros((self.spelling.size, self.spelling.size), np.bool_)
+        ends = np.repeat(np.arange(self.size), 2).reshape(-1, 2)
+        _find_joins(self.merges, ends, joinable)
+        return joinable
+
+
+def _integers(values: Any, name: str) -> np.ndarray:
+    array = np.array(values)
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be whole numbers from 0 to {MAX_TOKENS - 1:,}")
+    return np.ascontiguousarray(array, np.int64)
+
+
+@kernel
+def _add_up(merges: np.ndarray, totals: np.ndarray) -> None:
+    base_size = len(totals) - len(merges)
+    for merge in range(len(merges)):
+        totals[base_size + merge] = min(totals[merges[merge, 0]] + totals[merges[merge, 1]], LENGTH_CAP)
+
+
+@kernel
+def _find_joins(merges: np.ndarray, ends: np.ndarray, joinable: np.ndarray) -> None:
+    """`ends[token]` becomes the token's first and last symbol."""
+    for merge in range(len(merges)):
+        token, left, right = len(joinable) + merge, merges[merge, 0], merges[merge, 1]
+        ends[token, 0], ends[token, 1] = ends[left, 0], ends[right, 1]
+        joinable[ends[left, 1], ends[right, 0]] = True
