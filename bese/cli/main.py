@@ -20,6 +20,10 @@ COMMANDS = {
     "inspect": "Describe a tokenizer or a shard folder.",
     "export": "Write a corpus as training shards.",
     "verify": "Check the byte accounting of a shard folder.",
+    "evaluate": "Score a saved run again.",
+    "sample": "Write text with a saved run.",
+    "plot": "Draw the loss curves of runs.",
+    "record": "Pack runs into a submission, or check one.",
 }
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 

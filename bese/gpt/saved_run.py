@@ -40,14 +40,16 @@ class SavedRun:
         evaluator = Evaluator(self._checked(ids), self.byte_table, self.config, self._runtime)
         return evaluator.score(self._runtime.compiled(self.model), stride)
 
-    def evaluate(self, data_path: str | os.PathLike | None = None, *, stride: int | None = None) -> Score:
-        """Score the validation shards of `data_path`, by default the folder that the run was trained on."""
+    def evaluate(
+        self, data_path: str | os.PathLike | None = None, *, stride: int | None = None
+    ) -> tuple[Score, str]:
+        """Return the score and its label for the validation split of `data_path`, by default the run's own."""
         folder = Path(data_path or self.config.data_path)
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder. Say where the run's shards are now.")
         dataset = open_dataset(folder, self.tokenizer_path)
         dataset.check_shards(["val"])
-        return self.score(dataset.validation_tokens(), stride=stride)
+        return self.score(dataset.validation_tokens(), stride=stride), dataset.label
 
     @torch.no_grad()
     def generate(

@@ -1,0 +1,16 @@
+from pathlib import Path
+
+import click
+
+from bese.reports.curves import plot_curves, sketch_curve
+
+
+@click.command("plot")
+@click.argument("runs", metavar="RUN_DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="A .png, .svg or .pdf to write.")
+def command(runs: tuple[Path, ...], output: Path | None) -> None:
+    """Draw the loss curves of runs, finished or not: in the terminal, or with -o as one picture."""
+    if output:
+        plot_curves(runs, output)
+    else:
+        click.echo("\n\n".join(f"{run}\n{sketch_curve(run)}" for run in runs))

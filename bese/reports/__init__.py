@@ -1,0 +1,1 @@
+"""What is made for people to read: curves, samples and comparisons."""

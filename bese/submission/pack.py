@@ -1,0 +1,180 @@
+"""Turn finished runs into a record folder."""
+
+import datetime
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import bese
+from bese.errors import InputError
+from bese.formats.dataset import open_dataset
+from bese.formats.files import read_file
+from bese.formats.manifest import MANIFEST_NAME, load_manifest
+from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
+from bese.submission.check import RECORD_GPUS, TIME_CAP_SECONDS
+from bese.submission.folder import OPEN_TRACK, RECORD_TRACK, SUBMISSION_NAME
+from bese.submission.readme import Accounting, write_readme
+
+
+class AccountingError(RuntimeError):
+    """The runs' shards fail verification, so their scores cannot be trusted."""
+
+
+def pack_record(
+    run_dirs: Sequence[str | os.PathLike],
+    out_dir: str | os.PathLike,
+    *,
+    corpus: Sequence[str | os.PathLike] = (),
+    data_path: str | os.PathLike | None = None,
+    author: str | None = None,
+    github_id: str | None = None,
+    name: str | None = None,
+    blurb: str | None = None,
+) -> Path:
+    """Pack runs that differ only in their seed. `corpus` is the source text, for the byte accounting."""
+    out_dir = Path(out_dir)
+    if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
+        raise InputError(f"{out_dir}: it is there already, and not an empty folder. Name a new one.")
+    runs = _load_runs([Path(folder) for folder in run_dirs])
+    summaries = list(runs.values())
+    first_folder, first = next(iter(runs.items()))
+    submission = {
+        "author": author or _author_from_git(),
+        "github_id": github_id,
+        "name": name or re.sub(r"^\d{4}-\d\d-\d\d_", "", out_dir.resolve().name),
+        "blurb": blurb or _describe_model(first),
+        "date": datetime.date.today().isoformat(),
+        "track": _choose_track(out_dir, summaries).removeprefix("track_"),
+        **_summarize_results(summaries),
+    }
+    tokenizer = first_folder / first.tokenizer_file
+    accounting = _verify_shards(first, tokenizer, Path(data_path or first.settings["data_path"]), corpus)
+    submission["val_source_bytes"] = accounting.source_bytes if accounting else None
+
+    # A local version such as "+cpu" names a build that not every index has.
+    pins = [f"{library}=={version.partition('+')[0]}\n" for library, version in first.versions.items()]
+    files = {
+        SCRIPT_NAME: read_file(first_folder / SCRIPT_NAME, "script"),
+        tokenizer.name: read_file(tokenizer, "tokenizer"),
+        "requirements.txt": "".join(pins).encode(),
+        SUBMISSION_NAME: json.dumps(submission, indent=2, ensure_ascii=False).encode() + b"\n",
+        "README.md": write_readme(submission, summaries, accounting).encode(),
+    }
+    for folder, run in runs.items():
+        files[f"train_seed{run.settings['seed']}.log"] = read_file(folder / LOG_NAME, "log")
+    _write_folder(out_dir.resolve(), files)
+    return out_dir
+
+
+def _load_runs(folders: list[Path]) -> dict[Path, RunSummary]:
+    if not folders:
+        raise InputError("there is no run to pack. Give one folder for each seed.")
+    runs: dict[Path, RunSummary] = {}
+    first_traits: dict[str, Any] = {}
+    for folder in folders:
+        run, script = load_run_summary(folder), read_file(folder / SCRIPT_NAME, "script")
+        if len(script) != run.code_bytes:
+            raise InputError(
+                f"{folder / SCRIPT_NAME}: it was changed after the run. Restore it, or train again."
+            )
+        traits = {name.upper(): value for name, value in run.recipe.items()}
+        traits |= {"the data": run.data_fingerprint, "the code": script}
+        first_traits = first_traits or traits
+        if differing := [key for key in traits | first_traits if traits.get(key) != first_traits.get(key)]:
+            raise InputError(
+                f"{folder}: it differs from {folders[0]} in {', '.join(differing)}. "
+                "Pack only runs that differ in their seed."
+            )
+        if any(run.settings["seed"] == other.settings["seed"] for other in runs.values()):
+            raise InputError(f"{folder}: seed {run.settings['seed']} is given twice. Give each seed once.")
+        runs[folder] = run
+    return runs
+
+
+def _author_from_git() -> str:
+    try:
+        answer = subprocess.run(["git", "config", "user.name"], capture_output=True, check=False).stdout
+    except OSError:
+        answer = b""
+    if not answer.strip():
+        raise InputError("the record needs an author, and git has no user.name. Give --author NAME.")
+    return answer.decode(errors="replace").strip()
+
+
+def _describe_model(run: RunSummary) -> str:
+    shape = f"{run.settings['num_layers']} layers of width {run.settings['model_dim']}"
+    return f"A GPT of {shape} over {run.settings['vocab_size']:,} ids: {run.parameters:,} parameters, {run.codec}."
+
+
+def _choose_track(out_dir: Path, runs: list[RunSummary]) -> str:
+    """The track whose folder the record goes in, or else the one that its runs qualify for."""
+    if out_dir.resolve().parent.name in (RECORD_TRACK, OPEN_TRACK):
+        return out_dir.resolve().parent.name
+    qualifies = all(
+        run.ranks == RECORD_GPUS
+        and "H100" in run.hardware
+        and 0 < run.settings["max_wallclock_seconds"] <= TIME_CAP_SECONDS
+        for run in runs
+    )
+    return RECORD_TRACK if qualifies else OPEN_TRACK
+
+
+def _summarize_results(runs: list[RunSummary]) -> dict[str, Any]:
+    scores = [run.score.val_bpb for run in runs]
+    return {
+        "val_loss": round(fmean(run.score.val_loss for run in runs), 8),
+        "val_bpb": round(fmean(scores), 8),
+        "val_bpb_std": round(stdev(scores), 8) if len(runs) > 1 else None,
+        "score_label": runs[0].label,
+        "bytes_total": max(run.artifact_bytes + run.code_bytes for run in runs),
+        "bytes_code": runs[0].code_bytes,
+        "seeds": [run.settings["seed"] for run in runs],
+        "seed_results": {
+            str(run.settings["seed"]): {
+                "val_loss": round(run.score.val_loss, 8),
+                "val_bpb": round(run.score.val_bpb, 8),
+                "artifact_bytes": run.artifact_bytes,
+                "steps": run.steps,
+            }
+            for run in runs
+        },
+        "hardware": "; ".join(dict.fromkeys(run.hardware for run in runs)),
+    }
+
+
+def _verify_shards(
+    run: RunSummary, tokenizer: Path, shards: Path, corpus: Sequence[str | os.PathLike]
+) -> Accounting | None:
+    """Return None for shards with no manifest, unless a corpus asks for their verification."""
+    if not shards.is_dir():
+        raise InputError(f"{shards}: the runs' shards are gone. Say where they are now with --data.")
+    if open_dataset(shards, tokenizer).fingerprint() != run.data_fingerprint:
+        raise InputError(f"{shards}: these are not the shards that the runs used. Name those with --data.")
+    if not (shards / MANIFEST_NAME).exists() and not corpus:
+        return None
+    report = bese.verify(shards, [Path(path) for path in corpus] or None)
+    facts = report.to_dict()
+    if not report.ok:
+        causes = " ".join(problem["message"] for problem in facts["problems"])
+        raise AccountingError(f"{shards}: the byte accounting fails, so nothing was packed. {causes}")
+    documents = load_manifest(shards).splits["val"].documents
+    return Accounting(report.to_markdown(), documents, facts["splits"]["val"]["source_bytes"])
+
+
+def _write_folder(folder: Path, files: dict[str, bytes]) -> None:
+    """The folder appears whole or not at all."""
+    unfinished = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        unfinished.mkdir(parents=True)
+        for name, content in files.items():
+            (unfinished / name).write_bytes(content)
+        unfinished.replace(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)

@@ -1,0 +1,47 @@
+"""The outcome of checking a record folder."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["ok", "warning", "failed", "unchecked"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    code: str
+    message: str
+
+
+@dataclass
+class RecordReport:
+    findings: list[Finding] = field(default_factory=list)
+    val_bpb: float | None = None  # the mean over the logs
+    runs: int = 0
+    bytes_total: int | None = None
+    implied_bytes: int | None = None
+    p_value: float | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.status == "failed" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        groups = {"problems": "failed", "warnings": "warning", "unchecked": "unchecked", "passed": "ok"}
+        findings = {
+            group: [
+                {"code": item.code, "message": item.message}
+                for item in self.findings
+                if item.status == status
+            ]
+            for group, status in groups.items()
+        }
+        figures = {name: value for name, value in vars(self).items() if name != "findings"}
+        return {"ok": self.ok, **figures, **findings}
+
+    def to_text(self) -> str:
+        lines = [f"{item.status:<10}{item.code:<14}{item.message}" for item in self.findings]
+        return "\n".join([*lines, "", "The record passes." if self.ok else "The record FAILS."])
+
+    def add(self, status: Status, code: str, message: str) -> None:
+        self.findings.append(Finding(status, code, message))
