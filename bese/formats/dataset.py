@@ -4,7 +4,7 @@ import hashlib
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,19 @@ import sentencepiece
 from bese.errors import InputError
 from bese.formats.byte_table import SENTENCEPIECE_SPACE, ByteTable, load_byte_table
 from bese.formats.files import parse_json_object, read_file
-from bese.formats.manifest import MANIFEST_NAME, load_manifest
+from bese.formats.manifest import MANIFEST_FORMAT, MANIFEST_NAME, load_manifest
 from bese.formats.published_bese import is_published_bese, parse_published_bese
 from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard
 
 CHALLENGE_TOKENIZER = "./data/tokenizers/fineweb_1024_bpe.model"
 ROUND_TRIP_PROBE = " Two  spaces,\ta tab,\r\nthe \ufb01 ligature, \u2581 and \U0001f600.\n\n"
+BYTE_COUNT_CHUNK = 1 << 22
+
+
+def count_target_bytes(tokens: np.ndarray, table: ByteTable) -> int:
+    """The bytes that every token but the first stands for."""
+    chunks = (tokens[at : at + BYTE_COUNT_CHUNK + 1] for at in range(0, len(tokens), BYTE_COUNT_CHUNK))
+    return sum(int(table.target_bytes(chunk[:-1], chunk[1:]).sum()) for chunk in chunks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +36,8 @@ class Dataset:
     tokenizer_file: Path
     lossless: bool | None  # None: only the source text could tell
     label: str  # goes beside every score on these shards
-    checksums: dict[Path, int]  # empty without a manifest
+    checksums: dict[Path, int] = field(default_factory=dict)  # from the manifest
+    sidecars: list[Path] = field(default_factory=list)  # a byte count for each validation token
 
     def count_tokens(self, split: str) -> int:
         return sum(count_shard_tokens(path) for path in self.shards[split])
@@ -37,10 +45,16 @@ class Dataset:
     def validation_tokens(self) -> np.ndarray:
         return np.concatenate([map_shard(path) for path in self.shards["val"]])
 
+    def validation_bytes(self) -> int:
+        """The score's denominator. Sidecars overrule the table, which may count a transform's markers."""
+        if self.sidecars:
+            return int(np.concatenate([map_shard(path) for path in self.sidecars])[1:].sum(dtype=np.int64))
+        return count_target_bytes(self.validation_tokens(), self.table)
+
     def fingerprint(self) -> str:
         """Tells datasets apart by byte table, validation tokens, and the size and start of training."""
         digest = hashlib.sha256(self.table.to_npz("", ""))
-        for path in self.shards["val"]:
+        for path in self.shards["val"] + self.sidecars:
             digest.update(map_shard(path).data)
         digest.update(map_shard(self.shards["train"][0])[:4096].data)
         digest.update(str(self.count_tokens("train")).encode())
@@ -72,21 +86,34 @@ class Dataset:
         return highest
 
 
-def open_dataset(folder: Path, tokenizer_file: Path | None = None) -> Dataset:
-    """Open what `bese export` wrote, or bare shards with the tokenizer that made them."""
+def open_dataset(
+    folder: Path, tokenizer_file: Path | None = None, *, splits: Sequence[str] = SPLITS
+) -> Dataset:
+    """Open what `bese export` wrote, or bare shards with their tokenizer. `splits` must not be empty."""
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder. Set DATA_PATH to a folder of shards.")
-    if (folder / MANIFEST_NAME).exists():
+    if is_export(folder):
         dataset = _open_export(folder, tokenizer_file)
     else:
         dataset = _open_bare_shards(folder, tokenizer_file or Path(CHALLENGE_TOKENIZER))
-    for split in SPLITS:
+    for split in splits:
         if dataset.count_tokens(split) < 2:
             raise InputError(
                 f"{folder}: no tokens to predict in *_{split}_*.bin. Export enough documents for both "
                 "splits; --val-docs sets the validation share."
             )
     return dataset
+
+
+def is_export(folder: Path) -> bool:
+    """Other programs write a manifest.json too. One that cannot be parsed is taken for ours, and damaged."""
+    if not (folder / MANIFEST_NAME).exists():
+        return False
+    content = read_file(folder / MANIFEST_NAME, "manifest")
+    try:
+        return parse_json_object(content).get("format") == MANIFEST_FORMAT
+    except ValueError:
+        return True
 
 
 def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
@@ -97,8 +124,8 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
             raise InputError(f"{path}: its checksum is not the manifest's. Copy or export it again.")
     if given_tokenizer and _file_sha256(given_tokenizer) != tokenizer.sha256:
         raise InputError(
-            f"{given_tokenizer}: not the tokenizer that made {folder}. Leave TOKENIZER_PATH unset: "
-            "these shards carry their own."
+            f"{given_tokenizer}: not the tokenizer that made {folder}. Export the text with this one, "
+            "or leave TOKENIZER_PATH unset to train with the shards' own."
         )
     entries = {split: manifest.splits[split].shards for split in SPLITS}
     label = f"{'lossless' if tokenizer.lossless else 'LOSSY'} tokenizer ({tokenizer.description})"
@@ -130,11 +157,23 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(
-            f"{tokenizer_file}: cannot use this tokenizer: {cause}. {folder} has no {MANIFEST_NAME}, so set "
-            "TOKENIZER_PATH to its SentencePiece model or published BESE file, or run `bese export`."
+            f"{tokenizer_file}: cannot use this tokenizer: {cause}. {folder} is not a finished `bese export`, "
+            "so run that, or set TOKENIZER_PATH to its SentencePiece model or published BESE file."
         ) from None
     label = f"{'LOSSY' if lossless is False else 'unverified'} tokenizer ({tokenizer_file.name})"
-    return Dataset(folder, shards, table, tokenizer_file, lossless, label, checksums={})
+    if sidecars := _find_sidecars(shards["val"]):
+        label += ", with unverified byte counts from sidecar files"
+    return Dataset(folder, shards, table, tokenizer_file, lossless, label, sidecars=sidecars)
+
+
+def _find_sidecars(val_shards: list[Path]) -> list[Path]:
+    sidecars = [path.with_name("_bytes_".join(path.name.rsplit("_", 1))) for path in val_shards]
+    if not any(path.exists() for path in sidecars):
+        return []
+    for shard, sidecar in zip(val_shards, sidecars, strict=True):
+        if count_shard_tokens(sidecar) != count_shard_tokens(shard):
+            raise InputError(f"{sidecar}: it needs one count for each token of {shard.name}. Write it again.")
+    return sidecars
 
 
 def _read_foreign_tokenizer(content: bytes) -> tuple[ByteTable, bool | None]:

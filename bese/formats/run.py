@@ -78,7 +78,7 @@ def load_run_summary(folder: Path) -> RunSummary:
 
 
 def load_metrics(folder: Path) -> list[dict[str, Any]]:
-    """Return the rows of a run's metrics, finished or not. Each has `event`, `step` and numbers."""
+    """Return the rows of a run's metrics, finished or not. Each has an `event` and a `step`."""
     path = folder / METRICS_NAME
     lines = read_file(path, "metrics").split(b"\n")
     rows = []

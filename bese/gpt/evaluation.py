@@ -8,18 +8,10 @@ import torch
 from torch import Tensor
 
 from bese.errors import InputError
-from bese.formats.byte_table import ByteTable
 from bese.formats.run import Score
 from bese.gpt.config import Config
 from bese.gpt.model import UNSCORED
 from bese.gpt.runtime import Runtime
-
-BYTE_COUNT_CHUNK = 1 << 22
-
-
-def count_target_bytes(tokens: np.ndarray, table: ByteTable) -> int:
-    chunks = (tokens[at : at + BYTE_COUNT_CHUNK + 1] for at in range(0, len(tokens), BYTE_COUNT_CHUNK))
-    return sum(int(table.target_bytes(chunk[:-1], chunk[1:]).sum()) for chunk in chunks)
 
 
 def score_from_nats(nats: float, tokens: int, text_bytes: int) -> Score:
@@ -33,9 +25,9 @@ class Evaluator:
     one only its last `stride`, so every target is scored exactly once. The last is padded, not dropped.
     """
 
-    def __init__(self, tokens: np.ndarray, table: ByteTable, config: Config, runtime: Runtime) -> None:
+    def __init__(self, tokens: np.ndarray, text_bytes: int, config: Config, runtime: Runtime) -> None:
         self.tokens, self.runtime, self.length = tokens, runtime, config.train_seq_len
-        self.targets, self.text_bytes = len(tokens) - 1, count_target_bytes(tokens, table)
+        self.targets, self.text_bytes = len(tokens) - 1, text_bytes
         if self.text_bytes == 0:
             raise InputError("the validation tokens stand for no bytes. Give documents that hold text.")
         pass_tokens = min(config.val_batch_size // runtime.ranks, config.micro_batch_tokens)

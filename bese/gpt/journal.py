@@ -30,7 +30,7 @@ class Journal:
     def __init__(self, folder: Path, echo: Echo, writes: bool) -> None:
         self.folder, self.echo, self.writes = folder, echo, writes
 
-    def begin(self, script: bytes, resumed_step: int) -> None:
+    def begin(self, script: bytes, label: str, resumed_step: int) -> None:
         """Clear away what an earlier attempt wrote after `resumed_step`."""
         if not self.writes:
             return
@@ -38,8 +38,11 @@ class Journal:
         if resumed_step:
             rows += [row for row in load_metrics(self.folder) if row["step"] <= resumed_step]
         else:
+            rows.append({"event": "start", "step": 0, "label": label})
             for name in RUN_NAME, CHECKPOINT_NAME, LOG_NAME, "final_model.int8.ptz", "final_model.int6.ptz":
                 (self.folder / name).unlink(missing_ok=True)
+        for half_written in self.folder.glob(f".{CHECKPOINT_NAME}.*.tmp"):  # left by a kill
+            half_written.unlink()
         self.save(SCRIPT_NAME, script)
         self.save(METRICS_NAME, "".join(json.dumps(row) + "\n" for row in rows).encode())
 

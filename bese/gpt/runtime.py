@@ -34,7 +34,10 @@ class Runtime:
 
     def compiled(self, function: Any) -> Any:
         """With `fullgraph`, a graph break is an error and not a silent loss of speed."""
-        return torch.compile(function, dynamic=False, fullgraph=True) if self.compiles else function
+        if not self.compiles:
+            return function
+        torch.compiler.reset()  # or earlier runs in this process use up torch's limit on recompilations
+        return torch.compile(function, dynamic=False, fullgraph=True)
 
     def sum_over_ranks(self, tensor: Tensor) -> None:
         if self.ranks > 1:

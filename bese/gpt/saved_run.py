@@ -12,7 +12,7 @@ import torch
 
 from bese.errors import InputError
 from bese.formats.byte_table import ByteTable, load_byte_table
-from bese.formats.dataset import open_dataset
+from bese.formats.dataset import count_target_bytes, open_dataset
 from bese.formats.files import read_file
 from bese.formats.run import RUN_NAME, RUN_TABLE_NAME, RunSummary, Score, load_run_summary
 from bese.gpt.artifact import load_artifact
@@ -34,22 +34,22 @@ class SavedRun:
 
     def score(self, ids: Sequence[int] | np.ndarray, *, stride: int | None = None) -> Score:
         """Score every id but the first. `stride` defaults to the run's EVAL_STRIDE; 0 is plain windows."""
-        stride = self.config.eval_stride if stride is None else stride
-        if not 0 <= stride <= self.config.train_seq_len:
-            raise InputError(f"a stride of {stride} is not allowed. Give 0 to {self.config.train_seq_len}.")
-        evaluator = Evaluator(self._checked(ids), self.byte_table, self.config, self._runtime)
-        return evaluator.score(self._runtime.compiled(self.model), stride)
+        tokens = self._checked(ids)
+        evaluator = Evaluator(tokens, count_target_bytes(tokens, self.byte_table), self.config, self._runtime)
+        return evaluator.score(self.model, self._stride(stride))  # not compiled: each length is a new shape
 
     def evaluate(
         self, data_path: str | os.PathLike | None = None, *, stride: int | None = None
     ) -> tuple[Score, str]:
-        """Return the score and its label for the validation split of `data_path`, by default the run's own."""
+        """Return the score and its label on the validation split of `data_path`, or of the run's own."""
         folder = Path(data_path or self.config.data_path)
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder. Say where the run's shards are now.")
-        dataset = open_dataset(folder, self.tokenizer_path)
+        dataset = open_dataset(folder, self.tokenizer_path, splits=["val"])
         dataset.check_shards(["val"])
-        return self.score(dataset.validation_tokens(), stride=stride), dataset.label
+        tokens, text_bytes = dataset.validation_tokens(), dataset.validation_bytes()
+        evaluator = Evaluator(tokens, text_bytes, self.config, self._runtime)
+        return evaluator.score(self._runtime.compiled(self.model), self._stride(stride)), dataset.label
 
     @torch.no_grad()
     def generate(
@@ -67,6 +67,11 @@ class SavedRun:
             chances = ((best - best[0]) / (temperature or 1)).softmax(0)
             ids.append(int(candidates[torch.multinomial(chances, 1, generator=generator)]))
         return ids[len(prompt) :]
+
+    def _stride(self, asked: int | None) -> int:
+        if asked is not None and not 0 <= asked <= self.config.train_seq_len:
+            raise InputError(f"a stride of {asked} is not allowed. Give 0 to {self.config.train_seq_len}.")
+        return self.config.eval_stride if asked is None else asked
 
     def _checked(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         array = np.asarray(ids)

@@ -13,6 +13,7 @@ from bese.errors import InputError
 from bese.formats.dataset import Dataset, open_dataset
 from bese.formats.files import read_file
 from bese.formats.run import RUN_NAME, RUN_TABLE_NAME, SIZE_CAP_BYTES, RunSummary, Score
+from bese.formats.shard import SPLITS
 from bese.gpt.artifact import artifact_name, codec_name, load_artifact, pack_artifact
 from bese.gpt.checkpoint import CHECKPOINT_NAME, load_checkpoint
 from bese.gpt.config import Config
@@ -59,15 +60,15 @@ def run_training(config: Config, script: bytes, echo: Echo) -> TrainingResult:
     with join_ranks(config) as runtime:
         if runtime.rank == 0:
             check_out_dir(config)
-            dataset.check_shards()
+        dataset.check_shards(SPLITS if runtime.rank == 0 else ["val"])
         resumes = config.resume and (folder / CHECKPOINT_NAME).exists()
         checkpoint = load_checkpoint(folder / CHECKPOINT_NAME, experiment) if resumes else None
-        evaluator = Evaluator(dataset.validation_tokens(), dataset.table, config, runtime)
+        evaluator = Evaluator(dataset.validation_tokens(), dataset.validation_bytes(), config, runtime)
         batches = TrainingBatches(dataset.shards["train"], config, runtime)
         journal = Journal(folder, echo, writes=runtime.rank == 0)
         loop = TrainingLoop(Learner(config, runtime), batches, evaluator, journal, experiment)
 
-        journal.begin(script, checkpoint.step if checkpoint else 0)
+        journal.begin(script, dataset.label, checkpoint.step if checkpoint else 0)
         journal.save(_tokenizer_copy_name(dataset), read_file(dataset.tokenizer_file, "tokenizer"))
         journal.save(RUN_TABLE_NAME, dataset.table.to_npz("run", dataset.tokenizer_file.name))
         _log_plan(loop, dataset, len(script))
@@ -98,6 +99,7 @@ def _log_plan(loop: TrainingLoop, dataset: Dataset, code_bytes: int) -> None:
         f"world_size:{runtime.ranks} grad_accum_steps:{split_batch(config, runtime.ranks)[0]}",
         f"model_params:{len(loop.learner.gradients)}",
         f"val_loader:shards tokens:{loop.evaluator.targets} bytes:{loop.evaluator.text_bytes}",
+        f"score_label: {dataset.label}",
         *describe_epochs(config, dataset.count_tokens("train")),
         *describe_size(config, code_bytes),
     )
@@ -131,6 +133,9 @@ def _finish(loop: TrainingLoop, dataset: Dataset, unquantized: Score, code_bytes
     tokens = loop.step * config.train_batch_tokens
     speed = tokens / loop.seconds() if tokens else 0
     log(f"tokens_per_second:{speed:.0f} epochs:{tokens / dataset.count_tokens('train'):.2f}")
+    if runtime.on_cuda:
+        allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        log(f"peak memory allocated: {allocated >> 20} MiB reserved: {reserved >> 20} MiB")
     artifact = _write_artifact(loop, code_bytes)
 
     started = time.perf_counter()

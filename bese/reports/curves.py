@@ -42,6 +42,8 @@ def draw_curves(runs: list[Path]) -> Any:
         validation.plot(*_curve(run, rows, "val", "val_bpb"), marker=".", color=line.get_color())
         validation.plot(*final, "*", markersize=11, color=line.get_color())
         score = f"{final[1, -1]:.4f} bits per byte" if final.size else "unfinished"
+        if any("LOSSY" in str(row.get("label")) for row in rows):
+            score += " (LOSSY tokenizer)"
         lines.append(line)
         labels.append(f"{name if names.count(name) == 1 else run}: {score}".replace("$", r"\$"))
     training.set(title="Training loss", ylabel="nats per token")
