@@ -1,1 +1,54 @@
-"""Fast BPE, training shards and checkable bits per byte."""
+"""Train tokenizers, export training shards, and verify bits per byte.
+
+The names below are the whole public API, with `bese.gpt`, `bese.submission` and `bpe_fast`.
+
+>>> import bese
+>>> tokenizer = bese.train("low lower lowest", vocab_size=263)
+>>> [tokenizer.vocab[token] for token in tokenizer.encode("lower")]
+['low', 'e', 'r']
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+# Imported on first use, so that `bese --help` and train_gpt.py need no Numba.
+_HOMES = {
+    "BeseWarning": "errors",
+    "InputError": "errors",
+    "ReadOptions": "corpus.options",
+    "Report": "verifier",
+    "Tokenizer": "tokenizers",
+    "export": "exporter",
+    "load": "tokenizers",
+    "train": "training",
+    "verify": "verifier",
+}
+__all__ = [
+    "BeseWarning",
+    "InputError",
+    "ReadOptions",
+    "Report",
+    "Tokenizer",
+    "export",
+    "load",
+    "train",
+    "verify",
+]
+
+if TYPE_CHECKING:
+    from bese.corpus.options import ReadOptions
+    from bese.errors import BeseWarning, InputError
+    from bese.exporter import export
+    from bese.tokenizers import Tokenizer, load
+    from bese.training import train
+    from bese.verifier import Report, verify
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,9 @@
 """What the project raises and warns with."""
 
+import numbers
+import warnings
+from collections.abc import Collection
+
 
 class InputError(ValueError):
     """Bad input or usage. The message names the place, the cause and the remedy; commands exit with 2."""
@@ -7,3 +11,22 @@ class InputError(ValueError):
 
 class BeseWarning(UserWarning):
     """The work was done, but not quite as the caller may expect."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BeseWarning, stacklevel=3)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"there is no {name} {value!r}. Choose from {', '.join(choices)}.")
+
+
+def check_count(name: str, value: object, least: int = 0, most: int | None = None) -> None:
+    """Raise unless `value` is None or a whole number in the range."""
+    if value is None:
+        return
+    number = int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else least - 1
+    if number < least or (most is not None and number > most):
+        limits = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+        raise InputError(f"{name} is {value!r}. Give a whole number {limits}.")

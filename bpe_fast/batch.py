@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bpe_fast.intrinsics import get, put
+from bpe_fast.jit import kernel
+
 PADDING = 64  # kernels read whole blocks, so this many bytes of any value must follow the last text
 BATCH_BYTES = 1 << 19  # small enough for a core's cache, large enough to hide the cost of a Python call
 
@@ -53,6 +56,12 @@ class Batch(NamedTuple):
             yield self.section(first, stop)
             first = stop
 
+    def translate(self, table: bytes) -> "Batch":
+        """Each byte `b` replaced by `table[b]`."""
+        data = np.empty(self.size + PADDING, np.uint8)
+        _translate(self.data[: self.size], np.frombuffer(bytearray(table), np.uint8).reshape(256), data)
+        return Batch(data, self.offsets)
+
     def copy(self) -> "Batch":
         return Batch(self.data[: self.size + PADDING].copy(), self.offsets.copy())
 
@@ -75,3 +84,9 @@ def aligned_zeros(words: int) -> np.ndarray:
     """int64 zeros that start on a cache line, so that no hash table entry straddles two."""
     array = np.zeros(words + 8, np.int64)
     return array[-array.ctypes.data % 64 // 8 :][:words]
+
+
+@kernel
+def _translate(source: np.ndarray, table: np.ndarray, target: np.ndarray) -> None:
+    for at in range(len(source)):
+        put(target, at, get(table, get(source, at)))

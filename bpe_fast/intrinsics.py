@@ -122,6 +122,18 @@ def wrapping_multiply(_: Any, first: Any, second: Any) -> Any:
 
 
 @intrinsic
+def folded_multiply(_: Any, first: Any, second: Any) -> Any:
+    """The two halves of the unsigned 128-bit product, XORed."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(factor, wide) for factor in args))
+        return builder.trunc(builder.xor(product, builder.lshr(product, wide(64))), WORD)
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
     """The position of the lowest set bit, or 64 if there is none."""
     return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.false_bit)

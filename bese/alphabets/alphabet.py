@@ -1,0 +1,46 @@
+"""What every alphabet is: a table from 256 bytes to short codes."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from bpe_fast import Spelling
+
+Code = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Alphabet:
+    """A code is any number of opening symbols, then one closing symbol.
+
+    So a token stands for as many bytes as it has closing symbols, wherever it cuts a code.
+    """
+
+    name: str
+    spelling: Spelling
+    readings: dict[Code, bytes]  # the byte that each code decodes to
+    labels: dict[int, str] = field(default_factory=dict)  # for symbols that are no code on their own
+
+    @functools.cached_property
+    def kept_bytes(self) -> bytes:
+        """What each byte comes back as."""
+        return b"".join(self.readings[code] for code in self.spelling.codes)
+
+    @property
+    def lossless(self) -> bool:
+        return self.kept_bytes == bytes(range(256))
+
+    @property
+    def symbol_bytes(self) -> list[int]:
+        closing = {code[-1] for code in self.spelling.codes}
+        return [int(symbol in closing) for symbol in range(self.spelling.size)]
+
+    def describe(self, symbols: Sequence[int]) -> str:
+        """Symbols as readable text. Parts of a code show their labels, parts of a character their bytes."""
+        text, at = b"", 0
+        while at < len(symbols):
+            codes = (tuple(symbols[at : at + length]) for length in range(1, self.spelling.longest + 1))
+            code = next((code for code in codes if code in self.readings), None)
+            text += self.readings[code] if code else self.labels.get(symbols[at], "").encode()
+            at += len(code) if code else 1
+        return text.decode(errors="backslashreplace")

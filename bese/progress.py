@@ -1,0 +1,18 @@
+"""Long work reports here. Nothing is shown unless a caller, such as the command line, sets `display`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+Advance = Callable[[int], None]  # takes the amount done so far
+Display = Callable[[str, int | None, str], AbstractContextManager[Advance]]
+
+display: Display | None = None
+
+
+@contextmanager
+def task(label: str, total: int | None, unit: str = "bytes") -> Iterator[Advance]:
+    if display is None:
+        yield lambda done: None
+    else:
+        with display(label, total, unit) as advance:
+            yield advance

@@ -1,0 +1,146 @@
+"""Hugging Face's `tokenizer.json`, for byte-level models."""
+
+import json
+from typing import Any
+
+from bese.formats.files import typed_field
+from bese.tokenizers.bpe import BpeTokenizer, foreign_bpe
+from bese.tokenizers.specials import MAX_SPECIAL_BYTES, Specials
+from bese.tokenizers.tiktoken_file import TIKTOKEN_PATTERNS
+
+# The format writes a printable byte as itself, and the others as the characters from U+0100 on.
+_HIDDEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+BYTE_CHARACTERS = [chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte) for byte in range(256)]
+
+# Its regex engine reads `{1,3}+` as a repeat of a repeat, where tiktoken reads a possessive.
+CL100K_PATTERN = TIKTOKEN_PATTERNS["cl100k"].replace("{1,3}+", "{1,3}").replace("$", r"\z")
+SPLITS_BY_PATTERN = {
+    CL100K_PATTERN: "cl100k",
+    TIKTOKEN_PATTERNS["cl100k"].replace("{1,3}+", "{1,3}"): "cl100k",
+    TIKTOKEN_PATTERNS["gpt2"]: "gpt2",
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+": "gpt2",
+}
+ROLE_NAMES = {
+    "bos": ("<bos>", "<s>", "<|bos|>", "<|begin_of_text|>", "<|startoftext|>", "[BOS]", "<|endoftext|>"),
+    "eos": ("<eos>", "</s>", "<|eos|>", "<|end_of_text|>", "[EOS]", "<|endoftext|>"),
+    "pad": ("<pad>", "<|pad|>", "[PAD]"),
+}
+WORDPIECE_LONGEST_WORD = 2**31  # the library gives <unk> for any longer piece
+
+
+def parse_hugging_face(record: dict[str, Any]) -> BpeTokenizer:
+    """Raises ValueError with the cause, or the name of the feature that is not supported."""
+    model = typed_field(record, "model", dict)
+    _refuse_features(record, model)
+    split = _parse_split(record.get("pre_tokenizer"))
+    vocab = typed_field(model, "vocab", dict)
+    numbers = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
+    if missing := numbers.keys() - vocab.keys():
+        raise ValueError(f"a vocabulary that lacks {len(missing)} of the 256 bytes is not supported")
+
+    merges = []
+    for merge in typed_field(model, "merges", list):
+        try:
+            left, right = merge.split(" ") if isinstance(merge, str) else merge
+            merges += numbers[left], numbers[right]
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(f"the merge {merge!r:.60} does not join two earlier tokens") from None
+        if left + right in numbers:
+            raise ValueError(f"several merges that make one token ({left + right!r:.60}) are not supported")
+        numbers[left + right] = len(numbers)
+    ids = [vocab.get(name) for name in numbers]
+    if set(map(type, ids)) != {int}:
+        raise ValueError("a merge makes a token that has no id in the vocabulary")
+
+    leftovers = {name: typed_field(vocab, name, int) for name in sorted(vocab.keys() - numbers.keys())}
+    specials = _parse_specials(record, leftovers, max(ids))
+    pairs = list(zip(merges[::2], merges[1::2], strict=True))
+    return foreign_bpe(ids[:256], pairs, ids[256:], split, specials)
+
+
+def _refuse_features(record: dict[str, Any], model: dict[str, Any]) -> None:
+    kind = model.get("type", "BPE" if "merges" in model else "unnamed")
+    if kind != "BPE":
+        raise ValueError(f"the model type {kind} is not supported, only byte-level BPE")
+    for name in "normalizer", "truncation", "padding":
+        if record.get(name) and record[name] != {"type": "Sequence", "normalizers": []}:
+            raise ValueError(f"its {name} ({_type_name(record[name])}) is not supported")
+    for name in "dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges":
+        if model.get(name):
+            raise ValueError(f"its model's {name} is not supported")
+    if record.get("decoder") and _type_name(record["decoder"]) != "ByteLevel":
+        raise ValueError(f"its decoder ({_type_name(record['decoder'])}) is not supported")
+
+
+def _type_name(part: Any) -> str:
+    return str(part.get("type", "set")) if isinstance(part, dict) else "none"
+
+
+def _parse_split(pre_tokenizer: Any) -> str:
+    is_sequence = _type_name(pre_tokenizer) == "Sequence"
+    steps = typed_field(pre_tokenizer, "pretokenizers", list) if is_sequence else [pre_tokenizer]
+    match steps:
+        case [*_, {"type": "ByteLevel", "add_prefix_space": True}]:
+            raise ValueError("its pre_tokenizer's add_prefix_space is not supported")
+        case [{"type": "ByteLevel", **options}]:
+            return "gpt2" if options.get("use_regex", True) else "none"
+        case [
+            {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"},
+            {"type": "ByteLevel", "use_regex": False},
+        ]:
+            if pattern not in SPLITS_BY_PATTERN:
+                raise ValueError(f"its Split pattern {pattern} is not supported, only gpt2's and cl100k's")
+            return SPLITS_BY_PATTERN[pattern]
+    raise ValueError(f"its pre_tokenizer ({', '.join(map(_type_name, steps))}) is not supported")
+
+
+def _parse_specials(record: dict[str, Any], leftovers: dict[str, int], last_id: int) -> Specials:
+    """`leftovers` are in the vocabulary, but no text produces them."""
+    tokens = {}
+    for added in typed_field(record, "added_tokens", list) if record.get("added_tokens") else []:
+        text = typed_field(added, "content", str)
+        if not added.get("special") or not 0 < len(text.encode()) <= MAX_SPECIAL_BYTES:
+            raise ValueError(f"added_tokens that are not short special tokens ({text!r:.60}) are not supported")
+        tokens[text] = typed_field(added, "id", int)
+    controls = {name: token for name, token in leftovers.items() if token not in tokens.values()}
+    named = controls | tokens
+    bos, eos, pad = (next((named[name] for name in names if name in named), None) for names in ROLE_NAMES.values())
+    if bos is None:
+        bos = controls["<bos>"] = max([last_id, *named.values()]) + 1
+    return Specials(bos, eos, pad, None, controls, tokens)
+
+
+def write_hugging_face(tokenizer: BpeTokenizer) -> bytes:
+    """Control tokens go in the vocabulary only, so that the library too reads their text as text."""
+    names = {
+        token: text.decode("latin-1").translate(BYTE_CHARACTERS) for token, text in tokenizer.token_bytes().items()
+    }
+    merges = [[names[left], names[right]] for left, right in tokenizer.merges]
+    names |= {token: text for text, token in tokenizer.special_tokens.items()}
+    vocab = {name: token for token, name in sorted(names.items())}
+    if len(vocab) < len(names):
+        twice = next(name for token, name in names.items() if vocab[name] != token)
+        raise ValueError(f"two of its tokens would both be named {twice!r}")
+    if tokenizer.kind == "bpe":
+        model = {"type": "BPE", "vocab": vocab, "merges": merges}
+    elif tokenizer.split == "none":
+        raise ValueError("the library's WordPiece needs a split")
+    else:
+        model = {"type": "WordPiece", "vocab": vocab, "unk_token": "<unk>", "continuing_subword_prefix": ""}
+        model["max_input_chars_per_word"] = WORDPIECE_LONGEST_WORD
+
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    pre_tokenizer: dict[str, Any] = byte_level | {"use_regex": tokenizer.split == "gpt2"}
+    if tokenizer.split == "cl100k":
+        split = {"type": "Split", "pattern": {"Regex": CL100K_PATTERN}, "behavior": "Isolated", "invert": False}
+        pre_tokenizer = {"type": "Sequence", "pretokenizers": [split, pre_tokenizer]}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    record = {
+        "version": "1.0",
+        **dict.fromkeys(("truncation", "padding", "normalizer", "post_processor")),
+        "added_tokens": [{"id": token, "content": text, **flags} for text, token in tokenizer.specials.tokens.items()],
+        "pre_tokenizer": pre_tokenizer,
+        "decoder": byte_level | {"use_regex": False},
+        "model": model,
+    }
+    return json.dumps(record, ensure_ascii=False).encode()
