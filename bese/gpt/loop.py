@@ -103,7 +103,8 @@ class TrainingLoop:
 
     def _is_over(self) -> bool:
         config = self.learner.config
-        out_of_time = 0 < config.max_wallclock_seconds < (self.step + 1) * self.step_seconds
+        # The next step must end in time, and the host's clock is one step behind the GPU's work.
+        out_of_time = 0 < config.max_wallclock_seconds < (self.step + 2) * self.step_seconds
         return self.step >= config.iterations or out_of_time
 
     def _logs_step(self) -> bool:

@@ -126,6 +126,5 @@ def _find_logs(folder: Path, seeds: set[int]) -> tuple[list[TrainingLog], list[s
 
 def _same_run(log: TrainingLog, other: TrainingLog) -> bool:
     """A copy of a log must not pass for one more seed."""
-    if "seed" in log.counts and "seed" in other.counts:
-        return log.counts["seed"] == other.counts["seed"]
-    return log.last_score == other.last_score
+    same_seed = "seed" in log.counts and log.counts["seed"] == other.counts.get("seed")
+    return same_seed or (log.last_score, log.train_seconds) == (other.last_score, other.train_seconds)

@@ -9,7 +9,7 @@ from pathlib import Path
 from bese.formats.files import read_file
 
 NUMBER = r"(\d+(?:\.\d+)?)"
-SCORE = re.compile(rf"val_loss\s*[:=]\s*{NUMBER}[\s,|]+val_bpb\s*[:=]\s*{NUMBER}")
+LOSS, BPB = (re.compile(rf"{name}\s*[:=]\s*{NUMBER}") for name in ("val_loss", "val_bpb"))
 DURATION = re.compile(rf"\b(train_time|eval_time|step_avg)\s*[:=]\s*{NUMBER}\s*(ms|s|m)")
 SECONDS_IN = {"ms": 1e-3, "s": 1.0, "m": 60.0}
 LINE_PREFIX = re.compile(r"^\s*(?:\[[^\]]*\]:?\s*|\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\s*)*")  # ranks, timestamps
@@ -82,9 +82,10 @@ def _read_line(log: TrainingLog, line: str) -> None:
     log.train_seconds = seconds.get("train_time", log.train_seconds)
     log.step_seconds = seconds.get("step_avg", log.step_seconds)
 
-    if (found := SCORE.search(line)) and float(found[1]) and float(found[2]):
-        score = LoggedScore(float(found[1]), float(found[2]), rounding_error(found[2]))
-        label = line[: found.start()].strip(" \t:|") or "unlabelled"
+    loss, bpb = LOSS.search(line), BPB.search(line)
+    if loss and bpb and float(loss[1]) and float(bpb[1]):
+        score = LoggedScore(float(loss[1]), float(bpb[1]), rounding_error(bpb[1]))
+        label = line[: min(loss.start(), bpb.start())].strip(" \t:|") or "unlabelled"
         if BEFORE_QUANTIZATION.search(label) or "train_time" in seconds:
             log.unquantized = score
             return

@@ -14,9 +14,8 @@ from typing import Any
 
 import bese
 from bese.errors import InputError
-from bese.formats.dataset import open_dataset
+from bese.formats.dataset import is_export, open_dataset
 from bese.formats.files import read_file
-from bese.formats.manifest import MANIFEST_NAME, load_manifest
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
 from bese.submission.check import RECORD_GPUS, TIME_CAP_SECONDS
 from bese.submission.folder import OPEN_TRACK, RECORD_TRACK, SUBMISSION_NAME
@@ -110,7 +109,8 @@ def _author_from_git() -> str:
 
 def _describe_model(run: RunSummary) -> str:
     shape = f"{run.settings['num_layers']} layers of width {run.settings['model_dim']}"
-    return f"A GPT of {shape} over {run.settings['vocab_size']:,} ids: {run.parameters:,} parameters, {run.codec}."
+    shape += f" over {run.settings['vocab_size']:,} ids"
+    return f"A GPT of {shape}: {run.parameters:,} parameters, {run.codec}."
 
 
 def _choose_track(out_dir: Path, runs: list[RunSummary]) -> str:
@@ -157,15 +157,15 @@ def _verify_shards(
         raise InputError(f"{shards}: the runs' shards are gone. Say where they are now with --data.")
     if open_dataset(shards, tokenizer).fingerprint() != run.data_fingerprint:
         raise InputError(f"{shards}: these are not the shards that the runs used. Name those with --data.")
-    if not (shards / MANIFEST_NAME).exists() and not corpus:
+    if not is_export(shards) and not corpus:
         return None
-    report = bese.verify(shards, [Path(path) for path in corpus] or None)
+    report = bese.verify(shards, [Path(path) for path in corpus] or None, tokenizer=tokenizer)
     facts = report.to_dict()
     if not report.ok:
         causes = " ".join(problem["message"] for problem in facts["problems"])
         raise AccountingError(f"{shards}: the byte accounting fails, so nothing was packed. {causes}")
-    documents = load_manifest(shards).splits["val"].documents
-    return Accounting(report.to_markdown(), documents, facts["splits"]["val"]["source_bytes"])
+    validation = facts["splits"]["val"]
+    return Accounting(report.to_markdown(), validation["documents"], validation["source_bytes"])
 
 
 def _write_folder(folder: Path, files: dict[str, bytes]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def t_upper_tail(t: float, degrees: float) -> float:
-    """P(T > t) for Student's t. With t = sqrt(degrees) * tan(angle) the density is cos(angle) ** (degrees - 1)."""
+    """P(T > t) for Student's t: with t = sqrt(degrees) * tan(x), the density is cos(x) ** (degrees - 1)."""
     nodes, weights = np.polynomial.legendre.leggauss(200)
     half_span = (math.pi / 2 - math.atan(t / math.sqrt(degrees))) / 2
     area = half_span * weights @ np.cos(math.pi / 2 - half_span * (1 - nodes)) ** (degrees - 1)

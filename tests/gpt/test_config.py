@@ -1,0 +1,60 @@
+import re
+from dataclasses import asdict, fields
+
+import pytest
+import torch
+
+from bese.errors import InputError
+from bese.gpt import Config, make_config
+from tests.gpt.toy import ROOT
+
+CHALLENGE_DEFAULTS = """SEED=1337 NUM_LAYERS=9 MODEL_DIM=512 NUM_HEADS=8 NUM_KV_HEADS=4 MLP_MULT=2
+TIE_EMBEDDINGS=1 ROPE_BASE=10000 LOGIT_SOFTCAP=30 QK_GAIN_INIT=1.5 ITERATIONS=20000 WARMDOWN_ITERS=1200
+WARMUP_STEPS=20 TRAIN_BATCH_TOKENS=524288 TRAIN_SEQ_LEN=1024 MAX_WALLCLOCK_SECONDS=600 VAL_BATCH_SIZE=524288
+VAL_LOSS_EVERY=1000 TRAIN_LOG_EVERY=200 EMBED_LR=0.6 HEAD_LR=0.008 TIED_EMBED_LR=0.05
+TIED_EMBED_INIT_STD=0.005 MATRIX_LR=0.04 SCALAR_LR=0.04 MUON_MOMENTUM=0.95 MUON_MOMENTUM_WARMUP_START=0.85
+MUON_MOMENTUM_WARMUP_STEPS=500 MUON_BACKEND_STEPS=5 BETA1=0.9 BETA2=0.95 ADAM_EPS=1e-8 GRAD_CLIP_NORM=0"""
+
+
+def test_with_a_gpu_the_defaults_are_the_challenges(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    expected = {name.lower(): float(value) for name, value in re.findall(r"(\w+)=(\S+)", CHALLENGE_DEFAULTS)}
+    assert asdict(make_config()).items() >= expected.items()
+    assert make_config(device="cpu").preset == "small"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_layers": "nine"}, "NUM_LAYERS='nine'.*whole number"),
+        ({"num_layers": 2.5}, "whole number"),
+        ({"num_layers": "0"}, "at least 1"),
+        ({"matrix_lr": "nan"}, "MATRIX_LR.*finite"),
+        ({"beta2": "1"}, "below 1"),
+        ({"tie_embeddings": "2"}, "0 or 1"),
+        ({"quant_bits": "7"}, "one of 6, 8"),
+        ({"num_heads": 5}, "MODEL_DIM=512 must be a multiple of twice NUM_HEADS=5"),
+        ({"num_kv_heads": 3}, "NUM_KV_HEADS=3"),
+        ({"train_seq_len": 1000}, "TRAIN_BATCH_TOKENS"),
+        ({"eval_stride": 1025}, "EVAL_STRIDE=1025 must be at most"),
+        ({"resume": 1}, "names no run"),
+        ({"resume": 1, "overwrite": 1, "run_id": "a"}, "without OVERWRITE"),
+        ({"layers": 3}, "nearest is num_layers"),
+    ],
+)
+def test_a_wrong_setting_is_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        make_config(preset="baseline", **settings)
+
+
+@pytest.mark.parametrize("preset", ["small", "baseline"])
+@pytest.mark.parametrize("settings", [{}, {"iterations": 20000, "num_layers": 9, "shuffle": False}])
+def test_the_recipe_repeats_the_experiment(preset, settings):
+    config = make_config(preset=preset, **settings)
+    as_typed = {name: str(value) for name, value in config.recipe().items()}
+    assert make_config(**as_typed).experiment() == config.experiment()
+
+
+def test_the_manual_names_every_setting():
+    manual = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    assert [spec.name for spec in fields(Config) if not re.search(rf"`{spec.name.upper()}\b", manual)] == []

@@ -1,0 +1,91 @@
+"""train_gpt.py as it is really started: by python, by torchrun, and as the generated single file."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from bese.formats.run import load_metrics, load_run_summary
+from bese.gpt.command_line import main
+from tests.gpt.toy import LAUNCHER, TINY, environment, launch, train_tiny
+
+WITH_THREE_LIBRARIES_ONLY = """
+import runpy, sys
+for name in "bese", "bpe_fast", "numba", "click", "rich", "orjson", "pyarrow", "matplotlib", "zlib_ng":
+    sys.modules[name] = None
+runpy.run_path("train_gpt.py", run_name="__main__")
+"""
+
+
+def run_main(monkeypatch, *flags, **settings):
+    monkeypatch.setattr("os.environ", environment(**settings))
+    monkeypatch.setattr(sys, "argv", ["train_gpt.py", *flags])
+    return main(b"script")
+
+
+def test_the_generated_script_stands_alone_and_gives_the_same_run(data, finished, tmp_path):
+    (tmp_path / "train_gpt.py").write_bytes((finished.folder / "train_gpt.py").read_bytes())
+    done = launch("-c", WITH_THREE_LIBRARIES_ONLY, cwd=tmp_path, **TINY, **data, run_id="again")
+    assert done.returncode == 0, done.stderr
+    again = load_run_summary(tmp_path / "runs/again")
+    assert (again.score, again.artifact_sha256) == (finished.summary.score, finished.summary.artifact_sha256)
+    assert again.code_bytes == finished.summary.code_bytes == (tmp_path / "train_gpt.py").stat().st_size
+
+
+def test_two_ranks_train_and_score_as_one(data, tmp_path):
+    # Five sequences a step and three matrices of a shape: neither divides evenly.
+    settings = data | {"num_layers": 3, "eval_stride": 5, "checkpoint_every": 4}
+    one = train_tiny(tmp_path / "one", **settings)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
+    done = launch(*torchrun, LAUNCHER, **(TINY | settings), out_dir=tmp_path / "two")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("_roundtrip_exact") == 1
+    two = load_run_summary(tmp_path / "two")
+    losses = [[row.get("train_loss", 0) for row in load_metrics(tmp_path / name)] for name in ("one", "two")]
+    assert two.ranks == 2
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+    assert two.score.val_bpb == pytest.approx(one.val_bpb, rel=1e-3)
+
+
+def test_a_killed_run_resumes_to_the_same_artifact(data, tmp_path):
+    settings = data | {"iterations": 100, "checkpoint_every": 1}
+    env = environment(**(TINY | settings), out_dir=tmp_path / "killed")
+    with subprocess.Popen([sys.executable, LAUNCHER], env=env, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line.startswith("checkpoint_step:3"))
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    settings["checkpoint_every"] = 0
+    resumed = train_tiny(tmp_path / "killed", **settings, resume=True)
+    assert "resumed_from_step" in (resumed.folder / "train.log").read_text()
+    assert (
+        resumed.summary.artifact_sha256 == train_tiny(tmp_path / "whole", **settings).summary.artifact_sha256
+    )
+
+
+def test_a_flag_wins_over_the_environment(data, tmp_path, monkeypatch):
+    assert run_main(monkeypatch, "--iterations", "2", **TINY, **data, out_dir=tmp_path) == 0
+    assert load_run_summary(tmp_path).steps == 2
+
+
+def test_the_plan_needs_no_shards(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert run_main(monkeypatch, "--plan", preset="baseline", vocab_size=288) == 0
+    assert "deepest_fit:NUM_LAYERS=9 " in capsys.readouterr().out
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "message"),
+    [
+        ({"num_heads": 3}, 2, "NUM_HEADS=3"),
+        ({"data_path": "nowhere"}, 2, "nowhere: no such folder"),
+        ({"scalar_lr": 1e30}, 1, "Lower the learning rates"),
+    ],
+)
+def test_a_failure_is_one_message_and_a_status(
+    data, tmp_path, monkeypatch, capsys, settings, status, message
+):
+    assert run_main(monkeypatch, **(TINY | data | settings), out_dir=tmp_path) == status
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert last_line.startswith("error: ") and message in last_line

@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+from bese.gpt.learner import Learner
+from bese.gpt.loop import rate_scale
+from bese.gpt.muon import Muon, orthogonalize
+from bese.gpt.runtime import Runtime, choose_runtime
+from tests.gpt.toy import VOCAB_SIZE, tiny_config
+
+CPU = Runtime(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_steps_like_torchs(dtype):
+    torch.manual_seed(0)
+    shapes = [(16, 48), (48, 16), (16, 48), (8, 32), (48, 16)]
+    ours, theirs = ([torch.zeros(shape, requires_grad=True) for shape in shapes] for _ in range(2))
+    optimizers = (
+        Muon(ours, lr=0.04, momentum=0.9, steps=5, runtime=Runtime(CPU.device, dtype)),
+        torch.optim.Muon(theirs, lr=0.04, momentum=0.9, weight_decay=0),
+    )
+    for _ in range(4):
+        for mine, other in zip(ours, theirs, strict=True):
+            mine.grad = torch.randn_like(mine)
+            other.grad = mine.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+        for mine, other in zip(ours, theirs, strict=True):
+            assert (mine - other).norm() < 0.03 * other.norm()  # torch's iteration rounds to bf16
+
+
+def test_a_zero_gradient_gives_a_zero_update():
+    assert not orthogonalize(torch.zeros(2, 4, 8), 5).any()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_every_parameter_is_trained(tied):
+    learner = Learner(tiny_config(tie_embeddings=tied, num_layers=3), CPU)
+    before = {name: weights.clone() for name, weights in learner.model.named_parameters()}
+    for step in range(4):
+        learner.step(torch.randint(VOCAB_SIZE, (1, 2, 5, 16)), step)
+    assert [name for name, now in learner.model.named_parameters() if now.equal(before[name])] == []
+
+
+def test_accumulated_passes_give_the_whole_batchs_mean_loss_and_gradient():
+    batch = torch.randint(VOCAB_SIZE, (5, 2, 1, 16))
+    learner, plain = Learner(tiny_config(), CPU), Learner(tiny_config(), CPU).model
+    reported, _ = learner.step(batch, 0).read()
+    loss = torch.nn.functional.cross_entropy(plain.logits(batch[:, 0, 0]).mT, batch[:, 1, 0])
+    expected = torch.autograd.grad(loss, list(plain.parameters()))
+    assert reported == pytest.approx(loss.item())
+    torch.testing.assert_close([weights.grad for weights in learner.model.parameters()], list(expected))
+
+
+def test_gradients_are_clipped():
+    learner = Learner(tiny_config(grad_clip_norm=0.01), CPU)
+    learner.step(torch.randint(VOCAB_SIZE, (1, 2, 5, 16)), 0)
+    norm = torch.cat([weights.grad.flatten() for weights in learner.model.parameters()]).norm()
+    assert norm.item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_a_step_reads_no_value_from_the_device():
+    """Meta tensors hold no values, so whatever would make a host wait for its GPU raises here."""
+    learner = Learner(tiny_config(grad_clip_norm=1.0), Runtime(torch.device("meta"), torch.bfloat16))
+    learner.adam.step = lambda: None  # torch's fused Adam takes no meta tensors
+    with pytest.raises(NotImplementedError) as stop:
+        learner.step(torch.zeros(2, 2, 5, 16, dtype=torch.int64, device="meta"), 0)
+    assert "non_blocking=True" in str(stop.traceback[-1].statement)  # the report's copy, which comes last
+
+
+@pytest.mark.parametrize(
+    ("cap", "step", "scale"),
+    [(0, 0, 1), (0, 800, 1), (0, 900, 0.5), (0, 1000, 0), (50, 300, 1), (50, 450, 0.25), (50, 600, 0)],
+)
+def test_the_rate_falls_over_the_last_steps_by_count_or_by_clock(cap, step, scale):
+    config = tiny_config(iterations=1000, warmdown_iters=200, max_wallclock_seconds=cap)
+    assert rate_scale(config, step, step_seconds=0.1) == pytest.approx(scale)
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_cpu_uses_bf16_only_where_it_is_native(monkeypatch, native, dtype):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    assert choose_runtime(tiny_config(precision="auto")).dtype == dtype
