@@ -20,7 +20,7 @@ from bese.gpt.runtime import Runtime, choose_runtime
 VOCAB_SIZE = 1024
 COMPILING_STEPS = 3
 CHALLENGE_STEP_MS = 441  # the challenge's own script on one H100, as BESE's author reported it
-LOSS_TOLERANCE = 0.02  # nats a token, between bf16 and float32
+LOSS_TOLERANCE = 0.01  # relative, between bf16 and float32
 
 
 def counting_batch(config: Config) -> Tensor:
@@ -48,7 +48,7 @@ def gap_to_cpu(learner: Learner, ids: Tensor) -> float:
     reference.load_state_dict(learner.model.state_dict())
     loss = learner.summed_loss(ids, targets).item()
     torch.backends.cuda.enable_math_sdp(True)  # the switch holds for the CPU too
-    return abs(loss - reference(ids.cpu(), targets.cpu()).item()) / ids.numel()
+    return abs(loss / reference(ids.cpu(), targets.cpu()).item() - 1)
 
 
 def check(config: Config, steps: int) -> bool:
@@ -69,7 +69,7 @@ def check(config: Config, steps: int) -> bool:
     gap = gap_to_cpu(learner, batch[0, 0, :2].contiguous())
     checks = {
         f"the loss fell to {loss:.3f}": loss < 0.9 * math.log(VOCAB_SIZE),
-        f"the loss is {gap:.5f} nats from the CPU's in float32": gap < LOSS_TOLERANCE,
+        f"the loss is {gap:.3%} from the CPU's in float32": gap < LOSS_TOLERANCE,
     }
     for finding, passed in checks.items():
         print("ok    " if passed else "FAILED", finding)

@@ -157,8 +157,8 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(
-            f"{tokenizer_file}: cannot use this tokenizer: {cause}. {folder} is not a finished `bese export`, "
-            "so run that, or set TOKENIZER_PATH to its SentencePiece model or published BESE file."
+            f"{tokenizer_file}: cannot use this tokenizer: {cause}. {folder} has no manifest from "
+            "`bese export`, so run that, or set TOKENIZER_PATH to its SentencePiece or published BESE file."
         ) from None
     label = f"{'LOSSY' if lossless is False else 'unverified'} tokenizer ({tokenizer_file.name})"
     if sidecars := _find_sidecars(shards["val"]):

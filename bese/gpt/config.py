@@ -115,13 +115,13 @@ HOUSEKEEPING = (
     *("val_loss_every", "train_log_every", "checkpoint_every", "resume", "overwrite"),
 )
 
-# Sized for a minute or so on two cores. A larger model would learn less in that time.
+# Sized for about 75 seconds on two cores. A larger model would learn less in that time.
 SMALL_PRESET = {
     "num_layers": 3,
     "model_dim": 96,
     "num_heads": 4,
     "num_kv_heads": 2,
-    "iterations": 800,
+    "iterations": 750,
     "warmup_steps": 0,
     "train_batch_tokens": 2048,
     "train_seq_len": 128,

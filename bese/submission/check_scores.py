@@ -94,7 +94,7 @@ def check_implied_bytes(
             corrected = (report.val_bpb or 0) * size / expected
             message += f" ({excess:+.1%}). If the text is the same, the score is really {corrected:.4f}"
             report.add("failed", "bytes", message)
-    if not any(references.values()):
+    if not (val_bytes or rival_sizes):  # a folder can agree with itself and still be wrong
         report.add(
             "unchecked", "bytes", f"the logs imply {size:,} bytes; compare with --val-bytes or --against"
         )

@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
@@ -46,13 +47,13 @@ def test_the_bigram_score_equals_a_plain_count(data, monkeypatch):
         for split in ("train", "val")
     )
     pairs, firsts, seconds = (
-        Counter(zip(train, train[1:], strict=False)),
+        Counter(pairwise(train)),
         Counter(train[:-1]),
         Counter(train[1:]),
     )
     followers = Counter(first for first, _ in pairs)
     bits = 0.0
-    for first, second in zip(val, val[1:], strict=False):
+    for first, second in pairwise(val):
         unigram = (seconds[second] + 1) / (len(train) - 1 + VOCAB_SIZE)
         bits -= math.log2(
             (pairs[first, second] + followers[first] * unigram) / (firsts[first] + followers[first])

@@ -1,0 +1,137 @@
+import json
+import random
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean, stdev
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+import bese
+from bese.cli.main import cli
+from bese.errors import InputError
+from bese.submission import check_record, pack_record
+from tests.gpt.toy import environment, train_tiny, write_dataset
+
+
+def write_corpus(path, seed):
+    chance, words = random.Random(seed), ["The", "cat", "sat", "on", "a", "mat.", "Café", "\n"]
+    documents = [" ".join(chance.choices(words, k=40)) for _ in range(30)]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    return documents
+
+
+@pytest.fixture(scope="module")
+def entry(tmp_path_factory):
+    """Two seeds, from text to a packed record."""
+    home = tmp_path_factory.mktemp("entry")
+    corpus, shards, record = home / "corpus.jsonl", home / "shards", home / "2026-01-02_Tiny"
+    documents = write_corpus(corpus, seed=0)
+    bese.export(
+        corpus, bese.train(corpus, vocab_size=50, alphabet="bese-lossless", val_docs=3), shards, val_docs=3
+    )
+    runs = [train_tiny(home / f"run{seed}", data_path=shards, seed=seed, eval_stride=8) for seed in (1, 2)]
+    folders = [run.folder for run in runs]
+    pack_record(folders, record, corpus=[corpus], author="An entrant")
+    val_bytes = len("".join(documents[:3]).encode())
+    return SimpleNamespace(
+        corpus=corpus, shards=shards, runs=runs, folders=folders, record=record, val_bytes=val_bytes
+    )
+
+
+def test_the_record_holds_its_files_and_states_mean_and_spread(entry):
+    assert {path.name for path in entry.record.iterdir()} == {
+        *("README.md", "submission.json", "requirements.txt", "train_gpt.py", "tokenizer.json"),
+        *("train_seed1.log", "train_seed2.log"),
+    }
+    submission, scores = (
+        json.loads((entry.record / "submission.json").read_text()),
+        [run.val_bpb for run in entry.runs],
+    )
+    assert submission["val_bpb"] == pytest.approx(fmean(scores), abs=1e-8)
+    assert submission["val_bpb_std"] == pytest.approx(stdev(scores), abs=1e-8)
+    assert submission["bytes_code"] == (entry.record / "train_gpt.py").stat().st_size
+    assert (submission["name"], submission["val_source_bytes"]) == ("Tiny", entry.val_bytes)
+    readme = (entry.record / "README.md").read_text(encoding="utf-8")
+    assert "not leaderboard scores" in readme
+    assert f"{entry.val_bytes:,}" in readme.partition("## Byte accounting")[2]
+
+
+def test_the_record_passes_its_check_and_names_no_local_path(entry):
+    report = check_record(entry.record).to_dict()
+    assert (report["problems"], report["warnings"], report["implied_bytes"]) == ([], [], entry.val_bytes)
+    home = str(entry.record.parent).encode()
+    assert [path.name for path in entry.record.iterdir() if home in path.read_bytes()] == []
+
+
+def test_the_readmes_commands_give_the_same_score(entry, tmp_path):
+    folder = shutil.copytree(entry.record, tmp_path / "record")
+    commands = "".join(re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text("utf-8"), re.DOTALL))
+    commands = (
+        commands.replace("pip install", "test").replace("CORPUS", '"$CORPUS"').replace("in 1 2;", "in 2;")
+    )
+    env = environment(corpus=entry.corpus, device="cpu", threads=1)
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    commands = commands.replace("bese export", "python -m bese export")
+    done = subprocess.run(["sh", "-ec", commands], cwd=folder, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1] == (folder / "train_seed2.log").read_text().splitlines()[-1]
+
+
+def test_the_author_comes_from_git_or_must_be_given(entry, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    with pytest.raises(InputError, match="--author"):
+        pack_record(entry.folders, "record")
+    (tmp_path / "gitconfig").write_text("[user]\nname = From the configuration\n")
+    pack_record(entry.folders, "record")
+    assert json.loads((tmp_path / "record/submission.json").read_text())["author"] == "From the configuration"
+
+
+def test_shards_that_are_not_the_corpus_are_not_packed(entry, tmp_path):
+    write_corpus(tmp_path / "other.jsonl", seed=1)
+    arguments = [
+        entry.folders[0],
+        "-o",
+        tmp_path / "record",
+        "--corpus",
+        tmp_path / "other.jsonl",
+        "--author",
+        "A",
+    ]
+    done = CliRunner().invoke(cli, ["record", "pack", *map(str, arguments)])
+    assert (done.exit_code, "byte accounting fails" in done.stderr) == (1, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["other.jsonl"]
+
+
+def test_runs_that_do_not_belong_together_are_refused(entry, tmp_path):
+    first = entry.folders[0]
+    other = train_tiny(tmp_path / "other", data_path=entry.shards, seed=3).folder
+    edited = shutil.copytree(first, tmp_path / "edited")
+    (edited / "train_gpt.py").write_text("pass\n")
+    for runs, message in [
+        ([first, other], "in EVAL_STRIDE"),
+        ([first, first], "seed 1 is given twice"),
+        ([edited], "changed after the run"),
+        ([entry.shards], "not a finished run"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            pack_record(runs, tmp_path / "record", author="A")
+    with pytest.raises(InputError, match="there already"):
+        pack_record([first], edited, author="A")
+    assert not (tmp_path / "record").exists()
+
+
+def test_a_lossy_run_on_bare_shards_says_so_everywhere(tmp_path):
+    run = train_tiny(tmp_path / "run", **write_dataset(tmp_path / "shards"))
+    record = pack_record([run.folder], tmp_path / "record", author="A")
+    for name in "README.md", "submission.json", "train_seed1337.log":
+        assert "LOSSY" in (record / name).read_text(encoding="utf-8")
+    assert "Not verified against the source" in (record / "README.md").read_text(encoding="utf-8")
+    assert [warning["code"] for warning in check_record(record).to_dict()["warnings"]] == ["lossy"]
