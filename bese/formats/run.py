@@ -1,6 +1,7 @@
 """The files of a training run. `run.json` is written last, so its presence means "finished"."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,17 @@ RUN_FORMAT = "bese-run"
 RUN_VERSION = 1
 METRICS_NAME = "metrics.jsonl"
 METRICS_HEADER = {"format": "bese-metrics", "version": 1}
+METRICS_EVENTS = ("start", "train", "val", "final")
 LOG_NAME = "train.log"
 SCRIPT_NAME = "train_gpt.py"
 RUN_TABLE_NAME = "byte_table.npz"
 SIZE_CAP_BYTES = 16_000_000
+# What a record is built from. Packing must not import the trainer, which checks the other settings.
+RECORDED_SETTINGS = {
+    **dict.fromkeys(("seed", "eval_stride", "num_layers", "model_dim", "vocab_size"), int),
+    **dict.fromkeys(("data_path", "tokenizer_path"), str),
+    "max_wallclock_seconds": float,
+}
 
 
 @dataclass(frozen=True)
@@ -70,8 +78,11 @@ def load_run_summary(folder: Path) -> RunSummary:
         for name in summary.artifact_file, summary.tokenizer_file:
             if Path(name).name != name:
                 raise ValueError(f"{name!r} is not a plain file name")
-        for name, kind in ("seed", int), ("eval_stride", int), ("data_path", str), ("tokenizer_path", str):
+        for name, kind in RECORDED_SETTINGS.items():
             typed_field(summary.settings, name, kind)
+        for score in summary.score, summary.unquantized_score, summary.quantized_score:
+            if not math.isfinite(score.val_loss + score.val_bpb):
+                raise ValueError("a score is not a finite number")
     except ValueError as error:
         raise InputError(f"{path}: cannot use this run: {error}. Copy it or train it again.") from None
     return summary
@@ -90,7 +101,8 @@ def load_metrics(folder: Path) -> list[dict[str, Any]]:
             if "format" in row:
                 check_version(row, newest=1)
                 continue
-            typed_field(row, "event", str)
+            if typed_field(row, "event", str) not in METRICS_EVENTS:
+                raise ValueError(f"the event {row['event']!r} is none of {', '.join(METRICS_EVENTS)}")
             typed_field(row, "step", int)
         except ValueError as error:
             if number == len(lines) > 1:

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -21,6 +22,8 @@ def test_a_frozen_summary_is_read_and_written_unchanged():
         ({"version": 2}, "format version 2"),
         ({"format": "other"}, "did not write it"),
         ({"score": {}}, '"val_loss" is missing'),
+        ({"score": {"val_loss": math.nan, "val_bpb": 1.0, "tokens": 1, "bytes": 1}}, "not a finite number"),
+        ({"settings": {"seed": 1, "eval_stride": 0}}, '"num_layers" is missing'),
         ({"steps": "12"}, '"steps" should be int'),
         ({"settings": {}}, '"seed" is missing'),
         ({"tokenizer_file": "../secret"}, "not a plain file name"),
@@ -49,4 +52,11 @@ def test_only_the_last_line_of_the_metrics_may_be_half_written(tmp_path):
     assert load_metrics(tmp_path) == load_metrics(RUN)
     (tmp_path / "metrics.jsonl").write_bytes(half + b"\n")
     with pytest.raises(InputError, match="line 17"):
+        load_metrics(tmp_path)
+
+
+def test_an_unknown_event_is_refused_and_not_left_off_the_curve(tmp_path):
+    edited = (RUN / "metrics.jsonl").read_bytes().replace(b'"train"', b'"Train"', 1)
+    (tmp_path / "metrics.jsonl").write_bytes(edited)
+    with pytest.raises(InputError, match=r"line 3: .*'Train'"):
         load_metrics(tmp_path)
