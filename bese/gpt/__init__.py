@@ -26,5 +26,5 @@ __all__ = [
 
 
 def train(config: Config, *, echo: Callable[[str], object] = print) -> TrainingResult:
-    """Train, write the run to `config.out_dir`, and score it. `echo` gets each line of the log."""
+    """Train, write the run to `config.out_dir`, and score it. `echo` gets each line of output."""
     return run_training(config, build_script(), echo)

@@ -51,8 +51,6 @@ def main(script: bytes) -> int:
         if plan_only:
             print_plan(config, len(script))
             return 0
-        if os.environ.get("RANK", "0") == "0":
-            print(f"out_dir:{config.out_dir}", file=sys.stderr)
         run_training(config, script, echo=lambda line: print(line, flush=True))
     except (InputError, OSError, DivergedError) as error:
         print(f"error: {error}", file=sys.stderr)

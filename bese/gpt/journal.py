@@ -34,6 +34,7 @@ class Journal:
         """Clear away what an earlier attempt wrote after `resumed_step`."""
         if not self.writes:
             return
+        self.echo(f"out_dir:{self.folder}")  # kept out of the log, which a record publishes
         rows: list[dict[str, Any]] = [METRICS_HEADER]
         if resumed_step:
             rows += [row for row in load_metrics(self.folder) if row["step"] <= resumed_step]

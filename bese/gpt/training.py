@@ -1,6 +1,7 @@
 """A whole run: check the inputs, say the plan, train, write the artifact, and score what was written."""
 
 import hashlib
+import math
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -140,6 +141,8 @@ def _finish(loop: TrainingLoop, dataset: Dataset, unquantized: Score, code_bytes
 
     started = time.perf_counter()
     score = quantized = loop.evaluator.score(loop.learner.summed_loss)
+    if runtime.rank == 0 and not math.isfinite(score.val_loss):
+        (loop.journal.folder / artifact_name(config)).unlink()
     require_finite(score.val_loss, "quantized model's loss", loop.step)
     log(f"quantization: bpb_before:{unquantized.val_bpb:.6f} bpb_after:{quantized.val_bpb:.6f}")
     if config.eval_stride:

@@ -87,5 +87,5 @@ def test_a_failure_is_one_message_and_a_status(
     data, tmp_path, monkeypatch, capsys, settings, status, message
 ):
     assert run_main(monkeypatch, **(TINY | data | settings), out_dir=tmp_path) == status
-    last_line = capsys.readouterr().err.splitlines()[-1]
-    assert last_line.startswith("error: ") and message in last_line
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line

@@ -147,9 +147,12 @@ def test_resuming_refuses_other_settings_other_data_and_damage(data, tmp_path):
         train_tiny(folder, **data, resume=True)
 
 
-def test_a_non_finite_loss_stops_the_run(data, tmp_path):
-    with pytest.raises(DivergedError, match=r"training loss is nan at step \d+,"):
-        train_tiny(tmp_path, **data, scalar_lr=1e30)
+@pytest.mark.parametrize(
+    ("rate", "loss"), [({"scalar_lr": 1e30}, "training"), ({"matrix_lr": 1e9}, "quantized model's")]
+)
+def test_a_non_finite_loss_stops_the_run(data, tmp_path, rate, loss):
+    with pytest.raises(DivergedError, match=rf"{loss} loss is nan at step \d+,"):
+        train_tiny(tmp_path, **data, **rate)
     assert not [*tmp_path.glob("run.json"), *tmp_path.glob("*.ptz")]
 
 
