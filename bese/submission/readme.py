@@ -23,7 +23,7 @@ def write_readme(submission: dict[str, Any], runs: list[RunSummary], accounting:
         _as_subsection(accounting.markdown)
         if accounting
         else "Not verified against the source: the shards have no manifest. The score divides by "
-        f"{runs[0].score.bytes:,} bytes, counted from the tokenizer by the challenge's formula.",
+        f"{runs[0].score.bytes:,} bytes, which have not been compared with the text.",
     ]
     return "\n\n".join(sections) + "\n"
 
