@@ -1,5 +1,6 @@
 """The device, the precision, and this process's place among the ranks."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,6 +85,9 @@ def join_ranks(config: Config) -> Iterator[Runtime]:
     if runtime.ranks == 1:
         yield runtime
         return
+    # Adam imports this anyway. Imported later, its default arguments would keep the group's threads alive
+    # until exit, where they can abort the process.
+    importlib.import_module("torch._dynamo")
     if runtime.on_cuda:
         distributed.init_process_group("nccl", device_id=runtime.device)
     else:

@@ -5,7 +5,7 @@ from bese.formats.run import load_run_summary
 from bese.gpt import load_run
 from bese.gpt.learner import Learner
 from bese.gpt.runtime import choose_runtime
-from tests.gpt.toy import LAUNCHER, TINY, VOCAB_SIZE, launch, tiny_config, train_tiny
+from tests.gpt.toy import LAUNCHER, TINY, TWO_RANKS, VOCAB_SIZE, launch, tiny_config, train_tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -47,8 +47,7 @@ def test_a_step_never_waits_for_the_gpu():
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_score_as_one(data, tmp_path):
     one = train_tiny(tmp_path / "one", **data, **ON_GPU)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
-    done = launch(*torchrun, LAUNCHER, **(TINY | ON_GPU), **data, out_dir=tmp_path / "two")
+    done = launch(*TWO_RANKS, LAUNCHER, **(TINY | ON_GPU), **data, out_dir=tmp_path / "two")
     assert done.returncode == 0, done.stderr
     assert load_run_summary(tmp_path / "two").score.val_bpb == pytest.approx(one.val_bpb, rel=0.05)
 

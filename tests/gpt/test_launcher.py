@@ -8,13 +8,20 @@ import pytest
 
 from bese.formats.run import load_metrics, load_run_summary
 from bese.gpt.command_line import main
-from tests.gpt.toy import LAUNCHER, TINY, environment, launch, train_tiny
+from tests.gpt.toy import LAUNCHER, ROOT, TINY, TWO_RANKS, environment, launch, train_tiny
 
 WITH_THREE_LIBRARIES_ONLY = """
 import runpy, sys
 for name in "bese", "bpe_fast", "numba", "click", "rich", "orjson", "pyarrow", "matplotlib", "zlib_ng":
     sys.modules[name] = None
 runpy.run_path("train_gpt.py", run_name="__main__")
+"""
+
+THREADS_AFTER_TRAINING = """
+import pathlib
+from bese.gpt.command_line import main
+assert main(b"") == 0
+print("threads:", *(name.read_text().strip() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
 """
 
 
@@ -37,8 +44,7 @@ def test_two_ranks_train_and_score_as_one(data, tmp_path):
     # Five sequences a step and three matrices of a shape: neither divides evenly.
     settings = data | {"num_layers": 3, "eval_stride": 5, "checkpoint_every": 4}
     one = train_tiny(tmp_path / "one", **settings)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
-    done = launch(*torchrun, LAUNCHER, **(TINY | settings), out_dir=tmp_path / "two")
+    done = launch(*TWO_RANKS, LAUNCHER, **(TINY | settings), out_dir=tmp_path / "two")
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("_roundtrip_exact") == 1
     two = load_run_summary(tmp_path / "two")
@@ -46,6 +52,15 @@ def test_two_ranks_train_and_score_as_one(data, tmp_path):
     assert two.ranks == 2
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
     assert two.score.val_bpb == pytest.approx(one.val_bpb, rel=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_gloo_thread_outlives_a_run(data, tmp_path):
+    """One that does can abort its process at exit, and so fail a finished run."""
+    (tmp_path / "run.py").write_text(THREADS_AFTER_TRAINING)
+    done = launch(*TWO_RANKS, tmp_path / "run.py", **TINY, **data, out_dir=tmp_path / "run", pythonpath=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "gloo" not in done.stdout[done.stdout.index("threads:") :]
 
 
 def test_a_killed_run_resumes_to_the_same_artifact(data, tmp_path):

@@ -17,6 +17,7 @@ from bese.gpt.model import GPT
 ROOT = Path(__file__).parents[2]
 FROZEN = ROOT / "tests/fixtures/gpt"
 LAUNCHER = ROOT / "train_gpt.py"
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
 
 # The 38 base ids of a published BESE file, and two merges.
 TOKENIZER = {
