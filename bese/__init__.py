@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 _HOMES = {
     "BeseWarning": "errors",
     "InputError": "errors",
+    "Location": "corpus.options",
     "ReadOptions": "corpus.options",
     "Report": "verifier",
     "Tokenizer": "tokenizers",
@@ -26,6 +27,7 @@ _HOMES = {
 __all__ = [
     "BeseWarning",
     "InputError",
+    "Location",
     "ReadOptions",
     "Report",
     "Tokenizer",
@@ -36,7 +38,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from bese.corpus.options import ReadOptions
+    from bese.corpus.options import Location, ReadOptions
     from bese.errors import BeseWarning, InputError
     from bese.exporter import export
     from bese.tokenizers import Tokenizer, load

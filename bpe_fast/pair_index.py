@@ -111,6 +111,17 @@ def index_symbol_pairs(cells: Cells, symbols: int, base_size: int, rarity: float
     return _build(records[counts >= floor], 0, pool, int(lengths.sum()), floor)
 
 
+@kernel
+def needs_slots(index: PairIndex, slot: int, token: int) -> bool:
+    """Might merging this pair into `token` make more new pairs than there is room for?"""
+    return index.sizes[RECORDS] + 2 * min(index.records[slot, LENGTH], token + 1) > len(index.heap)
+
+
+@kernel
+def needs_pool(index: PairIndex, slot: int) -> bool:
+    return index.sizes[POOL_USED] + min(2 * index.records[slot, LENGTH], len(index.pool) * 2 // 5) > len(index.pool)
+
+
 def with_more_slots(index: PairIndex, room: int) -> PairIndex:
     live = index.records[index.records[:, COUNT] >= index.floor]
     return _build(live, room, index.pool, index.sizes[POOL_USED], index.floor)

@@ -20,12 +20,12 @@ from bpe_fast.merge_step import (
 )
 from bpe_fast.pair_index import (
     LENGTH,
-    POOL_USED,
-    RECORDS,
     PairIndex,
     best_slot,
     drop_stale_positions,
     index_symbol_pairs,
+    needs_pool,
+    needs_slots,
     with_more_slots,
 )
 from bpe_fast.spelling import Spelling
@@ -127,9 +127,9 @@ def _merge_alone(
             return token, NO_PAIR_LEFT, slot
         merges[token, 0], merges[token, 1] = pair_in(index, slot)
         length = index.records[slot, LENGTH]
-        if index.sizes[RECORDS] + 2 * min(length, token + 1) > len(index.heap):
+        if needs_slots(index, slot, token):
             return token, NEEDS_SLOTS, slot
-        if index.sizes[POOL_USED] + min(2 * length, len(index.pool) * 2 // 5) > len(index.pool):
+        if needs_pool(index, slot):
             return token, NEEDS_POOL, slot
         if length >= shared_from:
             return token, NEEDS_THREADS, slot

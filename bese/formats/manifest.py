@@ -1,7 +1,7 @@
 """`manifest.json`: what a shard folder holds. It is written last, so its presence means "complete"."""
 
 import json
-from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -53,6 +53,11 @@ class Manifest:
     reader: dict  # the options that turned the corpus into documents, so that verify reads it alike
     splits: dict[str, SplitEntry]
     lossy_source: str = ""  # a lossy tokenizer that the text came through before this one, if any
+    settings: dict = field(default_factory=dict)  # the export's other arguments
+    source_digest: str = ""  # of the documents' hashes, in order
+    skipped_records: int = 0
+    unknown_tokens: int = 0
+    whole_corpus: bool = True  # False if a token budget ended the export
 
     def to_json(self) -> bytes:
         record = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, **asdict(self)}
@@ -64,6 +69,21 @@ class Manifest:
         return [self.tokenizer.file, self.byte_table.file, *shards]
 
 
+def is_export(folder: Path) -> bool:
+    """Other programs write a manifest.json too. One that cannot be parsed is taken for ours, and damaged."""
+    if not (folder / MANIFEST_NAME).exists():
+        return False
+    content = read_file(folder / MANIFEST_NAME, "manifest")
+    try:
+        return parse_json_object(content).get("format") == MANIFEST_FORMAT
+    except ValueError:
+        return True
+
+
+def find_manifest(folder: Path) -> Manifest | None:
+    return load_manifest(folder) if is_export(folder) else None
+
+
 def load_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_NAME
     if not folder.is_dir():
@@ -72,6 +92,10 @@ def load_manifest(folder: Path) -> Manifest:
         raise InputError(
             f"{folder}: no {MANIFEST_NAME}, so this is not a finished export. Run `bese export`."
         )
+    return read_manifest(path)
+
+
+def read_manifest(path: Path) -> Manifest:
     content = read_file(path, "manifest")
     try:
         record = parse_json_object(content)
@@ -93,19 +117,20 @@ def load_manifest(folder: Path) -> Manifest:
 def build_entry(entry_type: Any, record: Any) -> Any:
     """Build a dataclass from parsed JSON, checking each field against its annotation."""
     values = {}
-    for field in fields(entry_type):
-        if field.default is not MISSING and isinstance(record, dict) and field.name not in record:
+    for member in fields(entry_type):
+        optional = member.default is not MISSING or member.default_factory is not MISSING
+        if optional and isinstance(record, dict) and member.name not in record:
             continue
-        container, item_types = get_origin(field.type), get_args(field.type)
-        json_type: Any = dict if is_dataclass(field.type) else container or field.type
-        value = typed_field(record, field.name, json_type)
-        if is_dataclass(field.type):
-            value = build_entry(field.type, value)
+        container, item_types = get_origin(member.type), get_args(member.type)
+        json_type: Any = dict if is_dataclass(member.type) else container or member.type
+        value = typed_field(record, member.name, json_type)
+        if is_dataclass(member.type):
+            value = build_entry(member.type, value)
         elif container is list:
             value = [build_entry(item_types[0], item) for item in value]
         elif container is dict:
             value = {key: build_entry(item_types[1], item) for key, item in value.items()}
         elif json_type is int and value < 0:
-            raise ValueError(f'"{field.name}" is negative')
-        values[field.name] = value
+            raise ValueError(f'"{member.name}" is negative')
+        values[member.name] = value
     return entry_type(**values)

@@ -17,6 +17,7 @@ MAX_VOCAB_SIZE = 2**16
 MAX_SHARD_TOKENS = 2**31 - 1
 DEFAULT_SHARD_TOKENS = 100_000_000
 DEFAULT_PREFIX = "fineweb"
+UNFINISHED_SUFFIX = ".partial"
 SPLITS = ("val", "train")  # in corpus order
 
 # Byte sidecars (`fineweb_val_bytes_000000.bin`) match the challenge's glob, but not this.
@@ -29,6 +30,11 @@ def shard_name(prefix: str, split: str, number: int) -> str:
 
 def shard_header(tokens: int) -> bytes:
     return struct.pack("<3i", SHARD_MAGIC, SHARD_VERSION, tokens).ljust(HEADER_BYTES, b"\0")
+
+
+def holds_shards(folder: Path) -> bool:
+    paths = folder.iterdir() if folder.is_dir() else []
+    return any(SHARD_NAME.fullmatch(path.name.removesuffix(UNFINISHED_SUFFIX)) for path in paths)
 
 
 def find_shards(folder: Path, split: str, prefix: str | None = None) -> list[Path]:

@@ -38,6 +38,7 @@ class Tokenizer(ABC):
     foreign_file: bytes | None = None  # another program's file, which is saved as it came
     file_suffix = ".json"
     loses_only_unknowns = False  # lossless on any text that yields no unknown token
+    keeps_positions = True  # `normalize` replaces bytes one for one
     defect = ""  # why its byte counts are wrong, if they are known to be
 
     @property

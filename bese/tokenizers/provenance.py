@@ -31,6 +31,19 @@ class Provenance:
     held_out: DocumentSet
     smallest_hashes: tuple[int, ...]  # of the training documents that are not empty
 
+    def count_seen(self, hashes: np.ndarray, head: DocumentSet, whole: DocumentSet | None) -> int | None:
+        """How many of a corpus's first documents are known to have been trained on. None: unknown.
+
+        `head` is as many of its first documents as were held out, and `whole` is all, if all were read.
+        """
+        hits = int(np.isin(hashes, np.array(self.smallest_hashes, np.uint64)).sum())
+        same_head = head == self.held_out
+        if same_head and whole == self.held_out + self.trained:
+            return max(hits, len(hashes) - head.documents)
+        if (same_head and 0 < len(hashes) <= head.documents) or whole == DocumentSet.of(hashes) + self.trained:
+            return hits
+        return hits or (0 if self.trained.documents <= len(self.smallest_hashes) else None)
+
     def to_record(self) -> dict[str, Any]:
         return {
             "documents": self.trained.documents,

@@ -26,6 +26,7 @@ class SentencePieceTokenizer(Tokenizer):
     """Gives the library's own ids. At the least, that turns U+2581 into a space, so it is never lossless."""
 
     lossless = False
+    keeps_positions = False
     kind = "sentencepiece"
 
     def __init__(self, proto: bytes, special_texts: Sequence[str] = ()) -> None:

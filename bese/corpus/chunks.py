@@ -1,0 +1,84 @@
+"""The unit of work: a piece of the corpus that any thread or machine can load by itself."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from bese.corpus.options import ReadOptions
+from bese.errors import InputError
+from bpe_fast.batch import Batch, Scratch
+
+CHUNK_BYTES = 1 << 20
+REMOTE_CHUNK_BYTES = 1 << 23  # a request or a cluster's task costs milliseconds, whatever its size
+MAX_DOCUMENT_BYTES = 1 << 30
+
+_thread = threading.local()
+
+
+@dataclass
+class Notes:
+    """What the user must hear about a chunk."""
+
+    skipped: int = 0
+    messages: dict[str, str] = field(default_factory=dict)  # by kind; each kind is said once
+
+    def refuse(self, message: str, options: ReadOptions) -> None:
+        """Stop at a bad record, or count it."""
+        if options.on_error == "stop":
+            raise InputError(f"{message} --on-error skip leaves such records out.") from None
+        self.skipped += 1
+        self.messages.setdefault("skipped", message)
+
+    def add(self, other: "Notes") -> None:
+        self.skipped += other.skipped
+        self.messages = other.messages | self.messages
+
+
+class Chunk(Protocol):
+    @property
+    def stored_bytes(self) -> int:
+        """Its share of the files' size, for the progress bar."""
+
+    def load(self, notes: Notes) -> Batch:
+        """Its documents. They stay valid until this thread loads another chunk."""
+
+
+@dataclass(frozen=True)
+class ReadyChunk:
+    """Documents that had to be read in order, and already are."""
+
+    batch: Batch
+    stored_bytes: int
+    notes: Notes = field(default_factory=Notes)
+
+    def load(self, notes: Notes) -> Batch:
+        notes.add(self.notes)
+        return self.batch
+
+
+def group_documents(documents: Iterable[bytes], size: int) -> Iterator[Batch]:
+    """At least one batch, even an empty one, which can carry the last notes."""
+    group: list[bytes] = []
+    held = 0
+    for document in documents:
+        group.append(document)
+        held += len(document) + 16
+        if held >= size:
+            yield Batch.of(group)
+            group, held = [], 0
+    yield Batch.of(group)
+
+
+def check_document_size(size: int, place: str) -> None:
+    if size > MAX_DOCUMENT_BYTES:
+        raise InputError(
+            f"{place}: a document is longer than the limit of {MAX_DOCUMENT_BYTES:,} bytes. Cut it up; "
+            "for a .txt file, --txt-documents does that."
+        )
+
+
+def thread_scratch() -> Scratch:
+    if not hasattr(_thread, "scratch"):
+        _thread.scratch = Scratch()
+    return _thread.scratch

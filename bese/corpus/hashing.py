@@ -1,0 +1,42 @@
+"""A 64-bit hash of each document, at memory speed. It tells documents apart; it is not cryptographic."""
+
+import secrets
+
+import numpy as np
+
+from bpe_fast.batch import Batch
+from bpe_fast.intrinsics import folded_multiply, get, load_word, put
+from bpe_fast.jit import kernel
+
+Keys = tuple[int, int, int, int]
+
+# Digits of pi. Tokenizer files and manifests store these hashes, so neither keys nor function may change.
+STORED_KEYS: Keys = (0x243F6A8885A308D3, 0x13198A2E03707344, 0x24093822299F31D0, 0x452821E638D01377)
+
+
+def fresh_keys() -> Keys:
+    """Keys that the author of a file cannot know, and so cannot build a collision for."""
+    return secrets.randbits(63), secrets.randbits(63), secrets.randbits(63), secrets.randbits(63)
+
+
+def hash_documents(batch: Batch, keys: Keys = STORED_KEYS) -> np.ndarray:
+    hashes = np.empty(batch.texts, np.int64)
+    _hash(batch, keys, hashes)
+    return hashes.view(np.uint64)
+
+
+@kernel
+def _hash(batch: Batch, keys: Keys, hashes: np.ndarray) -> None:
+    data, offsets = batch
+    for text in range(len(hashes)):
+        at, stop = get(offsets, text), get(offsets, text + 1)
+        first, second = keys[0] ^ folded_multiply(stop - at, keys[3]), keys[1]
+        while at + 32 <= stop:  # two lanes, so that the multiplications overlap
+            first ^= folded_multiply(load_word(data, at) ^ keys[2], load_word(data, at + 8) ^ first)
+            second ^= folded_multiply(load_word(data, at + 16) ^ keys[3], load_word(data, at + 24) ^ second)
+            at += 32
+        while at < stop:
+            word = load_word(data, at) << 8 * max(at + 8 - stop, 0)  # shifts out what follows the text
+            first ^= folded_multiply(word ^ keys[2], first ^ keys[1])
+            at += 8
+        put(hashes, text, folded_multiply(first ^ keys[3], second ^ keys[2]) ^ first)

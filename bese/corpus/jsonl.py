@@ -1,0 +1,163 @@
+"""JSONL: one record on each line. Only LF ends a line."""
+
+import codecs
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import orjson
+
+from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes, check_document_size, thread_scratch
+from bese.corpus.jsonl_scan import NEWLINE, scan_lines
+from bese.corpus.options import ReadOptions
+from bese.corpus.records import text_of
+from bese.corpus.storage import Content, StoredFile
+from bese.corpus.utf8 import valid_utf8_until
+from bese.errors import InputError
+from bpe_fast.batch import PADDING, Batch
+
+SHORTEST_RECORD = len(b'{"":""}\n')
+SLACK = 2 * PADDING  # after the last line: for its newline, and for reading whole blocks
+
+
+def jsonl_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
+    file = content.file
+    if content.as_stored and file.seekable and file.size is not None:
+        for start in range(0, file.size, chunk_bytes):
+            yield LineRange(file, start, min(chunk_bytes, file.size - start), options)
+        return
+    pending, lines_before = bytearray(), 0
+    for block in content.blocks(chunk_bytes):
+        whole = block.rfind(b"\n") + 1
+        if whole:
+            pending += memoryview(block)[:whole]
+            lines, pending = pending, bytearray()
+            yield Lines(file.name, lines, lines_before, content.take_progress(), options)
+            lines_before += np.count_nonzero(np.frombuffer(lines, np.uint8) == NEWLINE)
+        pending += memoryview(block)[whole:]
+        check_document_size(len(pending), f"{file.name}, line {lines_before + 1}")
+    yield Lines(file.name, pending, lines_before, content.take_progress(), options)
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Whole lines from a stream."""
+
+    name: str
+    content: bytearray
+    lines_before: int
+    stored_bytes: int
+    options: ReadOptions
+
+    def load(self, notes: Notes) -> Batch:
+        size = len(self.content)
+        data = thread_scratch().array("lines", size + SLACK, np.uint8)
+        data[:size] = np.frombuffer(self.content, np.uint8)
+        return _parse(data, 0, size, self.options, notes, self.name, lambda: self.lines_before)
+
+
+@dataclass(frozen=True)
+class LineRange:
+    """The lines that begin in a range of a file's bytes, wherever they end."""
+
+    file: StoredFile
+    start: int
+    stored_bytes: int
+    options: ReadOptions
+
+    def load(self, notes: Notes) -> Batch:
+        before = min(self.start, 1)  # the byte before tells whether a line begins at `start`
+        size = before + self.stored_bytes
+        data = thread_scratch().array("lines", size + SLACK, np.uint8)
+        with self.file.open() as stream:
+            stream.seek(self.start - before)
+            if stream.readinto(data[:size].data) != size:  # type: ignore[attr-defined]
+                raise InputError(f"{self.file.name}: it shrank while being read. Run the command again.")
+            first = _line_end(data, 0, size) if before else 0
+            if first < size and data[size - 1] != NEWLINE:
+                rest = np.frombuffer(self._rest_of_line(stream), np.uint8)
+                if size + len(rest) + SLACK > len(data):
+                    data = np.concatenate([data[:size], rest, np.empty(SLACK, np.uint8)])
+                data[size : size + len(rest)] = rest
+                size += len(rest)
+        return _parse(data, first, size, self.options, notes, self.file.name, self._count_lines_before)
+
+    def _rest_of_line(self, stream: BinaryIO) -> bytearray:
+        rest, step = bytearray(), 1 << 13
+        while block := stream.read(step):
+            line, newline, _ = block.partition(b"\n")
+            rest += line
+            if newline:
+                break
+            check_document_size(len(rest), f"{self.file.name}, after offset {self.start}")
+            step = min(2 * step, CHUNK_BYTES)
+        return rest
+
+    def _count_lines_before(self) -> int:
+        stop = max(self.start - 1, 0)
+        with self.file.open() as stream:
+            return sum(stream.read(min(CHUNK_BYTES, stop - at)).count(b"\n") for at in range(0, stop, CHUNK_BYTES))
+
+
+def _line_end(data: np.ndarray, at: int, stop: int) -> int:
+    """The place after the first newline from `at` on, or `stop`."""
+    step = 1 << 12
+    while at < stop:
+        if (found := data[at : min(at + step, stop)].tobytes().find(b"\n")) >= 0:
+            return at + found + 1
+        at, step = at + step, 2 * step
+    return stop
+
+
+def _parse(
+    data: np.ndarray,
+    at: int,
+    stop: int,
+    options: ReadOptions,
+    notes: Notes,
+    name: str,
+    lines_before: Callable[[], int],
+) -> Batch:
+    """The documents in `data[at:stop]`. Lines are counted only for an error, since that reads the file again."""
+    data[stop] = NEWLINE
+    stop += at < stop
+    scratch, key = thread_scratch(), np.frombuffer(bytearray(options.text_field.encode()), np.uint8)
+    out = Batch(
+        scratch.array("texts", stop + SLACK, np.uint8), scratch.array("offsets", stop // SHORTEST_RECORD + 2, np.int64)
+    )
+    out.offsets[0] = count = valid_until = 0
+    while at < stop:
+        if at >= valid_until:
+            valid_until = valid_utf8_until(data, at, stop)
+        at, count = scan_lines(data, at, valid_until, key, out, count)
+        if at == stop:
+            break
+        line_start, at = at, _line_end(data, at, stop)
+        try:
+            text = parse_line(data[line_start:at].tobytes(), options.text_field)
+        except ValueError as error:
+            if options.on_error == "stop":
+                place = f"line {lines_before() + np.count_nonzero(data[:line_start] == NEWLINE) + 1}"
+                notes.refuse(f"{name}, {place}: {error}", options)
+            notes.refuse(f"{name}: {error}", options)
+            continue
+        if text is not None:
+            out.offsets[count + 1] = end = out.offsets[count] + len(text)
+            out.data[end - len(text) : end] = np.frombuffer(text, np.uint8)
+            count += 1
+    return Batch(out.data, out.offsets[: count + 1])
+
+
+def parse_line(line: bytes, field: str) -> bytes | None:
+    """The standard parser's reading of a line; None for a blank one. Raises ValueError with the cause."""
+    line = line.removeprefix(codecs.BOM_UTF8).rstrip(b" \t\r\n")  # joined files have a BOM in the middle
+    if not line:
+        return None
+    try:
+        return text_of(orjson.loads(line.decode()), field)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start + 1} of the line is not UTF-8. Name the file's --encoding.") from None
+    except orjson.JSONDecodeError as error:
+        remedy = "Lines must end in LF, not in CR alone." if b"}\r{" in line else "Each line must be one record."
+        raise ValueError(f"it is not valid JSON at column {error.colno}: {error.msg}. {remedy}") from None

@@ -1,0 +1,67 @@
+"""What the user may say about a corpus."""
+
+import codecs
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from bese.errors import InputError, check_choice
+
+FORMATS = ("auto", "txt", "jsonl", "json", "parquet")
+TXT_DOCUMENTS = ("file", "section", "paragraph", "line", "separator")
+NEWLINES = ("keep", "lf")
+ON_ERROR = ("stop", "skip")
+BINARY = "binary"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A corpus as a command takes it: a path, a glob, an fsspec URL, or "-" for stdin."""
+
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How files become documents. Each field is also a flag, such as `--text-field`."""
+
+    format: str = "auto"
+    text_field: str = "text"
+    on_error: str = "stop"
+    encoding: str = "utf-8"  # or "binary", to take any bytes
+    newlines: str = "keep"
+    txt_documents: str = "file"
+    separator: str = ""  # implies txt_documents="separator"
+    source_tokenizer: str = ""  # for a corpus of shards that have no manifest
+
+    def __post_init__(self) -> None:
+        for name in ("text_field", "encoding", "separator", "source_tokenizer"):
+            if not isinstance(getattr(self, name), str):
+                raise InputError(f"{name} is {getattr(self, name)!r}. Give a string.")
+        check_choice("format", self.format, FORMATS)
+        check_choice("way to treat errors", self.on_error, ON_ERROR)
+        check_choice("way to treat newlines", self.newlines, NEWLINES)
+        check_choice("kind of .txt document", self.txt_documents, TXT_DOCUMENTS)
+        if self.separator and self.txt_documents == "file":
+            object.__setattr__(self, "txt_documents", "separator")
+        if bool(self.separator) != (self.txt_documents == "separator"):
+            raise InputError("--separator TEXT and --txt-documents separator go together. Give --separator alone.")
+        if self.encoding != BINARY:
+            try:
+                "".encode(self.encoding)
+                object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name.removesuffix("-sig"))
+            except (LookupError, ValueError):
+                raise InputError(
+                    f"there is no encoding {self.encoding!r}. Give one such as cp1252, utf-16-le or binary."
+                ) from None
+
+    def to_record(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, without this machine's paths."""
+        defaults = dataclasses.asdict(ReadOptions(source_tokenizer=self.source_tokenizer))
+        return {name: value for name, value in dataclasses.asdict(self).items() if value != defaults[name]}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "ReadOptions":
+        if unknown := record.keys() - {field.name for field in dataclasses.fields(cls)}:
+            raise InputError(f"the manifest has the unknown reader option {min(unknown)!r}. Upgrade bese.")
+        return cls(**record)

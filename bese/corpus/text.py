@@ -1,0 +1,103 @@
+"""Plain text: a document for each file, section, paragraph, line, or stretch between separators."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from bese.corpus.chunks import Notes, check_document_size
+from bese.corpus.options import BINARY, ReadOptions
+from bese.corpus.storage import Content, StoredFile
+from bpe_fast import Batch
+
+PARAGRAPH_BREAK = re.compile(rb"\n(?:[ \t]*\r?\n)+")
+LINE_BREAK = re.compile(rb"\n")
+OUTER_BREAKS = re.compile(rb"\A(?:[ \t]*\r?\n)+")
+LESSER_BREAKS = [LINE_BREAK, re.compile(rb" "), re.compile(rb"(?![\x80-\xbf])")]  # the last: between characters
+SHORTEST_CUT, FEWEST_SECTIONS, LONGEST_SECTION = 1024, 20, 1 << 16
+BREAK_WINDOW = 1 << 18  # how far a section runs on in search of a paragraph break
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    """Small files, which are not even opened until a worker loads them."""
+
+    files: tuple[StoredFile, ...]
+    options: ReadOptions
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(file.size or 0 for file in self.files)
+
+    def load(self, notes: Notes) -> Batch:
+        documents: list[bytes] = []
+        for file in self.files:
+            with file.open() as stream:
+                documents += text_documents(Content(file, stream, self.options.encoding), self.options, notes)
+        return Batch.of(documents)
+
+
+def text_documents(content: Content, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
+    name, blocks = content.file.name, content.blocks()
+    if options.encoding != BINARY:
+        blocks = content.transcode(blocks, "utf-8")
+    if options.newlines == "lf":
+        blocks = _with_lf(blocks)
+    if re.match(rb'\{.*"%s": ?"' % re.escape(options.text_field.encode()), content.head[:4096]):
+        notes.messages["jsonl"] = f"{name} is read as plain text, but looks like JSONL. If so, pass --format jsonl."
+    for document in _cut(blocks, options, name):
+        if options.encoding != BINARY and "crlf" not in notes.messages and b"\r\n" in document:
+            notes.messages["crlf"] = f"{name} has CRLF line ends, which are kept. --newlines lf converts them."
+        yield document
+
+
+def _cut(blocks: Iterator[bytes], options: ReadOptions, name: str) -> Iterable[bytes]:
+    if options.txt_documents == "file":
+        return _between(blocks, None, name)
+    if options.txt_documents == "section":
+        return _sections(blocks)
+    if options.txt_documents == "separator":
+        return filter(None, _between(blocks, re.compile(re.escape(options.separator.encode())), name))
+    pieces = _between(blocks, LINE_BREAK if options.txt_documents == "line" else PARAGRAPH_BREAK, name)
+    return filter(None, (OUTER_BREAKS.sub(b"", piece).removesuffix(b"\n").removesuffix(b"\r") for piece in pieces))
+
+
+def _between(blocks: Iterator[bytes], separator: re.Pattern[bytes] | None, name: str) -> Iterator[bytes]:
+    pending, search_from = bytearray(), 0
+    for block in blocks:
+        pending += block
+        if separator and len(pending) >= search_from:
+            *whole, rest = separator.split(pending)
+            yield from whole
+            pending, search_from = bytearray(rest), 2 * len(rest)  # a long document is searched a few times only
+        check_document_size(len(pending), name)
+    yield from separator.split(pending) if separator else [bytes(pending)]
+
+
+def _sections(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Cut after paragraph breaks, or lesser ones where there are none. Every byte is kept."""
+    text, at, has_paragraphs = b"", 0, False
+    while len(text) < FEWEST_SECTIONS * LONGEST_SECTION and (block := next(blocks, None)) is not None:
+        text += block
+    size = len(text) if len(text) <= SHORTEST_CUT else min(len(text) // FEWEST_SECTIONS, LONGEST_SECTION)
+    while True:
+        while len(text) - at <= size + BREAK_WINDOW and (block := next(blocks, None)) is not None:
+            text, at = text[at:] + block, 0
+        if at == len(text):
+            return
+        earliest, latest = at + size, at + size + BREAK_WINDOW
+        if found := PARAGRAPH_BREAK.search(text, earliest, latest):
+            has_paragraphs = True
+        elif not has_paragraphs or latest < len(text):
+            found = next(filter(None, (kind.search(text, earliest, latest) for kind in LESSER_BREAKS)), None)
+        end = found.end() if found else len(text)
+        yield text[at:end]
+        at = end
+
+
+def _with_lf(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    held = b""  # a CR whose LF may open the next block
+    for block in blocks:
+        block = held + block
+        held = b"\r" if block.endswith(b"\r") else b""
+        yield block.removesuffix(held).replace(b"\r\n", b"\n")
+    yield held

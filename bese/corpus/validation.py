@@ -1,0 +1,63 @@
+"""How many documents, from the first on, are validation. Training and export choose alike."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from bese.corpus.listing import CHALLENGE_DOCUMENTS, SUFFIX_FORMATS, plain_suffix
+from bese.corpus.options import ReadOptions
+from bese.corpus.reading import Corpus
+from bese.corpus.shard_folder import ShardCorpus
+from bese.corpus.storage import StoredFile
+from bese.errors import check_count, warn
+
+CHALLENGE_VALIDATION_DOCUMENTS = 50_000
+SHARE = 20  # one byte in twenty ...
+MOST_BYTES = 1_000_000  # ... up to this many
+
+logger = logging.getLogger(__name__)
+
+
+def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
+    """`val_docs`, or with None a small share. For that, a lone text file is cut into sections."""
+    check_count("val_docs", val_docs)
+    first = corpus.parts[0] if corpus.parts else None
+    is_challenge = isinstance(first, StoredFile) and Path(first.name).name.startswith(CHALLENGE_DOCUMENTS)
+    if isinstance(first, ShardCorpus) and not val_docs and (own := first.count_validation_documents()):
+        logger.info(f"validation: the {own:,} documents of the source's validation shards")
+        return own
+    if val_docs is not None:
+        if is_challenge and val_docs != CHALLENGE_VALIDATION_DOCUMENTS:
+            warn(f"the challenge validates on the first {CHALLENGE_VALIDATION_DOCUMENTS:,} documents, not {val_docs:,}.")
+        return int(val_docs)
+    if is_challenge:
+        logger.info(f"validation: the challenge's first {CHALLENGE_VALIDATION_DOCUMENTS:,} documents")
+        return CHALLENGE_VALIDATION_DOCUMENTS
+    if isinstance(first, StoredFile) and corpus.parts == [first] and _may_be_one_text(first, corpus.options):
+        corpus.options = dataclasses.replace(corpus.options, txt_documents="section")
+    ends = np.cumsum(_first_lengths(corpus))
+    if len(ends) < 2:
+        logger.info("validation: none, since the corpus is too small to spare a document")
+        return 0
+    documents = min(int(np.searchsorted(ends, min(ends[-1] / SHARE, MOST_BYTES))) + 1, len(ends) - 1)
+    cut = ", with plain text cut at paragraph breaks" * (corpus.options.txt_documents == "section")
+    logger.info(f"validation: the first {documents:,} documents ({ends[documents - 1]:,} bytes){cut}; see --val-docs")
+    return documents
+
+
+def _first_lengths(corpus: Corpus) -> np.ndarray:
+    """Enough documents to settle the share."""
+    lengths, total, documents = [np.zeros(0, np.int64)], 0, 0
+    for batch in corpus.peek():
+        lengths.append(np.diff(batch.offsets))
+        total, documents = total + batch.size, documents + batch.texts
+        if total >= SHARE * MOST_BYTES and documents > 1:
+            break
+    return np.concatenate(lengths)
+
+
+def _may_be_one_text(file: StoredFile, options: ReadOptions) -> bool:
+    kind = SUFFIX_FORMATS.get(plain_suffix(file.name), "txt") if options.format == "auto" else options.format
+    return kind == "txt" and options.txt_documents == "file"

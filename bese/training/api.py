@@ -1,0 +1,63 @@
+"""`bese.train`: check the settings, learn, and record what was learned from."""
+
+from collections.abc import Sequence
+
+from bese.corpus.options import ReadOptions
+from bese.corpus.reading import Corpus, CorpusLike
+from bese.corpus.validation import choose_validation
+from bese.corpus.workers import start_workers
+from bese.errors import check_count, warn
+from bese.tokenizers import Tokenizer
+from bese.training.characters import learn_characters
+from bese.training.merges import learn_from_merges
+from bese.training.sentence_piece import learn_sentence_piece
+from bese.training.settings import Settings, check_settings
+from bese.training.text import TrainingText
+
+LEARNERS = {
+    "bpe": learn_from_merges,
+    "wordpiece": learn_from_merges,
+    "chars": learn_characters,
+    "unigram": learn_sentence_piece,
+    "sp-bpe": learn_sentence_piece,
+}
+
+
+def train(
+    corpus: CorpusLike,
+    vocab_size: int | None = None,
+    alphabet: str = "bytes",
+    split: str | None = None,
+    threads: int | None = None,
+    *,
+    model: str = "bpe",
+    special_tokens: Sequence[str] = (),
+    val_docs: int | None = 0,
+    max_bytes: int | None = None,
+    recipe: str = "exact",
+    read: ReadOptions | None = None,
+) -> Tokenizer:
+    """Train a tokenizer on text, a `Path`, or an iterable of those.
+
+    The bytes alphabet defaults to the gpt2 split and 1,024 ids, and the BESE alphabets to no split and 288.
+    The first `val_docs` documents are held out; None picks the share that the commands do. A corpus beyond
+    `max_bytes` is sampled. `recipe="challenge"` gives SentencePiece the challenge's lossy settings.
+    """
+    settings = check_settings(model, alphabet, split, vocab_size, special_tokens, recipe)
+    check_count("max_bytes", max_bytes, least=1)
+    return train_on(Corpus(corpus, read), settings, val_docs, max_bytes, threads)
+
+
+def train_on(
+    corpus: Corpus, settings: Settings, val_docs: int | None, max_bytes: int | None, threads: int | None
+) -> Tokenizer:
+    with start_workers(threads) as workers:
+        text = TrainingText(corpus, choose_validation(corpus, val_docs), max_bytes, workers)
+        tokenizer = LEARNERS[settings.model](text, settings)
+    tokenizer.provenance = text.provenance
+    if settings.vocab_size and tokenizer.vocab_size < settings.vocab_size:
+        warn(
+            f"stopped early with {tokenizer.vocab_size:,} of {settings.vocab_size:,} ids: the corpus has "
+            "nothing more to make a token of."
+        )
+    return tokenizer
