@@ -13,7 +13,7 @@ import sentencepiece
 from bese.errors import InputError
 from bese.formats.byte_table import SENTENCEPIECE_SPACE, ByteTable, load_byte_table
 from bese.formats.files import parse_json_object, read_file
-from bese.formats.manifest import MANIFEST_FORMAT, MANIFEST_NAME, load_manifest
+from bese.formats.manifest import is_export, load_manifest
 from bese.formats.published_bese import is_published_bese, parse_published_bese
 from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard
 
@@ -103,17 +103,6 @@ def open_dataset(
                 "splits; --val-docs sets the validation share."
             )
     return dataset
-
-
-def is_export(folder: Path) -> bool:
-    """Other programs write a manifest.json too. One that cannot be parsed is taken for ours, and damaged."""
-    if not (folder / MANIFEST_NAME).exists():
-        return False
-    content = read_file(folder / MANIFEST_NAME, "manifest")
-    try:
-        return parse_json_object(content).get("format") == MANIFEST_FORMAT
-    except ValueError:
-        return True
 
 
 def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:

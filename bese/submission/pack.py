@@ -14,8 +14,9 @@ from typing import Any
 
 import bese
 from bese.errors import InputError
-from bese.formats.dataset import is_export, open_dataset
+from bese.formats.dataset import open_dataset
 from bese.formats.files import read_file
+from bese.formats.manifest import is_export
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
 from bese.submission.check import RECORD_GPUS, TIME_CAP_SECONDS
 from bese.submission.folder import OPEN_TRACK, RECORD_TRACK, SUBMISSION_NAME
