@@ -10,8 +10,8 @@ display: Display | None = None
 
 
 @contextmanager
-def task(label: str, total: int | None, unit: str = "bytes") -> Iterator[Advance]:
-    if display is None:
+def task(label: str | None, total: int | None, unit: str = "bytes") -> Iterator[Advance]:
+    if display is None or label is None:
         yield lambda done: None
     else:
         with display(label, total, unit) as advance:

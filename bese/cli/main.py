@@ -3,13 +3,18 @@
 import importlib
 import logging
 import os
+import signal
 import sys
+import threading
+import time
 import warnings
 from typing import Any
 
 import click
 
-from bese.errors import InputError
+from bese import progress
+from bese.cli.bars import show_progress
+from bese.errors import BeseWarning, InputError
 
 # Each name is a module of this package that defines `command`.
 COMMANDS = {
@@ -20,12 +25,20 @@ COMMANDS = {
     "inspect": "Describe a tokenizer or a shard folder.",
     "export": "Write a corpus as training shards.",
     "verify": "Check the byte accounting of a shard folder.",
+    "convert": "Write a tokenizer for another program.",
+    "compare": "Measure tokenizers on held-out text.",
+    "sweep": "Measure one kind of tokenizer at several sizes.",
+    "fetch": "Download the challenge's data.",
     "evaluate": "Score a saved run again.",
     "sample": "Write text with a saved run.",
     "plot": "Draw the loss curves of runs.",
+    "compress": "Compress a file with a saved run.",
+    "decompress": "Restore a compressed file.",
+    "experiment": "Train the same GPT for several tokenizers.",
     "record": "Pack runs into a submission, or check one.",
 }
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+SECONDS_TO_TIDY_UP = 0.6
 
 
 class LazyGroup(click.Group):
@@ -53,6 +66,9 @@ class LazyGroup(click.Group):
             place = f"{error.filename}: " if error.filename else ""
             click.echo(f"error: {place}{error.strerror or error}. Mend that and run the command again.", err=True)
             ctx.exit(BAD_INPUT)
+        except MemoryError:
+            click.echo("error: out of memory. Use smaller documents, fewer --threads or a lower --max-bytes.", err=True)
+            ctx.exit(BAD_INPUT)
         except KeyboardInterrupt:
             click.echo("interrupted", err=True)
             ctx.exit(INTERRUPTED)
@@ -74,11 +90,29 @@ def cli() -> None:
         logger.setLevel(logging.INFO)
         logger.handlers = [NoticeHandler()]
     warnings.showwarning = _show_warning
+    warnings.simplefilter("always", BeseWarning)
+    progress.display = show_progress
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
+def _leave_soon_after_interrupt() -> None:
+    """Ctrl-C raises only between Python's steps, and a compiler or a blocked read may not come back soon."""
+    listener, bell = os.pipe()
+    os.set_blocking(bell, False)
+    signal.set_wakeup_fd(bell)
+
+    def watch() -> None:
+        while os.read(listener, 1)[0] != signal.SIGINT:
+            pass
+        time.sleep(SECONDS_TO_TIDY_UP)
+        os._exit(INTERRUPTED)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def main() -> None:
+    _leave_soon_after_interrupt()
     cli(prog_name="bese")

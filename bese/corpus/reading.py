@@ -89,7 +89,7 @@ class Corpus:
             yield from (result for _, result in reading.map(work))
 
     @contextlib.contextmanager
-    def start_pass(self, workers: Workers, label: str) -> Iterator["Pass"]:
+    def start_pass(self, workers: Workers, label: str | None) -> Iterator["Pass"]:
         with progress.task(label, self.stored_bytes) as advance:
             reading = Pass(self.chunks(workers.chunk_bytes), workers, advance, self._say)
             yield reading

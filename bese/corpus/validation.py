@@ -23,18 +23,14 @@ logger = logging.getLogger(__name__)
 def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
     """`val_docs`, or with None a small share. For that, a lone text file is cut into sections."""
     check_count("val_docs", val_docs)
-    first = corpus.parts[0] if corpus.parts else None
-    is_challenge = isinstance(first, StoredFile) and Path(first.name).name.startswith(CHALLENGE_DOCUMENTS)
-    if isinstance(first, ShardCorpus) and not val_docs and (own := first.count_validation_documents()):
-        logger.info(f"validation: the {own:,} documents of the source's validation shards")
+    first, own = corpus.parts[0] if corpus.parts else None, own_validation(corpus)
+    if own is not None and (val_docs is None or (val_docs == 0 and isinstance(first, ShardCorpus))):
+        logger.info(f"validation: the first {own:,} documents, which is this corpus's own split")
         return own
     if val_docs is not None:
-        if is_challenge and val_docs != CHALLENGE_VALIDATION_DOCUMENTS:
-            warn(f"the challenge validates on the first {CHALLENGE_VALIDATION_DOCUMENTS:,} documents, not {val_docs:,}.")
+        if own not in (None, val_docs):
+            warn(f"this corpus's own validation set is its first {own:,} documents, not {val_docs:,}.")
         return int(val_docs)
-    if is_challenge:
-        logger.info(f"validation: the challenge's first {CHALLENGE_VALIDATION_DOCUMENTS:,} documents")
-        return CHALLENGE_VALIDATION_DOCUMENTS
     if isinstance(first, StoredFile) and corpus.parts == [first] and _may_be_one_text(first, corpus.options):
         corpus.options = dataclasses.replace(corpus.options, txt_documents="section")
     ends = np.cumsum(_first_lengths(corpus))
@@ -45,6 +41,14 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
     cut = ", with plain text cut at paragraph breaks" * (corpus.options.txt_documents == "section")
     logger.info(f"validation: the first {documents:,} documents ({ends[documents - 1]:,} bytes){cut}; see --val-docs")
     return documents
+
+
+def own_validation(corpus: Corpus) -> int | None:
+    """The split that shards, or the challenge's documents, come with."""
+    first = corpus.parts[0] if corpus.parts else None
+    if isinstance(first, StoredFile) and Path(first.name).name.startswith(CHALLENGE_DOCUMENTS):
+        return CHALLENGE_VALIDATION_DOCUMENTS
+    return first.count_validation_documents() or None if isinstance(first, ShardCorpus) else None
 
 
 def _first_lengths(corpus: Corpus) -> np.ndarray:

@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -29,6 +29,17 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before any long work, an output that could not be written or would replace an input."""
+    if path.is_dir():
+        raise InputError(f"{path}: it is a folder. Give a file to write.")
+    if path.is_file() and any(source.is_file() and path.samefile(source) for source in inputs):
+        raise InputError(f"{path}: it is also an input, which would be lost. Give another file to write.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not path.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"{path}: cannot write into {folder}. Give another file to write.")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

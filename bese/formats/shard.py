@@ -28,6 +28,11 @@ def shard_name(prefix: str, split: str, number: int) -> str:
     return f"{prefix}_{split}_{number:06d}.bin"
 
 
+def sidecar_of(shard: Path) -> Path:
+    """Where some entrants keep a byte count for each of the shard's tokens."""
+    return shard.with_name("_bytes_".join(shard.name.rsplit("_", 1)))
+
+
 def shard_header(tokens: int) -> bytes:
     return struct.pack("<3i", SHARD_MAGIC, SHARD_VERSION, tokens).ljust(HEADER_BYTES, b"\0")
 

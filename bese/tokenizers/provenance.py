@@ -42,7 +42,7 @@ class Provenance:
             return max(hits, len(hashes) - head.documents)
         if (same_head and 0 < len(hashes) <= head.documents) or whole == DocumentSet.of(hashes) + self.trained:
             return hits
-        return hits or (0 if self.trained.documents <= len(self.smallest_hashes) else None)
+        return hits or None
 
     def to_record(self) -> dict[str, Any]:
         return {

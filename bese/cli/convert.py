@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import click
+
+import bese
+from bese.cli.options import PATH, file_split_option, output_option
+from bese.formats.files import check_writable, write_atomically
+from bese.tokenizers.conversion import convert
+
+
+@click.command("convert")
+@click.argument("tokenizer_file", metavar="TOKENIZER", type=PATH)
+@click.option("--to", "target", required=True, type=click.Choice(["hf", "tiktoken", "lut", "sentencepiece"]))
+@output_option("The file to write.")
+@file_split_option
+def command(tokenizer_file: Path, target: str, output: Path, split: str | None) -> None:
+    """Write a tokenizer.json, a .tiktoken file, a .model, or the challenge's byte table (.npz)."""
+    check_writable(output, inputs=[tokenizer_file])
+    tokenizer = bese.load(tokenizer_file, split=split)
+    write_atomically(output, convert(tokenizer, target, tokenizer_file.name))
+    note = f"; the file does not name its split, which is {tokenizer.split}" * (target == "tiktoken")
+    click.echo(f"{output}: {tokenizer.description}{note}")

@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import bese
+from bese.cli import options
+from bese.reports.inspection import splits_table
+
+
+@click.command("export")
+@options.corpus_argument
+@click.option("--tokenizer", "tokenizer_file", required=True, type=options.PATH, help="Any file that bese reads.")
+@options.output_option("The folder for the shards.")
+@options.val_docs_option
+@click.option("--shard-tokens", type=options.Amount(), default="100M", show_default=True)
+@click.option("--max-tokens", type=options.Amount(), help="End the training split within this many tokens.")
+@click.option("--prefix", default="fineweb", show_default=True, help="Of the shards' names.")
+@click.option("--overwrite", is_flag=True, help="Replace another export in the folder.")
+@options.special_text_option
+@options.file_split_option
+@options.threads_option
+@options.scheduler_option
+@options.reader_options
+def command(corpus: list[bese.Location], tokenizer_file: Path, output: Path, split: str | None, **rest: Any) -> None:
+    """Write a corpus as uint16 shards, with a byte table. Run it again to finish an interrupted export."""
+    manifest = bese.export(corpus, bese.load(tokenizer_file, split=split), output, **rest)
+    tokenizer = manifest["tokenizer"]
+    click.echo(f"{output}: {tokenizer['description']}, {'lossless' if tokenizer['lossless'] else 'LOSSY'}")
+    if manifest["lossy_source"]:
+        click.echo(f"The text came through a LOSSY tokenizer ({manifest['lossy_source']}).")
+    click.echo(splits_table(manifest["splits"]).to_text())

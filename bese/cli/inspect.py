@@ -1,0 +1,21 @@
+import json
+from pathlib import Path
+
+import click
+
+import bese
+from bese.cli.options import PATH, file_split_option, json_option
+from bese.reports.inspection import describe_shards, describe_tokenizer, shards_as_text, tokenizer_as_text
+
+
+@click.command("inspect")
+@click.argument("path", metavar="TOKENIZER|SHARD_DIR", type=PATH)
+@json_option
+@file_split_option
+def command(path: Path, as_json: bool, split: str | None) -> None:
+    """List a tokenizer's vocabulary and merges, or say what a shard folder holds."""
+    if path.is_dir():
+        facts, as_text = describe_shards(path), shards_as_text
+    else:
+        facts, as_text = describe_tokenizer(bese.load(path, split=split)), tokenizer_as_text
+    click.echo(json.dumps(facts) if as_json else as_text(facts))

@@ -1,0 +1,118 @@
+"""Arguments that several commands share."""
+
+import codecs
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bese.corpus.options import FORMATS, NEWLINES, ON_ERROR, TXT_DOCUMENTS, Location, ReadOptions
+
+Command = Callable[..., Any]
+
+PATH = click.Path(path_type=Path, readable=False)  # the library says what is wrong with a path
+SPLIT = click.Choice(["none", "gpt2", "cl100k"])
+MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+class Amount(click.ParamType):
+    """A whole number, which may be written 500MB or 1.5G."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmg]i?|t)b?)?", str(value).lower().replace("_", ""))
+        if not found or (amount := int(Decimal(found[1]) * MULTIPLES[found[2] or ""])) < 1:
+            self.fail(f"{value!r} is no size. Give one such as 250000, 500M or 8G.", param, ctx)
+        return amount
+
+
+class Numbers(click.ParamType):
+    name = "n,n,..."
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+        if not re.fullmatch(r" *\d+ *(, *\d+ *)*", value):
+            self.fail(f"{value!r} is no list of numbers. Give one such as 512,1024.", param, ctx)
+        return [int(item) for item in value.split(",")]
+
+
+def _as_locations(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]) -> list[Location]:
+    return [Location(name) for name in names]
+
+
+corpus_argument = click.argument("corpus", nargs=-1, required=True, callback=_as_locations)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+threads_option = click.option("--threads", type=click.IntRange(1), help="Default: one for each core.")
+scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Work on this Dask cluster.")
+file_split_option = click.option("--split", type=SPLIT, help="For a .tiktoken file. Default: gpt2.")
+val_docs_option = click.option(
+    "--val-docs", type=click.IntRange(0), help="The first N documents are validation. Default: 5%, up to 1 MB."
+)
+special_text_option = click.option(
+    "--special-text",
+    type=click.Choice(["text", "token", "error"]),
+    default="text",
+    help="What text that spells a special token is. Default: ordinary text.",
+)
+
+
+def corpus_option(purpose: str, required: bool = False) -> Callable[[Command], Command]:
+    return click.option("--corpus", multiple=True, required=required, metavar="CORPUS", callback=_as_locations, help=purpose)
+
+
+def output_option(purpose: str) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", required=True, type=PATH, help=purpose)
+
+
+def training_options(command: Command) -> Command:
+    """The keyword arguments of `bese.train`, but for the vocabulary size."""
+    return _add(
+        command,
+        click.option("--model", type=click.Choice(["bpe", "chars", "wordpiece", "unigram", "sp-bpe"]), default="bpe"),
+        click.option("--alphabet", type=click.Choice(["bytes", "bese", "bese40", "bese-lossless"]), default="bytes"),
+        click.option("--split", type=SPLIT, help="Default: gpt2 for bytes, none for BESE."),
+        click.option("--special", "special_tokens", metavar="TEXT", multiple=True, help="Add a special token."),
+        click.option(
+            "--recipe",
+            type=click.Choice(["exact", "challenge"]),
+            default="exact",
+            help="For unigram and sp-bpe: keep every byte, or use the challenge's lossy settings.",
+        ),
+        val_docs_option,
+        click.option("--max-bytes", type=Amount(), help="Sample a larger corpus. Default: 100M to 1G, by model."),
+        threads_option,
+    )
+
+
+def reader_options(command: Command) -> Command:
+    """The flags that say how to read a corpus. The command gets them as `read`."""
+
+    @functools.wraps(command)
+    def with_read_options(**arguments: Any) -> Any:
+        given = {field.name: arguments.pop(field.name) for field in dataclasses.fields(ReadOptions)}
+        if given["separator"]:
+            given["separator"] = re.sub(r"\\[nrt\\]", lambda escape: codecs.decode(escape[0], "unicode_escape"), given["separator"])
+        return command(**arguments, read=ReadOptions(**{name: value for name, value in given.items() if value is not None}))
+
+    return _add(
+        with_read_options,
+        click.option("--format", type=click.Choice(FORMATS), help="Default: by suffix, then by content."),
+        click.option("--text-field", metavar="NAME", help="The field or column to read. Default: text."),
+        click.option("--on-error", type=click.Choice(ON_ERROR), help="At a bad record. Default: stop."),
+        click.option("--encoding", metavar="NAME", help="Default: UTF-8, or as a BOM says; binary takes any bytes."),
+        click.option("--newlines", type=click.Choice(NEWLINES), help="lf converts CRLF in .txt. Default: keep."),
+        click.option("--txt-documents", type=click.Choice(TXT_DOCUMENTS), help="What a document is. Default: file."),
+        click.option("--separator", metavar="TEXT", help="The text between a .txt file's documents; \\n is a newline."),
+        click.option("--source-tokenizer", metavar="FILE", help="For a corpus of shards with no manifest."),
+    )
+
+
+def _add(command: Command, *options: Callable[[Command], Command]) -> Command:
+    for option in reversed(options):
+        command = option(command)
+    return command

@@ -1,0 +1,40 @@
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+import bese
+from bese.cli import options
+
+
+@click.command("verify")
+@click.argument("shard_dir", type=options.PATH)
+@options.corpus_option("The source text. Repeat it for several, in their order.")
+@click.option("--tokenizer", type=options.PATH, help="Default: the copy beside the shards.")
+@click.option("--lut", type=options.PATH, help="Check this byte table (.npz) instead of the tokenizer's own.")
+@click.option("--val-docs", type=click.IntRange(0), help="How many documents the validation set should have.")
+@click.option("--bos-id", type=int, help="The id that opens each document. Default: the tokenizer's.")
+@click.option("--strict", is_flag=True, help="Fail on a warning too.")
+@options.json_option
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a record's README.")
+@options.file_split_option
+@options.threads_option
+@options.scheduler_option
+@options.reader_options
+def command(
+    shard_dir: Path,
+    corpus: list[bese.Location],
+    tokenizer: Path | None,
+    split: str | None,
+    as_json: bool,
+    markdown: bool,
+    **rest: Any,
+) -> None:
+    """Check that each document counts the bytes that its source has. Exits with 1 if not."""
+    if as_json and markdown:
+        raise bese.InputError("--json and --markdown exclude each other. Give one.")
+    named = bese.load(tokenizer, split=split) if tokenizer and split else tokenizer
+    report = bese.verify(shard_dir, corpus or None, tokenizer=named, **rest)
+    click.echo(json.dumps(report.to_dict(), indent=2) if as_json else report.to_markdown() if markdown else report.to_text())
+    raise SystemExit(0 if report.ok else 1)

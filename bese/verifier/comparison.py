@@ -1,0 +1,80 @@
+"""One pass over the shards and the source together. Only the validation documents' hashes are kept."""
+
+import functools
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from bese.corpus.hashing import fresh_keys
+from bese.corpus.reading import Pass
+from bese.corpus.workers import Workers
+from bese.progress import Advance
+from bese.verifier.claims import Claims
+from bese.verifier.digests import digest_block
+from bese.verifier.source import Source
+from bese.verifier.tally import Tally
+
+
+class Comparison:
+    def __init__(self, claims: Claims, reading: Pass | None, workers: Workers, advance: Advance) -> None:
+        self._workers, self._advance, self._keys = workers, advance, fresh_keys()
+        self.source = Source(reading, claims.tokenizer, self._keys) if reading else None
+        self.val = Tally("val", claims.splits["val"], may_be_cut=False)
+        self.train = Tally("train", claims.splits["train"], may_be_cut=not claims.manifest)
+        self._kept: dict[str, list[np.ndarray]] = {name: [] for name in ("token_hash", "found", "wanted", "stored_hash")}
+        self._tokens_done = 0
+
+    def run(self, val_docs: int | None) -> None:
+        """With None for `val_docs`, the validation set is as long as its shards are."""
+        self._walk_validation(sys.maxsize if val_docs is None else val_docs)
+        if self.source:
+            for wanted in self.source.take((val_docs or 0) - self.val.source_documents):
+                self.val.add_source(wanted)
+                self._keep_source(wanted)
+            self.source.digest_with(fingerprints=False)
+        self._walk_training()
+        self.corpus_goes_on = bool(self.source and self.source.has_more())
+
+    def validation(self, name: str) -> np.ndarray:
+        """A number for each validation document. "found" and "wanted" identify its text on either side."""
+        return np.concatenate([np.zeros(0, np.uint64), *(part.astype(np.uint64) for part in self._kept[name])])
+
+    def _walk_validation(self, val_docs: int) -> None:
+        for found in self._rows(self.val):
+            self._kept["token_hash"].append(found["token_hash"][found["tokens"] > 1])  # an empty one leaks nothing
+            self._kept["found"].append(found["hash" if self.val.claim.tokenizer else "counted"].copy())
+            for wanted in self._compare(self.val, found[: val_docs - self.val.source_documents]):
+                self._keep_source(wanted)
+
+    def _keep_source(self, wanted: np.ndarray) -> None:
+        self._kept["wanted"].append(wanted["kept_hash" if self.val.claim.tokenizer else "length"].copy())
+        self._kept["stored_hash"].append(wanted["stored_hash"].copy())
+
+    def _walk_training(self) -> None:
+        hashes, copies = np.unique(self.validation("token_hash"), return_counts=True)
+        leaked = np.zeros(len(hashes), bool)
+        for found in self._rows(self.train):
+            if len(hashes):
+                nearest = np.searchsorted(hashes, found["token_hash"]) % len(hashes)
+                leaked[nearest[hashes[nearest] == found["token_hash"]]] = True
+            for _ in self._compare(self.train, found):
+                pass
+        self.validation_in_training = int(copies[leaked].sum())
+
+    def _rows(self, tally: Tally) -> Iterator[np.ndarray]:
+        work = functools.partial(digest_block, tally.claim, self._keys, self.source is not None)
+        for digest in self._workers.map(work, tally.claim.stream.blocks(self._workers.chunk_bytes // 2)):
+            tally.add_block(digest)
+            self._tokens_done += digest.block.stop - digest.block.start
+            self._advance(self._tokens_done)
+            if tally.claim.has_documents:
+                yield digest.rows
+
+    def _compare(self, tally: Tally, found: np.ndarray) -> Iterator[np.ndarray]:
+        """Yields the source's rows that were compared."""
+        for wanted in self.source.take(len(found)) if self.source else ():
+            assert self.source
+            tally.compare(found[: len(wanted)], wanted, self.source)
+            found = found[len(wanted) :]
+            yield wanted

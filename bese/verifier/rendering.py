@@ -1,0 +1,97 @@
+"""A report for a reviewer: the same sections as plain text and as Markdown."""
+
+from collections.abc import Iterator
+
+from bese.display import Table, count_of, escape_markdown, number, quoted
+from bese.verifier.report import Report
+
+Section = tuple[str, list[str] | Table]
+
+ESTIMATE_METHOD = (
+    "the cost of coding each source byte with an adaptive context model that sees the kept text. A stronger "
+    "model would need less."
+)
+
+
+def as_text(report: Report) -> str:
+    parts = [verdict(report)]
+    for title, body in _sections(report):
+        lines = body.to_text().split("\n") if isinstance(body, Table) else body
+        parts.append("\n  ".join([title, *lines]))
+    return "\n\n".join(parts)
+
+
+def as_markdown(report: Report) -> str:
+    parts = ["# Byte accounting", f"**{verdict(report)}**"]
+    for title, body in _sections(report):
+        parts.append(f"## {title}")
+        parts.append(body.to_markdown() if isinstance(body, Table) else "\n".join(f"- {escape_markdown(line)}" for line in body))
+    return "\n\n".join(parts) + "\n"
+
+
+def verdict(report: Report) -> str:
+    errors = sum(problem.severity == "error" for problem in report.problems)
+    warnings = count_of(len(report.problems) - errors, "warning")
+    if not report.ok:
+        return f"FAILED with {count_of(errors, 'error')}." if errors else f"FAILED under --strict, with {warnings}."
+    passed = f"PASSED with {warnings}" if report.problems else "PASSED"
+    if "source_bytes" in report.unchecked:
+        return f"{passed}, as far as it can be checked without the source text."
+    if report.lossless:
+        return f"{passed}: every document counts its source's bytes, and decodes back exactly."
+    lossy = ", but the tokenizer is LOSSY" * (report.lossless is False)
+    return f"{passed}: the byte counts are right{lossy}."
+
+
+def _sections(report: Report) -> Iterator[Section]:
+    if report.problems:
+        yield "Problems", [f"{problem.severity} ({problem.code}): {problem.message}" for problem in report.problems]
+    header = ["split", "documents", "tokens", "source bytes", "counted bytes", "exact documents"]
+    yield "Counts", Table(header, [[name, *map(number, vars(split).values())] for name, split in report.splits.items()])
+    if report.blame:
+        rows = [
+            [str(token.id), quoted(token.piece), *map(number, (token.claimed_bytes, token.true_bytes, token.occurrences))]
+            for token in report.blame
+        ]
+        yield "Tokens to blame", Table(["id", "piece", "claimed bytes", "true bytes", "occurrences"], rows)
+    if report.differences:
+        yield "First documents that differ", [line for line in _differences(report)]
+    if loss := report.loss:
+        kinds = ", ".join(f"{kind.replace('non_ascii', 'non-ASCII')} {count:,}" for kind, count in loss.lost_bytes.items())
+        yield "What is lost", [
+            f"Bytes that do not come back: {kinds}.",
+            f"Estimate: that is worth {loss.estimated_bits_per_byte:.4f} bits per byte, which a score here omits.",
+            f"Method, on the first {loss.sample_bytes:,} bytes: {ESTIMATE_METHOD}",
+        ]
+    yield "Checks", list(_checks(report))
+
+
+def _differences(report: Report) -> Iterator[str]:
+    for difference in report.differences:
+        line = (
+            f"{difference.split} document {difference.document:,}: {difference.source_bytes:,} source bytes, "
+            f"{number(difference.counted_bytes)} counted"
+        )
+        if difference.offset is not None and difference.decoded is not None:
+            line += f"; near byte {difference.offset:,}, {quoted(difference.source)} became {quoted(difference.decoded)}"
+        yield line
+
+
+def _checks(report: Report) -> Iterator[str]:
+    codes = {problem.code for problem in report.problems}
+    yield f"Tokenizer: {report.tokenizer or 'not loaded'}."
+    if report.correction_factor is not None:
+        yield f"Correction: multiply a claimed score by {report.correction_factor:.6f}."
+    yield f"BOS opens each document: {'NO' if 'missing_bos' in codes else 'yes'}."
+    yield f"All ids are in range: {'NO' if 'id_out_of_range' in codes else 'yes'}."
+    if report.validation_token_fingerprint:
+        in_model, in_tokenizer = report.validation_in_training, report.validation_in_tokenizer
+        yield f"Validation documents in the training shards: {'unknown' if in_model is None else number(in_model)}."
+        seen = "unknown" if in_tokenizer is None else f"at least {in_tokenizer:,}" if in_tokenizer else "none found"
+        yield f"Validation documents in the tokenizer's training text: {seen}."
+        if report.validation_fingerprint:
+            yield f"Validation text fingerprint: {report.validation_fingerprint}"
+        yield f"Validation token fingerprint: {report.validation_token_fingerprint}"
+    yield from report.notes
+    if report.unchecked:
+        yield f"Not checked: {', '.join(report.unchecked)}."
