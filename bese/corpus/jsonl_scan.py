@@ -96,12 +96,14 @@ def _copy_string(data: np.ndarray, at: int, out: np.ndarray, end: int) -> tuple[
             continue
         at, end = at + lowest_bit(marks), end + lowest_bit(marks)
         while get(data, at) == BACKSLASH:
-            if escaped := ESCAPES[get(data, at + 1)]:
+            escaped = ESCAPES[get(data, at + 1)]
+            if escaped:
                 put(out, end, escaped)
                 at, end = at + 2, end + 1
                 continue
             code = _escaped_unit(data, at)
-            if code >> 10 == 0xD800 >> 10 and (low := _escaped_unit(data, at + 6)) >> 10 == 0xDC00 >> 10:
+            low = _escaped_unit(data, at + 6) if 0xD800 <= code < 0xDC00 else FAILED
+            if 0xDC00 <= low < 0xE000:
                 at, code = at + 6, 0x10000 + ((code & 0x3FF) << 10) + (low & 0x3FF)
             if code < 0 or 0xD800 <= code < 0xE000:
                 return FAILED, end
