@@ -16,11 +16,13 @@ import bese
 from bese.errors import InputError
 from bese.formats.dataset import open_dataset
 from bese.formats.files import read_file
-from bese.formats.manifest import is_export
+from bese.formats.manifest import find_manifest
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
 from bese.submission.check import RECORD_GPUS, TIME_CAP_SECONDS
 from bese.submission.folder import OPEN_TRACK, RECORD_TRACK, SUBMISSION_NAME
 from bese.submission.readme import Accounting, write_readme
+
+EXPORT_DEFAULTS = {"max_tokens": 0, "special_text": "text"}  # the settings that change the tokens
 
 
 class AccountingError(RuntimeError):
@@ -158,7 +160,8 @@ def _verify_shards(
         raise InputError(f"{shards}: the runs' shards are gone. Say where they are now with --data.")
     if open_dataset(shards, tokenizer).fingerprint() != run.data_fingerprint:
         raise InputError(f"{shards}: these are not the shards that the runs used. Name those with --data.")
-    if not is_export(shards) and not corpus:
+    manifest = find_manifest(shards)
+    if not manifest and not corpus:
         return None
     report = bese.verify(shards, [Path(path) for path in corpus] or None, tokenizer=tokenizer)
     facts = report.to_dict()
@@ -166,7 +169,13 @@ def _verify_shards(
         causes = " ".join(problem["message"] for problem in facts["problems"])
         raise AccountingError(f"{shards}: the byte accounting fails, so nothing was packed. {causes}")
     validation = facts["splits"]["val"]
-    return Accounting(report.to_markdown(), validation["documents"], validation["source_bytes"])
+    options = {"val_docs": validation["documents"]}
+    if manifest:
+        options |= manifest.reader
+        for name, default in EXPORT_DEFAULTS.items():
+            if manifest.settings.get(name, default) != default:
+                options[name] = manifest.settings[name]
+    return Accounting(report.to_markdown(), options, validation["source_bytes"])
 
 
 def _write_folder(folder: Path, files: dict[str, bytes]) -> None:

@@ -1,6 +1,7 @@
 """The README of a record folder."""
 
 import re
+import shlex
 from typing import Any, NamedTuple
 
 from bese.formats.run import RunSummary
@@ -8,7 +9,7 @@ from bese.formats.run import RunSummary
 
 class Accounting(NamedTuple):
     markdown: str
-    val_documents: int
+    export_options: dict[str, Any]  # of `bese export`, to write the same tokens again
     source_bytes: int | None  # of the validation text; known only with the corpus
 
 
@@ -60,10 +61,11 @@ def _commands(runs: list[RunSummary], accounting: Accounting | None) -> list[str
     )
     launcher = "python" if first.ranks == 1 else f"torchrun --standalone --nproc_per_node={first.ranks}"
     if accounting:
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in accounting.export_options.items()]
         steps = [
             "Export the corpus, with bese installed:",
             f"```sh\nbese export CORPUS --tokenizer {first.tokenizer_file} "
-            f"--val-docs {accounting.val_documents} -o shards\n```",
+            f"{shlex.join(flags)} -o shards\n```",
             "Then train, in this folder:",
         ]
     else:

@@ -21,7 +21,7 @@ from tests.gpt.toy import environment, train_tiny, write_dataset
 def write_corpus(path, seed):
     chance, words = random.Random(seed), ["The", "cat", "sat", "on", "a", "mat.", "Café", "\n"]
     documents = [" ".join(chance.choices(words, k=40)) for _ in range(30)]
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    path.write_text("".join(json.dumps({"page body": text}) + "\n" for text in documents))
     return documents
 
 
@@ -31,9 +31,9 @@ def entry(tmp_path_factory):
     home = tmp_path_factory.mktemp("entry")
     corpus, shards, record = home / "corpus.jsonl", home / "shards", home / "2026-01-02_Tiny"
     documents = write_corpus(corpus, seed=0)
-    bese.export(
-        corpus, bese.train(corpus, vocab_size=50, alphabet="bese-lossless", val_docs=3), shards, val_docs=3
-    )
+    tokenizer = bese.train(documents[3:], vocab_size=50, alphabet="bese-lossless")
+    read = bese.ReadOptions(text_field="page body")  # the README must repeat this, and the token budget
+    bese.export(corpus, tokenizer, shards, val_docs=3, max_tokens=2000, read=read)
     runs = [train_tiny(home / f"run{seed}", data_path=shards, seed=seed, eval_stride=8) for seed in (1, 2)]
     folders = [run.folder for run in runs]
     pack_record(folders, record, corpus=[corpus], author="An entrant")
@@ -80,6 +80,13 @@ def test_the_readmes_commands_give_the_same_score(entry, tmp_path):
     done = subprocess.run(["sh", "-ec", commands], cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1] == (folder / "train_seed2.log").read_text().splitlines()[-1]
+
+
+def test_a_plain_export_is_repeated_with_no_other_option(entry, tmp_path):
+    bese.export(["The cat sat.", "A mat. " * 50], entry.shards / "tokenizer.json", tmp_path / "s", val_docs=1)
+    run = train_tiny(tmp_path / "run", data_path=tmp_path / "s")
+    record = pack_record([run.folder], tmp_path / "record", author="A")
+    assert "tokenizer.json --val-docs=1 -o shards" in (record / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_author_comes_from_git_or_must_be_given(entry, tmp_path, monkeypatch):
