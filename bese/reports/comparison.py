@@ -1,0 +1,140 @@
+"""Tokenizers measured side by side on the same text."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from bese.corpus.hashing import hash_documents
+from bese.corpus.reading import Corpus
+from bese.corpus.workers import start_workers
+from bese.display import Table, count_of
+from bese.errors import InputError, warn
+from bese.tokenizers import Tokenizer
+from bese.tokenizers.provenance import DocumentSet
+from bpe_fast import Batch
+
+MODEL_DIM = 512  # the challenge's baseline
+MAX_BYTES = 20_000_000
+TIMINGS = 3
+TIMED_BYTES = 2_000_000
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    description: str
+    vocab_size: int
+    documents: int
+    bytes: int
+    tokens: int  # with no BOS
+    bytes_per_token: float
+    tokens_per_word: float  # a word is a run of bytes between ASCII white space
+    unknown_rate: float  # of characters: lost to <unk> or to BESE's symbol for any other byte
+    fallback_rate: float  # of characters: cut into several tokens
+    unused_ids: int  # apart from the control and special tokens
+    exact_documents: int
+    lossless: bool  # on this text
+    embedding_parameters: int
+    megabytes_per_second: float  # one thread, warm
+    documents_in_training: int | None  # at least this many; None is unknown
+
+
+def read_held_out(corpus: Corpus, documents: int | None, max_bytes: int = MAX_BYTES) -> Batch:
+    """The corpus's first documents: that many, or with None as many as make `max_bytes`."""
+    texts: list[bytes] = []
+    size = 0
+    with start_workers(1) as workers, corpus.start_pass(workers, "reading") as reading:
+        for text in (text for _, batch in reading.map(Batch.to_list) for text in batch):
+            if len(texts) == documents:
+                break
+            if documents is None and size >= max_bytes:
+                logger.info(f"measuring on the first {size:,} bytes; --max-bytes sets this")
+                break
+            texts.append(text)
+            size += len(text)
+    if size == 0:
+        raise InputError("there is no text to measure on. Give a corpus with more documents, or raise --val-docs.")
+    return Batch.of(texts)
+
+
+def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL_DIM) -> Measurement:
+    ids, offsets = tokenizer.encode_documents(text)
+    starts, source = offsets[:-1], text.data[: text.size]
+    bare_ids, bare_offsets = np.delete(ids, starts), offsets - np.arange(len(offsets))
+    decoded = tokenizer.decode_documents(bare_ids, bare_offsets)
+    exact = int((hash_documents(decoded) == hash_documents(text)).sum())
+    words = sum(len(document.split()) for document in text.to_list())
+    is_first_byte = source >> 6 != 0b10
+    kept = tokenizer.normalize(text)
+    if tokenizer.keeps_positions:
+        unknown = np.count_nonzero((kept.data[: text.size] == ord("?")) & (source != ord("?")) & is_first_byte)
+    else:
+        unknown = np.count_nonzero(ids == tokenizer.specials.unk)
+    used = np.bincount(bare_ids, minlength=tokenizer.vocab_size) > 0
+    used[list(tokenizer.special_tokens.values())] = True
+    characters = max(int(is_first_byte.sum()), 1)
+    return Measurement(
+        name=name,
+        description=tokenizer.description,
+        vocab_size=tokenizer.vocab_size,
+        documents=text.texts,
+        bytes=text.size,
+        tokens=len(bare_ids),
+        bytes_per_token=text.size / max(len(bare_ids), 1),
+        tokens_per_word=len(bare_ids) / max(words, 1),
+        unknown_rate=unknown / characters,
+        fallback_rate=_count_cut_characters(tokenizer, ids, offsets, kept) / characters,
+        unused_ids=int((~used).sum()),
+        exact_documents=exact,
+        lossless=exact == text.texts,
+        embedding_parameters=tokenizer.vocab_size * model_dim,
+        megabytes_per_second=_time_encoding(tokenizer, text),
+        documents_in_training=_count_seen(name, tokenizer, text),
+    )
+
+
+def as_table(measurements: list[Measurement]) -> Table:
+    header = ["tokenizer", "ids", "bytes/token", "tokens/word", "unknown", "fallback", "unused ids"]
+    header += ["round trip", "embedding", "MB/s", "trained on it"]
+    rows = [
+        [
+            *(row.name, f"{row.vocab_size:,}", f"{row.bytes_per_token:.3f}", f"{row.tokens_per_word:.3f}"),
+            *(f"{row.unknown_rate:.2%}", f"{row.fallback_rate:.2%}", f"{row.unused_ids:,}"),
+            "exact" if row.lossless else f"LOSSY {row.exact_documents:,}/{row.documents:,}",
+            *(f"{row.embedding_parameters:,}", f"{row.megabytes_per_second:.1f}"),
+            {None: "unknown", 0: "no"}.get(row.documents_in_training, "YES"),
+        ]
+        for row in measurements
+    ]
+    return Table(header, rows)
+
+
+def _count_cut_characters(tokenizer: Tokenizer, ids: np.ndarray, offsets: np.ndarray, kept: Batch) -> int:
+    ends = np.concatenate([[0], np.cumsum(tokenizer.true_lengths(ids))])
+    ends += np.repeat(kept.offsets[:-1] - ends[offsets[:-1]], np.diff(offsets))  # each document starts true
+    continues = kept.data[: kept.size] >> 6 == 0b10
+    cuts = ends[ends < kept.size]
+    return len(np.unique(np.cumsum(~continues)[cuts[continues[cuts]]]))
+
+
+def _time_encoding(tokenizer: Tokenizer, text: Batch) -> float:
+    sample, best = next(text.sections(TIMED_BYTES)), float("inf")
+    for _ in range(TIMINGS):
+        started = time.perf_counter()
+        tokenizer.encode_documents(sample)
+        best = min(best, time.perf_counter() - started)
+    return sample.size / best / 1e6
+
+
+def _count_seen(name: str, tokenizer: Tokenizer, text: Batch) -> int | None:
+    if not (provenance := tokenizer.provenance):
+        return None
+    hashes = hash_documents(text)
+    seen = provenance.count_seen(hashes, DocumentSet.of(hashes[: provenance.held_out.documents]), DocumentSet.of(hashes))
+    if seen:
+        warn(f"{name} was trained on at least {count_of(seen, 'document')} of this text, which flatters it. Give held-out text.")
+    return seen

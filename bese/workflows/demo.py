@@ -1,0 +1,76 @@
+"""The whole path on a small corpus: text, tokenizer, shards, proof, model, bits per byte."""
+
+import importlib.util
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import bese
+from bese.display import Table, visible
+from bese.errors import InputError
+
+EMBEDDED_CORPUS = Path(__file__).parent / "data" / "state_of_the_union.jsonl.zst"
+ALPHABETS = ("bytes", "bese", "bese-lossless")
+VOCAB_SIZE = 288
+MAX_BYTES, MAX_TOKENS = 20_000_000, 20_000_000  # of a user's corpus, which may be huge
+MOST_EPOCHS = 3
+
+Echo = Callable[[str], object]
+
+
+def run_demo(corpus: Sequence[bese.Location], folder: Path, echo: Echo) -> bool:
+    """Returns whether every tokenizer's accounting was right."""
+    if any(location.name == "-" for location in corpus):
+        raise InputError("the demo reads its corpus several times, so it cannot take stdin. Give a file.")
+    if not corpus:
+        echo("Corpus: the State of the Union addresses since 1961 (public domain).")
+    reports = _compare_alphabets(list(corpus) or [bese.Location(str(EMBEDDED_CORPUS))], folder, echo)
+    if not all(report.ok for report in reports):
+        echo("\n\n".join(report.to_text() for report in reports if not report.ok))
+        return False
+    splits = reports[-1].splits
+    if not splits["val"].documents:
+        raise InputError("the corpus is too small to spare validation text for a model. Give a few kilobytes.")
+    if importlib.util.find_spec("torch"):
+        _train_model(folder, splits["train"].tokens, echo)
+    else:
+        echo("\nThe demo's second half trains a GPT and needs torch. Install it with: pip install 'bese[gpt]'")
+    return True
+
+
+def _compare_alphabets(corpus: list[bese.Location], folder: Path, echo: Echo) -> list[bese.Report]:
+    reports, rows = [], []
+    for alphabet in ALPHABETS:
+        with warnings.catch_warnings():
+            if reports:  # whatever there is to say about the corpus has been said
+                warnings.simplefilter("ignore", bese.BeseWarning)
+            tokenizer = bese.train(corpus, VOCAB_SIZE, alphabet, val_docs=None, max_bytes=MAX_BYTES)
+            bese.export(corpus, tokenizer, folder / alphabet, None, max_tokens=MAX_TOKENS, overwrite=True)
+            reports.append(bese.verify(folder / alphabet, corpus))
+        documents, tokens, source, counted, exact = map(sum, zip(*(vars(split).values() for split in reports[-1].splits.values()), strict=True))
+        accounting = f"{counted:,} of {source:,} bytes: {'ok' if reports[-1].ok else 'WRONG'}"
+        round_trip = f"{exact:,} of {documents:,} documents{': LOSSY' * (exact < documents)}"
+        rows.append([alphabet, str(tokenizer.vocab_size), f"{tokens / source:.3f}", accounting, round_trip])
+    echo("\n" + Table(["alphabet", "ids", "tokens per byte", "accounting", "exact round trip"], rows).to_text())
+    return reports
+
+
+def _train_model(folder: Path, train_tokens: int, echo: Echo) -> None:
+    from bese import gpt
+    from bese.reports.curves import plot_curves, sketch_curve
+    from bese.reports.sampling import sample_text
+
+    shards, run = folder / ALPHABETS[-1], folder / "run"
+    echo(f"\nTraining a GPT on the {ALPHABETS[-1]} shards.")
+    settings = {"preset": "small", "data_path": shards, "out_dir": run, "overwrite": True, "compile": False}
+    usual = gpt.make_config(**settings)
+    steps = min(usual.iterations, max(MOST_EPOCHS * train_tokens // usual.train_batch_tokens, 1))
+    result = gpt.train(gpt.make_config(**settings, iterations=steps), echo=echo)
+    echo("\n" + sketch_curve(run))
+    if importlib.util.find_spec("matplotlib"):
+        plot_curves([run], folder / "loss.png")
+    echo(f"\nShards, run and curves are in {folder}.")
+    echo(f"\nval_bpb {result.val_bpb:.4f} for the GPT, {gpt.bigram_bpb(shards):.4f} for counted bigrams; {result.label}")
+    sample = " ".join(sample_text(gpt.load_run(run), tokens=160).split())
+    echo(textwrap.fill(f"Sample: {visible(sample)}", 100))

@@ -1,0 +1,144 @@
+"""The same GPT recipe for several tokenizers and seeds, at equal parameters and equal compute.
+
+Every run has the same depth, width, context and number of tokens. Only the MLP's width varies: it takes up
+the parameters that a vocabulary saves against REFERENCE_VOCAB. The embedding is also the output head, so
+equal parameters make equal arithmetic for each token.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import bese
+from bese import gpt
+from bese.corpus.reading import CorpusLike
+from bese.errors import InputError, warn
+from bese.formats.files import check_version, parse_json_object, read_file, write_atomically
+from bese.formats.run import RUN_NAME, SCRIPT_NAME
+from bpe_fast.threads import thread_count
+
+REFERENCE_VOCAB = 1024
+PLAN_NAME, ACCOUNTING_NAME = "experiment.json", "accounting.json"
+PRESETS: dict[str, dict[str, Any]] = {
+    "cpu": {"preset": "small", "device": "cpu", "iterations": 1200, "checkpoint_every": 200},
+    "h100": {"preset": "baseline", "iterations": 13000, "max_wallclock_seconds": 0, "checkpoint_every": 2000},
+}
+WIDTH_STEP = {"cpu": 1, "h100": 8}  # tensor cores want multiples of 8
+CHOSEN_HERE = {"data_path", "tokenizer_path", "out_dir", "run_id", "seed", "vocab_size", "mlp_hidden", "resume", "overwrite"}
+
+logger = logging.getLogger(__name__)
+
+
+class AccountingFailed(Exception):
+    """A tokenizer's shards do not count their source's bytes, so its score would mean nothing."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    settings: dict[str, Any]
+
+
+class Experiment:
+    """A folder with one recipe and one text. More tokenizers and seeds can be added at any time."""
+
+    def __init__(self, folder: Path, preset: str, overrides: dict[str, str]) -> None:
+        if fixed := CHOSEN_HERE & overrides.keys():
+            raise InputError(f"the experiment chooses {min(fixed).upper()} itself. Leave out that --set.")
+        self.folder, self._preset, self._settings = folder, preset, PRESETS[preset] | overrides
+        self._config = gpt.make_config(**self._settings)
+        if not self._config.tie_embeddings or self._config.max_wallclock_seconds:
+            raise InputError("equal compute needs TIE_EMBEDDINGS=1 and MAX_WALLCLOCK_SECONDS=0. Leave out that --set.")
+        self._hold_to("recipe", self._config.recipe())
+
+    def mlp_width(self, vocab_size: int) -> int:
+        config, step = self._config, WIDTH_STEP[self._preset]
+        saved_per_matrix = (REFERENCE_VOCAB - vocab_size) / (2 * config.num_layers)
+        width = step * round((config.mlp_mult * config.model_dim + saved_per_matrix) / step)
+        if width < step:
+            raise InputError(
+                f"the embedding of {vocab_size:,} ids leaves this model no MLP. Raise the budget with --set MLP_MULT=N."
+            )
+        return width
+
+    def prepare(
+        self, name: str, tokenizer: bese.Tokenizer, corpus: CorpusLike, val_docs: int | None, read: bese.ReadOptions
+    ) -> None:
+        """Export the text and prove its accounting."""
+        shards = self.folder / name / "shards"
+        manifest = bese.export(corpus, tokenizer, shards, val_docs, read=read)
+        self._hold_to("text", [manifest["source_digest"], manifest["splits"]["val"]["documents"]])
+        report = bese.verify(shards, corpus, read=read)
+        if not report.ok:
+            raise AccountingFailed(f"{name}: {report.to_text()}")
+        for problem in report.problems:
+            if problem.code != "lossy_tokenizer":  # the results say that
+                warn(f"{name}: {problem.message}")
+        epochs = self._config.iterations * self._config.train_batch_tokens / max(report.splits["train"].tokens, 1)
+        if epochs > 1:
+            warn(f"{name}: each run reads its training text {epochs:.2f} times. Give more text for a fair comparison.")
+        write_atomically(self.folder / name / ACCOUNTING_NAME, json.dumps(report.to_dict(), indent=2).encode())
+
+    def plan_run(self, name: str, vocab_size: int, seed: int) -> Run:
+        folder = self.folder / name / f"seed{seed}"
+        own = {"data_path": folder.parent / "shards", "out_dir": folder, "seed": seed, "resume": 1}
+        return Run(folder, self._settings | own | {"mlp_hidden": self.mlp_width(vocab_size)})
+
+    def train(self, runs: Sequence[Run], jobs: int, gpus: int) -> None:
+        """Run those that are unfinished, `jobs` at a time, each from its last checkpoint."""
+        script = self.folder / SCRIPT_NAME
+        write_atomically(script, gpt.build_script())
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={gpus}"] * (gpus > 1)
+        waiting = [run for run in runs if not (run.folder / RUN_NAME).exists()]
+        running: dict[subprocess.Popen[bytes], Run] = {}
+        try:
+            while waiting or running:
+                if waiting and len(running) < jobs:
+                    run = waiting.pop(0)
+                    logger.info(f"training {run.folder}; {len(waiting)} more to go")
+                    running[_start([sys.executable, *launcher, str(script)], run, jobs)] = run
+                    continue
+                time.sleep(0.2)
+                for process in [process for process in running if process.poll() is not None]:
+                    run = running.pop(process)
+                    if process.returncode:
+                        last_words = _errors_of(run).read_text(errors="replace").strip().rpartition("\n")[2]
+                        raise InputError(f"{run.folder}: training failed: {last_words or process.returncode}")
+                    _errors_of(run).unlink()
+        finally:
+            for process in running:
+                process.terminate()
+
+    def _hold_to(self, key: str, value: Any) -> None:
+        """Record the value, or check that it is the one recorded."""
+        path = self.folder / PLAN_NAME
+        try:
+            plan = parse_json_object(read_file(path, "plan")) if path.exists() else {"format": "bese-experiment", "version": 1}
+            check_version(plan, newest=1)
+        except ValueError as error:
+            raise InputError(f"{path}: cannot use it: {error}. Choose another folder.") from None
+        if plan.setdefault(key, value) != value:
+            raise InputError(f"{self.folder}: it holds an experiment with another {key}. Choose another folder.")
+        write_atomically(path, json.dumps(plan, indent=2).encode())
+
+
+def _errors_of(run: Run) -> Path:
+    return run.folder.with_suffix(".stderr")
+
+
+def _start(command: list[str], run: Run, jobs: int) -> "subprocess.Popen[bytes]":
+    # The script reads its settings from the environment, so none of the user's may slip in.
+    settings = {field.name.upper() for field in dataclasses.fields(gpt.Config)}
+    environment = {name: value for name, value in os.environ.items() if name not in settings}
+    environment["THREADS"] = str(max(thread_count(None) // jobs, 1))
+    environment |= {name.upper(): str(value) for name, value in run.settings.items()}
+    with _errors_of(run).open("wb") as errors:
+        return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=errors)

@@ -1,0 +1,52 @@
+"""One kind of tokenizer at several vocabulary sizes, measured on the validation documents."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from bese.corpus.reading import Corpus
+from bese.corpus.validation import choose_validation
+from bese.extras import require
+from bese.formats.files import check_writable, write_atomically
+from bese.reports.comparison import Measurement, measure, read_held_out
+from bese.reports.pictures import plot_sweep
+from bese.tokenizers import Tokenizer
+from bese.tokenizers.bpe import BpeTokenizer
+from bese.training.api import train_on
+from bese.training.settings import Settings
+
+
+def run_sweep(
+    corpus: Corpus, sizes: Sequence[Settings], folder: Path, val_docs: int | None, max_bytes: int | None, threads: int | None
+) -> list[Measurement]:
+    """`sizes` differ only in their vocabulary size. Writes each tokenizer, sweep.json and sweep.png."""
+    require("matplotlib", extra="plots")
+    check_writable(folder / "sweep.json")
+    val_docs = choose_validation(corpus, val_docs)
+    corpus.allow_second_pass()
+    text, rows = read_held_out(corpus, val_docs), {}
+    for tokenizer in _train_each(corpus, sorted(sizes, key=lambda size: -size.vocab_size), val_docs, max_bytes, threads):
+        name = f"tokenizer_{tokenizer.vocab_size}.json"  # sizes that the corpus cannot fill become one
+        tokenizer.save(folder / name)
+        rows[tokenizer.vocab_size] = measure(name, tokenizer, text)
+    ordered = [rows[size] for size in sorted(rows)]
+    write_atomically(folder / "sweep.json", json.dumps({"tokenizers": list(map(asdict, ordered))}, indent=2).encode())
+    plot_sweep(ordered, ordered[0].description.rpartition(", ")[0], folder / "sweep.png")
+    return ordered
+
+
+def _train_each(
+    corpus: Corpus, largest_first: list[Settings], val_docs: int, max_bytes: int | None, threads: int | None
+) -> Iterator[Tokenizer]:
+    largest = train_on(corpus, largest_first[0], val_docs, max_bytes, threads)
+    yield largest
+    for settings in largest_first[1:]:
+        if not isinstance(largest, BpeTokenizer):
+            yield train_on(corpus, settings, val_docs, max_bytes, threads)
+            continue
+        # Merges are learned one by one, so a smaller vocabulary's are the first of a larger one's.
+        merges = largest.merges[: settings.size_before_specials - settings.alphabet.spelling.size]
+        smaller = largest.from_merges(settings.alphabet, settings.split, merges, settings.special_tokens)
+        smaller.provenance = largest.provenance
+        yield smaller
