@@ -34,6 +34,7 @@ class Config:
     num_heads: int = setting(8, "query heads", least=1)
     num_kv_heads: int = setting(4, "key and value heads", least=1)
     mlp_mult: int = setting(2, "MLP width over MODEL_DIM", least=1)
+    mlp_hidden: int = setting(0, "MLP width itself, instead of MLP_MULT; 0 for none")
     tie_embeddings: bool = setting(True, "use the embedding as the output head")
     rope_base: float = setting(10000.0, "base of the rotary frequencies", least=1)
     logit_softcap: float = setting(30.0, "bound on the logits", least=1e-3)

@@ -61,8 +61,9 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.fc = Linear(config.model_dim, config.mlp_mult * config.model_dim)
-        self.proj = Linear(config.mlp_mult * config.model_dim, config.model_dim, zero=True)
+        hidden = config.mlp_hidden or config.mlp_mult * config.model_dim
+        self.fc = Linear(config.model_dim, hidden)
+        self.proj = Linear(hidden, config.model_dim, zero=True)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.fc(x).relu()

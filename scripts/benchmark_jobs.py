@@ -1,0 +1,140 @@
+"""The contestants of benchmark.py. Each runs in a process of its own: `benchmark_jobs.py NAME FOLDER SIZE`.
+
+A contestant imports and prepares, then returns the work to time and a way to summarize what it gave.
+FOLDER holds the inputs that benchmark.py wrote, in the form that each library reads best.
+"""
+
+import hashlib
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+THREADS = int(os.environ.get("RAYON_NUM_THREADS", "2"))
+CONTROL_IDS = 4  # which the peers' vocabularies do not have
+FIRST_LETTER = 0x41  # for the peers, BESE symbol 4 is "A"
+
+Contestant = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def digest(ids: Any) -> str:
+    return hashlib.sha256(np.asarray(ids, "<u2").data).hexdigest()[:16]
+
+
+def texts_in(path: Path) -> list[str]:
+    with path.open("rb") as lines:
+        return [json.loads(line)["text"] for line in lines]
+
+
+def bese_train(folder: Path, size: int) -> Contestant:
+    from bese import train
+
+    return lambda: train(folder / "corpus.jsonl", size, threads=THREADS), _bese_merges
+
+
+def bese_train_symbols(folder: Path, size: int) -> Contestant:
+    from bese import train
+
+    return lambda: train(folder / "first.jsonl", size, "bese", threads=THREADS), lambda tokenizer: tokenizer.merges
+
+
+def _bese_merges(tokenizer: Any) -> list[list[str]]:
+    return [[tokenizer.decode_bytes([token]).hex() for token in merge] for merge in tokenizer.merges]
+
+
+def _peer_merges(trained: Any) -> list[list[str]]:
+    return [[bytes(token).hex() for token in merge] for merge in trained[1]]
+
+
+def gigabpe_train(folder: Path, size: int) -> Contestant:
+    from gigabpe import train_bpe
+
+    files = [str(folder / "corpus.txt")]
+    return lambda: train_bpe(files, size - CONTROL_IDS, pretokenizer="bytelevel", threads=THREADS), _peer_merges
+
+
+def gigatoken_train(folder: Path, size: int) -> Contestant:
+    from gigatoken import JsonlFileSource, train_bpe
+
+    source = JsonlFileSource([str(folder / "corpus.jsonl")], field="text")
+    return lambda: train_bpe(source, size - CONTROL_IDS, []), _peer_merges
+
+
+def gigabpe_train_symbols(folder: Path, size: int) -> Contestant:
+    from gigabpe import train_bpe
+
+    def as_ids(trained: Any) -> list[list[int]]:
+        ids = {bytes([FIRST_LETTER + symbol - CONTROL_IDS]): symbol for symbol in range(CONTROL_IDS, 38)}
+        ids |= {bytes(left) + bytes(right): token for token, (left, right) in enumerate(trained[1], 38)}
+        return [[ids[bytes(token)] for token in merge] for merge in trained[1]]
+
+    files = [str(folder / "symbols.txt")]
+    return lambda: train_bpe(files, 256 + size - 38, pretokenizer="whitespace", threads=THREADS), as_ids
+
+
+def bese_encode(folder: Path, size: int) -> Contestant:
+    from bese import load
+
+    tokenizer, texts = load(folder / "bese.json"), texts_in(folder / "first.jsonl")
+    return lambda: tokenizer.encode_batch(texts, threads=THREADS), lambda encoded: digest(encoded[0])
+
+
+def tokenizers_encode(folder: Path, size: int) -> Contestant:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(folder / "symbols.json")).compile()
+    texts = (folder / "symbols.txt").read_text().split("\n")
+    return lambda: tokenizer.encode_batch(texts), lambda rows: digest(np.concatenate([row.ids for row in rows]))
+
+
+def _export(folder: Path, tokenizer_file: str) -> Contestant:
+    from bese import export, load
+
+    def text_ids(manifest: Any) -> str:
+        paths = sorted((folder / "out").glob("*.bin"))
+        ids = np.concatenate([np.fromfile(path, "<u2", offset=1024) for path in paths])
+        return digest(ids[ids != manifest["tokenizer"]["bos_id"]])
+
+    corpus = folder / "corpus.jsonl"
+    return lambda: export(corpus, load(folder / tokenizer_file), folder / "out", threads=THREADS), text_ids
+
+
+def bese_export_gpt2(folder: Path, size: int) -> Contestant:
+    return _export(folder, "gpt2.json")
+
+
+def bese_export_bese(folder: Path, size: int) -> Contestant:
+    return _export(folder, "bese.json")
+
+
+def gigatoken_export(folder: Path, size: int) -> Contestant:
+    import awkward
+    from gigatoken import JsonlFileSource, Tokenizer
+
+    def export() -> np.ndarray:
+        source = JsonlFileSource([str(folder / "corpus.jsonl")], field="text")
+        ids = awkward.to_numpy(awkward.flatten(Tokenizer(str(folder / "gpt2.json")).encode_files(source)))
+        ids.astype("<u2").tofile(folder / "out" / "ids.bin")
+        return ids
+
+    (folder / "out").mkdir()
+    return export, digest
+
+
+def main(name: str, folder: str, size: str) -> None:
+    work, summarize = globals()[name](Path(folder), int(size))
+    started = time.perf_counter()
+    result = work()
+    seconds, finished = time.perf_counter() - started, time.time()
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    print(json.dumps({"seconds": seconds, "finished": finished, "megabytes": megabytes, "result": summarize(result)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
