@@ -24,6 +24,7 @@ def kernel(function: Function) -> Function:
     Numba's runtime, arrays are passed without reference counting, which would dominate the hot loops.
     """
     compiled = numba.njit(nogil=True, _nrt=False, error_model="numpy")(function)
+    compiled._compilation_chain_init_hook = lambda: None  # or Numba imports every package that extends it
     with contextlib.suppress(RuntimeError):  # there is nowhere to write a cache
         compiled._cache = _KernelCache(function)
     return cast(Function, compiled)

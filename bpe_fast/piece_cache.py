@@ -9,16 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from bpe_fast.batch import Batch, aligned_zeros
-from bpe_fast.intrinsics import copy_bytes, get, item_size, prefetch, put, shift_right
+from bpe_fast.intrinsics import copy_bytes, folded_multiply, get, item_size, prefetch, put
 from bpe_fast.jit import helper, kernel
 from bpe_fast.merger import Bench, Rules, merge_piece
 from bpe_fast.model import Model
-from bpe_fast.piece_keys import SHORT_PIECE, mix, short_key
+from bpe_fast.piece_keys import GOLDEN, SHORT_PIECE, short_key
 from bpe_fast.spelling import LONGEST_CODE
 
-LINE_BITS = 17  # 8 MB for each thread
+LINE_BITS = 18  # 16 MB for each thread
 ENTRY = 4  # words: two of key, then two of ids whose last element is their number. A line holds two entries.
-LOOK_AHEAD = 16
+BLOCK = 256
+SALT = 0x2545F4914F6CDD1D
 SLACK = 8  # ids that a hit may write past its own
 
 
@@ -26,6 +27,7 @@ class Cache(NamedTuple):
     words: np.ndarray  # int64 [lines * 2 * ENTRY]
     ids: np.ndarray  # the same memory, in the type of the output
     joinable: np.ndarray  # uint8 [256 * 256]: can a token span these two bytes?
+    keys: np.ndarray  # int64 [BLOCK * 3]: two words and a line for each piece of the block
 
 
 def joinable_bytes(model: Model) -> np.ndarray:
@@ -38,19 +40,20 @@ def joinable_bytes(model: Model) -> np.ndarray:
 
 def make_cache(joinable: np.ndarray, dtype: np.dtype) -> Cache:
     words = aligned_zeros(2 * ENTRY << LINE_BITS)
-    return Cache(words, words.view(dtype), joinable)
+    return Cache(words, words.view(dtype), joinable, np.empty(3 * BLOCK, np.int64))
 
 
 @helper
-def _line(low: int, high: int) -> int:
-    return shift_right(mix(low, high), 64 - LINE_BITS) * 2 * ENTRY
+def _key(data: np.ndarray, start: int, length: int) -> tuple[int, int, int]:
+    """A piece's two words and its line. All long pieces get one key, which is never stored."""
+    low, high = short_key(data, start, min(length, SHORT_PIECE + 1))
+    return low, high, folded_multiply(low ^ SALT, high ^ GOLDEN) & ((1 << LINE_BITS) - 1) * 2 * ENTRY
 
 
 @helper
-def _copy_if_cached(cache: Cache, data: np.ndarray, start: int, length: int, out: np.ndarray, at: int) -> int:
-    """Copy a short piece's ids to `out[at:]` and return their number, or return -1."""
-    low, high = short_key(data, start, length)
-    entry, words = _line(low, high), cache.words
+def _copy_if_cached(cache: Cache, key: tuple[int, int, int], out: np.ndarray, at: int) -> int:
+    """Copy the piece's ids to `out[at:]` and return their number, or return -1."""
+    (low, high, entry), words = key, cache.words
     entry += ENTRY * ((get(words, entry) ^ low) | (get(words, entry + 1) ^ high) != 0)
     if (get(words, entry) ^ low) | (get(words, entry + 1) ^ high):
         return -1
@@ -59,36 +62,72 @@ def _copy_if_cached(cache: Cache, data: np.ndarray, start: int, length: int, out
 
 
 @helper
-def _remember(cache: Cache, data: np.ndarray, start: int, length: int, out: np.ndarray, at: int, count: int) -> None:
+def _remember(cache: Cache, key: tuple[int, int, int], out: np.ndarray, at: int, count: int) -> None:
     """The newcomer takes the line's first entry, and the older of the two is lost."""
-    if count < 16 // item_size(out):
-        low, high = short_key(data, start, length)
-        entry, words = _line(low, high), cache.words
+    (low, high, entry), words = key, cache.words
+    if count < 16 // item_size(out) and high >> 56 <= SHORT_PIECE:
         copy_bytes(words, entry + ENTRY, words, entry, 32)
         words[entry], words[entry + 1] = low, high
         copy_bytes(words, entry + 2, out, at, 16)
         put(cache.ids, (entry + ENTRY) * (8 // item_size(out)) - 1, count)
 
 
-@kernel
+@helper
 def _encode_by_fragments(
     rules: Rules, bench: Bench, cache: Cache, data: np.ndarray, start: int, stop: int, out: np.ndarray, written: int
 ) -> int:
     """Returns the new `written`, or minus the length of a fragment that the bench cannot hold."""
+    whole, first_written, fragments = _key(data, start, stop - start), written, 0
     while start < stop:
         end = start + 1
         while end < stop and get(cache.joinable, get(data, end - 1) << 8 | get(data, end)):
             end += 1
-        length = end - start
-        count = _copy_if_cached(cache, data, start, length, out, written) if length <= SHORT_PIECE else -1
+        key = _key(data, start, end - start)
+        count = _copy_if_cached(cache, key, out, written)
         if count < 0:
-            if length * LONGEST_CODE + 4 > len(bench.cells):
-                return -length
+            if (end - start) * LONGEST_CODE + 4 > len(bench.cells):
+                return start - end
             count = merge_piece(rules, bench, data, start, end, out, written) - written
-            if length <= SHORT_PIECE:
-                _remember(cache, data, start, length, out, written, count)
-        start, written = end, written + count
+            _remember(cache, key, out, written, count)
+        start, written, fragments = end, written + count, fragments + 1
+    if fragments > 1:
+        _remember(cache, whole, out, first_written, written - first_written)
     return written
+
+
+@helper
+def _prepare_keys(cache: Cache, pieces: Batch, first: int, stop: int) -> None:
+    for piece in range(first, stop):
+        start, row = get(pieces.offsets, piece), 3 * (piece - first)
+        low, high, line = _key(pieces.data, start, get(pieces.offsets, piece + 1) - start)
+        prefetch(cache.words, line)
+        put(cache.keys, row, low)
+        put(cache.keys, row + 1, high)
+        put(cache.keys, row + 2, line)
+
+
+@helper
+def _copy_until_miss(cache: Cache, index: int, stop: int, out: np.ndarray, written: int) -> tuple[int, int]:
+    keys = cache.keys
+    while index < stop:
+        count = _copy_if_cached(cache, (get(keys, 3 * index), get(keys, 3 * index + 1), get(keys, 3 * index + 2)), out, written)
+        if count < 0:
+            break
+        index, written = index + 1, written + count
+    return index, written
+
+
+@helper
+def _piece_at(offsets: np.ndarray, piece: int, position: int) -> int:
+    """The last piece, from `piece` on, that starts no later than `position`."""
+    step = 1
+    while piece + step < len(offsets) and get(offsets, piece + step) <= position:
+        step *= 2
+    while step:
+        if piece + step < len(offsets) and get(offsets, piece + step) <= position:
+            piece += step
+        step >>= 1
+    return piece
 
 
 @kernel
@@ -104,29 +143,27 @@ def encode_pieces(
 ) -> int:
     """Encode each text, after `bos` unless that is -1. Returns as `_encode_by_fragments` does.
 
+    Pieces go a BLOCK at a time: one tight loop finds their lines and asks for them, and a second copies ids.
     `out` needs room for every symbol and BOS, and SLACK more.
     """
     data, offsets = pieces
-    piece, total, written = 0, len(offsets) - 1, 0
+    piece = written = 0
     for text in range(len(text_offsets) - 1):
         out_offsets[text] = written
         put(out, written, bos)
         written += bos >= 0
-        start, text_end = text_offsets[text], text_offsets[text + 1]
-        while start < text_end:
-            coming = min(piece + LOOK_AHEAD, total - 1)
-            low, high = short_key(data, get(offsets, coming), get(offsets, coming + 1) - get(offsets, coming))
-            prefetch(cache.words, _line(low, high))
-            piece += 1
-            stop = get(offsets, piece)
-            length = stop - start
-            count = _copy_if_cached(cache, data, start, length, out, written) if length <= SHORT_PIECE else -1
-            if count < 0:
-                count = _encode_by_fragments(rules, bench, cache, data, start, stop, out, written) - written
-                if count < 0:
-                    return count + written
-                if length <= SHORT_PIECE and _copy_if_cached(cache, data, start, length, out, written) < 0:
-                    _remember(cache, data, start, length, out, written, count)
-            start, written = stop, written + count
+        last = _piece_at(offsets, piece, text_offsets[text + 1])
+        for first in range(piece, last, BLOCK):
+            index, size = 0, min(BLOCK, last - first)
+            _prepare_keys(cache, pieces, first, first + size)
+            while True:
+                index, written = _copy_until_miss(cache, index, size, out, written)
+                if index == size:
+                    break
+                start, stop = get(offsets, first + index), get(offsets, first + index + 1)
+                index, written = index + 1, _encode_by_fragments(rules, bench, cache, data, start, stop, out, written)
+                if written < 0:
+                    return written
+        piece = last
     out_offsets[-1] = written
     return written

@@ -49,14 +49,30 @@ def _bese_merges(tokenizer: Any) -> list[list[str]]:
 
 
 def _peer_merges(trained: Any) -> list[list[str]]:
-    return [[bytes(token).hex() for token in merge] for merge in trained[1]]
+    return [[_as_bytes(token).hex() for token in merge] for merge in trained[1]]
+
+
+def _as_bytes(token: str | bytes) -> bytes:
+    """gigabpe spells bytes as GPT-2's files do."""
+    from bese.tokenizers.hugging_face import BYTE_CHARACTERS
+
+    return token if isinstance(token, bytes) else bytes(map(BYTE_CHARACTERS.index, token))
 
 
 def gigabpe_train(folder: Path, size: int) -> Contestant:
     from gigabpe import train_bpe
 
-    files = [str(folder / "corpus.txt")]
-    return lambda: train_bpe(files, size - CONTROL_IDS, pretokenizer="bytelevel", threads=THREADS), _peer_merges
+    files, size = [str(folder / "corpus.txt")], _gigabpe_size(folder / "corpus.txt", size - CONTROL_IDS - 256)
+    return lambda: train_bpe(files, size, pretokenizer="bytelevel", threads=THREADS), _peer_merges
+
+
+def _gigabpe_size(text: Path, merges: int, separators: bytes = b"") -> int:
+    """Its alphabet is only the bytes that occur."""
+    seen: set[int] = set()
+    with text.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            seen.update(block.translate(None, bytes(seen) + separators))
+    return len(seen) + merges
 
 
 def gigatoken_train(folder: Path, size: int) -> Contestant:
@@ -70,12 +86,12 @@ def gigabpe_train_symbols(folder: Path, size: int) -> Contestant:
     from gigabpe import train_bpe
 
     def as_ids(trained: Any) -> list[list[int]]:
-        ids = {bytes([FIRST_LETTER + symbol - CONTROL_IDS]): symbol for symbol in range(CONTROL_IDS, 38)}
-        ids |= {bytes(left) + bytes(right): token for token, (left, right) in enumerate(trained[1], 38)}
-        return [[ids[bytes(token)] for token in merge] for merge in trained[1]]
+        ids = {chr(FIRST_LETTER + symbol - CONTROL_IDS): symbol for symbol in range(CONTROL_IDS, 38)}
+        ids |= {left + right: token for token, (left, right) in enumerate(trained[1], 38)}
+        return [[ids[token] for token in merge] for merge in trained[1]]
 
-    files = [str(folder / "symbols.txt")]
-    return lambda: train_bpe(files, 256 + size - 38, pretokenizer="whitespace", threads=THREADS), as_ids
+    files, size = [str(folder / "symbols.txt")], _gigabpe_size(folder / "symbols.txt", size - 38, b"\n")
+    return lambda: train_bpe(files, size, pretokenizer="whitespace", threads=THREADS), as_ids
 
 
 def bese_encode(folder: Path, size: int) -> Contestant:
@@ -127,12 +143,18 @@ def gigatoken_export(folder: Path, size: int) -> Contestant:
     return export, digest
 
 
+def peak_megabytes() -> float:
+    if sys.platform == "linux":  # where getrusage would count the parent's peak too
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
 def main(name: str, folder: str, size: str) -> None:
     work, summarize = globals()[name](Path(folder), int(size))
     started = time.perf_counter()
     result = work()
     seconds, finished = time.perf_counter() - started, time.time()
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    megabytes = peak_megabytes()
     print(json.dumps({"seconds": seconds, "finished": finished, "megabytes": megabytes, "result": summarize(result)}))
 
 

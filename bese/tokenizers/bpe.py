@@ -113,10 +113,10 @@ class BpeTokenizer(Tokenizer):
 
 
 def foreign_bpe(
-    byte_ids: Sequence[int], merges: Merges, merged_ids: Sequence[int], split: str, specials: Specials
+    ids: Sequence[int] | np.ndarray, merges: Merges, split: str, specials: Specials
 ) -> BpeTokenizer:
-    """A byte-level BPE that keeps a file's ids. In `merges`, bytes are 0 to 255 and merge i is 256 + i."""
-    model = Model(merges, FOREIGN_BYTES.spelling, split, [*byte_ids, *merged_ids])
+    """A byte-level BPE that keeps a file's ids. For `ids` and `merges`, bytes are 0 to 255 and merge i is 256 + i."""
+    model = Model(merges, FOREIGN_BYTES.spelling, split, ids)
     special_ids = list(specials.ids.values())
     if min(special_ids) < 0 or len(set(special_ids)) < len(special_ids) or np.isin(special_ids, model.ids).any():
         raise ValueError("a special token's id is negative, or is also another token's")

@@ -1,12 +1,17 @@
 """Hugging Face's `tokenizer.json`, for byte-level models."""
 
+import itertools
 import json
+import operator
 from typing import Any
+
+import numpy as np
 
 from bese.formats.files import typed_field
 from bese.tokenizers.bpe import BpeTokenizer, foreign_bpe
 from bese.tokenizers.specials import MAX_SPECIAL_BYTES, Specials
 from bese.tokenizers.tiktoken_file import TIKTOKEN_PATTERNS
+from bpe_fast.model import MAX_TOKENS
 
 # The format writes a printable byte as itself, and the others as the characters from U+0100 on.
 _HIDDEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
@@ -34,28 +39,41 @@ def parse_hugging_face(record: dict[str, Any]) -> BpeTokenizer:
     _refuse_features(record, model)
     split = _parse_split(record.get("pre_tokenizer"))
     vocab = typed_field(model, "vocab", dict)
-    numbers = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
-    if missing := numbers.keys() - vocab.keys():
+    if missing := set(BYTE_CHARACTERS) - vocab.keys():
         raise ValueError(f"a vocabulary that lacks {len(missing)} of the 256 bytes is not supported")
+    if set(map(type, vocab.values())) != {int} or not 0 <= min(vocab.values()) <= max(vocab.values()) < MAX_TOKENS:
+        raise ValueError(f"the ids in its vocabulary must be whole numbers from 0 to {MAX_TOKENS - 1:,}")
 
-    merges = []
-    for merge in typed_field(model, "merges", list):
-        try:
-            left, right = merge.split(" ") if isinstance(merge, str) else merge
-            merges += numbers[left], numbers[right]
-        except (KeyError, TypeError, ValueError):
-            raise ValueError(f"the merge {merge!r:.60} does not join two earlier tokens") from None
-        if left + right in numbers:
-            raise ValueError(f"several merges that make one token ({left + right!r:.60}) are not supported")
-        numbers[left + right] = len(numbers)
-    ids = [vocab.get(name) for name in numbers]
-    if set(map(type, ids)) != {int}:
-        raise ValueError("a merge makes a token that has no id in the vocabulary")
+    # Loading counts towards an export's time, so no step here is a Python loop over the tokens.
+    parts = _merged_parts(typed_field(model, "merges", list))
+    names = [*BYTE_CHARACTERS, *map(operator.add, parts[::2], parts[1::2])]
+    try:
+        ids, part_ids = (np.fromiter(map(vocab.__getitem__, some), np.int64, len(some)) for some in (names, parts))
+    except KeyError as error:
+        raise ValueError(f"a merge joins or makes {error.args[0]!r:.60}, which is not in the vocabulary") from None
+    all_ids = np.fromiter(vocab.values(), np.int64, len(vocab))
+    if np.bincount(all_ids).max() > 1:
+        raise ValueError(f"two tokens share the id {np.bincount(all_ids).argmax()}")
+    numbers = np.full(all_ids.max() + 1, -1)  # each id's place in the merge order
+    numbers[ids] = np.arange(len(ids))
+    for twice in np.flatnonzero(numbers[ids] != np.arange(len(ids))):
+        raise ValueError(f"several merges that make one token ({names[twice]!r:.60}) are not supported")
 
-    leftovers = {name: typed_field(vocab, name, int) for name in sorted(vocab.keys() - numbers.keys())}
-    specials = _parse_specials(record, leftovers, max(ids))
-    pairs = list(zip(merges[::2], merges[1::2], strict=True))
-    return foreign_bpe(ids[:256], pairs, ids[256:], split, specials)
+    leftovers = dict(sorted(itertools.compress(vocab.items(), (numbers[all_ids] < 0).tolist())))
+    specials = _parse_specials(record, leftovers, int(ids.max()))
+    return foreign_bpe(ids, numbers[part_ids].reshape(-1, 2), split, specials)
+
+
+def _merged_parts(merges: list[Any]) -> list[str]:
+    """Left, right, left, right and so on. Older files write a merge as one string."""
+    kinds = set(map(type, merges))
+    if kinds == {str} and set(map(str.count, merges, itertools.repeat(" "))) == {1}:
+        return " ".join(merges).split(" ")
+    if kinds <= {list} and set(map(len, merges)) <= {2}:
+        parts = list(itertools.chain.from_iterable(merges))
+        if set(map(type, parts)) <= {str}:
+            return parts
+    raise ValueError("each merge must be two tokens")
 
 
 def _refuse_features(record: dict[str, Any], model: dict[str, Any]) -> None:

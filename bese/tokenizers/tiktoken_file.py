@@ -30,7 +30,7 @@ def parse_tiktoken(content: bytes, split: str) -> BpeTokenizer:
     byte_ids, merges, merged_ids = derive_merges(ranks)
     taken = set(ranks.values())
     free_ids = itertools.islice((token for token in itertools.count() if token not in taken), len(CONTROL_NAMES))
-    return foreign_bpe(byte_ids, merges, merged_ids, split, Specials.standard(list(free_ids)))
+    return foreign_bpe([*byte_ids, *merged_ids], merges, split, Specials.standard(list(free_ids)))
 
 
 def derive_merges(ranks: dict[bytes, int]) -> tuple[list[int], list[tuple[int, int]], list[int]]:
