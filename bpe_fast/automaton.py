@@ -1,4 +1,4 @@
-"""Encoding without a split, as one table lookup for each symbol.
+"""Encoding without a split, as one table lookup for each byte: building the table.
 
 A sequence of tokens is the encoding of its text exactly when each token encodes to itself and each two
 neighbours encode to those same two; call such neighbours compatible. So every prefix of a text has one last
@@ -12,32 +12,33 @@ from typing import NamedTuple
 import numpy as np
 
 from bpe_fast import reference
-from bpe_fast.batch import Batch, Scratch
-from bpe_fast.intrinsics import copy_bytes, get, put
-from bpe_fast.jit import kernel
 from bpe_fast.model import Model
-from bpe_fast.spelling import ROW
 
 MAX_BITS = 2**15  # the symbols of all tokens together
 MAX_STATES = 2**14
-NO_ID = 2**16 - 1  # stands before each text where no BOS is wanted
-LANES = 8  # independent walks in one loop, which hide each other's wait for memory
+TEXT_START = 2**16 - 1  # the id of state 0
+NEW_TEXT = 256  # read like a byte, before each text; it leads to state 0
+LENGTH_SHIFT, STATE_SHIFT = 48, 50
 
 
 class Automaton(NamedTuple):
-    """State 0 is the start. One more symbol than the spelling has starts a text, and leads there."""
+    """One move reads a whole byte, which may be several symbols.
 
-    codes: np.ndarray  # Spelling.table
-    moves: np.ndarray  # uint16 [symbols + 1, states], flat
+    It is one word: the state after each symbol in 16 bits, then the number of symbols, then the last state.
+    """
+
+    columns: np.ndarray  # int64 [NEW_TEXT + 1]: where a byte's moves start. Bytes with one code share them.
+    moves: np.ndarray  # int64 [codes * states]
     last_ids: np.ndarray  # uint16 [states]
-    last_lengths: np.ndarray  # uint16 [states]
-    joinable: np.ndarray  # bool [symbols + 1, symbols + 1]
+    last_lengths: np.ndarray  # uint16 [states], in symbols
+    longest: int  # of those
+    joinable: np.ndarray  # bool [NEW_TEXT + 1, NEW_TEXT + 1]: can a token span these two bytes?
 
 
 def bytes_that_repay_building(model: Model) -> float:
     """Roughly the text that the piece cache encodes in the time of `build_automaton`."""
     bits = int(model.totals(1).sum())
-    if bits > MAX_BITS or model.ids.max() >= NO_ID:
+    if bits > MAX_BITS or model.ids.max() >= TEXT_START:
         return float("inf")
     return model.size * model.spelling.size * (16 + bits / 200)
 
@@ -77,12 +78,28 @@ def build_automaton(model: Model) -> Automaton | None:
 
     last_tokens = [token for _, token in states[1:]]
     return Automaton(
-        model.spelling.table,
-        np.array(rows, np.uint16).T.ravel(),
-        np.array([NO_ID, *model.ids[last_tokens]], np.uint16),
+        *_moves_by_byte(np.array(rows, np.int64).T, model.spelling.codes),
+        np.array([TEXT_START, *model.ids[last_tokens]], np.uint16),
         np.array([1, *(len(spellings[token]) for token in last_tokens)], np.uint16),
-        np.pad(model.joinable_symbols(), (0, 1)),
+        max(map(len, spellings)),
+        np.pad(model.joinable_bytes, (0, 1)),
     )
+
+
+def _moves_by_byte(by_symbol: np.ndarray, codes: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, np.ndarray]:
+    """`by_symbol[symbol, state]` is the next state. Its last row is for NEW_TEXT."""
+    new_text, state_count = (len(by_symbol) - 1,), by_symbol.shape[1]
+    numbers = {code: number for number, code in enumerate(dict.fromkeys([new_text, *codes]))}
+    moves = np.zeros((len(numbers), state_count), np.int64)
+    for code, number in numbers.items():
+        state = np.arange(state_count)
+        for place, symbol in enumerate(code):
+            state = by_symbol[symbol, state]
+            moves[number] |= state << 16 * place
+        moves[number] |= len(code) << LENGTH_SHIFT | state << STATE_SHIFT
+    columns = np.zeros(NEW_TEXT + 1, np.int64)
+    columns[: len(codes)] = [numbers[code] * state_count for code in codes]
+    return columns, moves.ravel()
 
 
 def _compatible_tokens(merges: list[tuple[int, int]], bits: list[int]) -> tuple[int, list[int]]:
@@ -106,72 +123,3 @@ def _compatible_tokens(merges: list[tuple[int, int]], bits: list[int]) -> tuple[
         clashes.append(clashes[right])
         clashes[left] |= robbed_by[token]
     return possible, [possible & ~clash for clash in clashes]
-
-
-def run_automaton(automaton: Automaton, batch: Batch, bos: int, scratch: Scratch) -> tuple[np.ndarray, np.ndarray]:
-    """Encode each text after `bos`, an id that no text produces. Returns ids and offsets."""
-    symbols = scratch.array("symbols", 3 * batch.size + batch.texts + ROW, np.uint16)
-    size = _spell(automaton.codes, batch, len(automaton.joinable) - 1, symbols)
-    states, lanes = scratch.array("states", size + 1, np.uint16), np.empty((3, LANES + 1), np.int64)
-    last_ids = automaton.last_ids.copy()
-    last_ids[0] = bos
-    _walk(automaton._replace(last_ids=last_ids), symbols[:size], states, lanes[0], lanes[1], lanes[2])
-    ids = np.concatenate([symbols[lanes[2, lane] : lanes[0, lane + 1]] for lane in range(LANES)])
-    return ids, np.append(np.flatnonzero(ids == bos), len(ids))
-
-
-@kernel
-def _spell(codes: np.ndarray, batch: Batch, text_start: int, symbols: np.ndarray) -> int:
-    size = 0
-    for text in range(len(batch.offsets) - 1):
-        put(symbols, size, text_start)
-        size += 1
-        for at in range(batch.offsets[text], batch.offsets[text + 1]):
-            row = get(batch.data, at) * ROW
-            copy_bytes(symbols, size, codes, row, 8)
-            size += get(codes, row + 3)
-    return size
-
-
-@kernel
-def _walk(
-    automaton: Automaton,
-    symbols: np.ndarray,
-    states: np.ndarray,
-    cuts: np.ndarray,
-    cursors: np.ndarray,
-    firsts: np.ndarray,
-) -> None:
-    """Encode in place. Lane i covers `symbols[cuts[i]:cuts[i + 1]]`, and its ids end up from `firsts[i]` on.
-
-    `states[at]` is the state before `symbols[at]`. Lanes are cut where no token can span.
-    """
-    size, state_count = len(symbols), len(automaton.last_ids)
-    cuts[0], shortest = 0, size
-    for lane in range(LANES):
-        cut = max(cuts[lane], size * (lane + 1) // LANES)
-        while 0 < cut < size and automaton.joinable[symbols[cut - 1], symbols[cut]]:
-            cut += 1
-        cuts[lane + 1] = cursors[lane] = firsts[lane] = cut
-        shortest = min(shortest, cut - cuts[lane])
-        states[cuts[lane]] = 0
-
-    for step in range(shortest):
-        for lane in range(LANES):
-            at = get(cuts, lane) + step
-            put(states, at + 1, get(automaton.moves, get(symbols, at) * state_count + get(states, at)))
-    for lane in range(LANES):
-        for at in range(cuts[lane] + shortest, cuts[lane + 1]):
-            put(states, at + 1, get(automaton.moves, get(symbols, at) * state_count + get(states, at)))
-
-    walking = True
-    while walking:
-        walking = False
-        for lane in range(LANES):
-            at = get(cursors, lane)
-            if at > get(cuts, lane):
-                state, first = get(states, at), get(firsts, lane) - 1
-                put(symbols, first, get(automaton.last_ids, state))
-                put(cursors, lane, at - get(automaton.last_lengths, state))
-                put(firsts, lane, first)
-                walking = True

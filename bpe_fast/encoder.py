@@ -1,14 +1,16 @@
 """Text to ids: what applying each merge in order would give, by the quickest way for the model."""
 
+import functools
 import threading
 
 import numpy as np
 
-from bpe_fast.automaton import NO_ID, Automaton, build_automaton, bytes_that_repay_building, run_automaton
+from bpe_fast.automaton import Automaton, build_automaton, bytes_that_repay_building
+from bpe_fast.automaton_walk import run_automaton
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.merger import MAX_SYMBOLS, Rules, make_bench, make_rules
 from bpe_fast.model import Model
-from bpe_fast.piece_cache import SLACK, encode_pieces, joinable_bytes, make_cache
+from bpe_fast.piece_cache import SLACK, encode_pieces, make_cache
 from bpe_fast.spelling import LONGEST_CODE
 from bpe_fast.split import split_batch
 from bpe_fast.threads import Lender
@@ -29,9 +31,7 @@ class Encoder:
         self.model = model
         self._id_count = max(id_count, int(model.ids.max()) + 1)
         self.dtype = np.dtype(np.uint16 if self._id_count <= 2**16 else np.uint32)
-        self._rules = rules = make_rules(model, self.dtype)
-        joinable = joinable_bytes(model)
-        self._workers = Lender(lambda: _Worker(rules, joinable))
+        self._scratches, self._workers = Lender(Scratch), Lender(lambda: _Worker(model, self._rules))
         self._text_ids = np.zeros(self._id_count, bool)
         self._text_ids[model.ids[[symbol for code in model.spelling.codes for symbol in code]]] = True
         self._text_ids[model.ids[model.spelling.size :]] = True
@@ -46,13 +46,18 @@ class Encoder:
             raise ValueError(f"bos must be an id below {self._id_count} that no text produces, not {bos}")
         self.model.spelling.check(batch)
         automaton = self._automaton_for(batch.size)
-        with self._workers.borrow() as worker:
-            if automaton is None:
-                return worker.encode(batch, self.model, -1 if bos is None else bos)
-            ids, offsets = run_automaton(automaton, batch, NO_ID if bos is None else bos, worker.scratch)
-        if bos is None:
-            return ids[ids != NO_ID], offsets - np.arange(len(offsets))
-        return ids, offsets
+        bos = -1 if bos is None else bos
+        with self._scratches.borrow() as scratch:
+            if automaton:
+                ids, offsets = run_automaton(automaton, batch, bos, scratch)
+            else:
+                with self._workers.borrow() as worker:
+                    ids, offsets = worker.encode(batch, bos, scratch)
+            return ids.copy(), offsets
+
+    @functools.cached_property
+    def _rules(self) -> Rules:
+        return make_rules(self.model, self.dtype)
 
     def _automaton_for(self, size: int) -> Automaton | None:
         if size < SMALLEST_AUTOMATON_BATCH:
@@ -66,20 +71,21 @@ class Encoder:
 
 
 class _Worker:
-    def __init__(self, rules: Rules, joinable: np.ndarray) -> None:
-        self.scratch = Scratch()
-        self._rules = rules
-        self._bench = make_bench(rules, 4096)
-        self._cache = make_cache(joinable, rules.ids.dtype)
+    """One thread's piece cache, and its room for the pieces that are not in it."""
 
-    def encode(self, batch: Batch, model: Model, bos: int) -> tuple[np.ndarray, np.ndarray]:
-        pieces = split_batch(batch, model.split, self.scratch)
-        room = batch.size * model.spelling.longest + batch.texts + SLACK
-        out, offsets = self.scratch.array("ids", room, self._rules.ids.dtype), np.empty_like(batch.offsets)
+    def __init__(self, model: Model, rules: Rules) -> None:
+        self._model, self._rules = model, rules
+        self._bench = make_bench(rules, 4096)
+        self._cache = make_cache(model.joinable_bytes, rules.ids.dtype)
+
+    def encode(self, batch: Batch, bos: int, scratch: Scratch) -> tuple[np.ndarray, np.ndarray]:
+        pieces = split_batch(batch, self._model.split, scratch)
+        room = batch.size * self._model.spelling.longest + batch.texts + SLACK
+        out, offsets = scratch.array("ids", room, self._rules.ids.dtype), np.empty_like(batch.offsets)
         while True:
             size = encode_pieces(self._rules, self._bench, self._cache, pieces, batch.offsets, bos, out, offsets)
             if size >= 0:
-                return out[:size].copy(), offsets
+                return out[:size], offsets
             symbols = -size * LONGEST_CODE
             if symbols > MAX_SYMBOLS:
                 limit = MAX_SYMBOLS // LONGEST_CODE

@@ -60,6 +60,15 @@ def load_word(_: Any, array: Any, index: Any) -> Any:
     return types.int64(array, types.int64), generate
 
 
+@intrinsic
+def store_word(_: Any, array: Any, index: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, array, args[0], args[1], 8)
+        builder.store(args[2], builder.bitcast(address, WORD.as_pointer()), align=1)
+
+    return types.void(array, types.int64, types.int64), generate
+
+
 @intrinsic(prefer_literal=True)
 def copy_bytes(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any) -> Any:
     """Copy `size` bytes, a constant, from `source[start]` to `target[at]` with one load and one store."""

@@ -1,5 +1,6 @@
 """A trained BPE: everything that encoding and decoding are derived from."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,12 +51,15 @@ class Model:
         _add_up(self.merges, totals)
         return totals
 
-    def joinable_symbols(self) -> np.ndarray:
-        """bool [symbols, symbols]: does any merge join these two? If not, a text can be cut between them."""
+    @functools.cached_property
+    def joinable_bytes(self) -> np.ndarray:
+        """bool [256, 256]: does any merge join these two bytes? If not, a text can be cut between them."""
         joinable = np.zeros((self.spelling.size, self.spelling.size), np.bool_)
         ends = np.repeat(np.arange(self.size), 2).reshape(-1, 2)
         _find_joins(self.merges, ends, joinable)
-        return joinable
+        codes, by_byte = self.spelling.codes, np.zeros((256, 256), np.bool_)
+        by_byte[: len(codes), : len(codes)] = joinable[np.ix_([code[-1] for code in codes], [code[0] for code in codes])]
+        return by_byte
 
 
 def _integers(values: Any, name: str) -> np.ndarray:

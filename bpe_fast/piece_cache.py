@@ -12,7 +12,6 @@ from bpe_fast.batch import Batch, aligned_zeros
 from bpe_fast.intrinsics import copy_bytes, folded_multiply, get, item_size, prefetch, put
 from bpe_fast.jit import helper, kernel
 from bpe_fast.merger import Bench, Rules, merge_piece
-from bpe_fast.model import Model
 from bpe_fast.piece_keys import GOLDEN, SHORT_PIECE, short_key
 from bpe_fast.spelling import LONGEST_CODE
 
@@ -30,17 +29,9 @@ class Cache(NamedTuple):
     keys: np.ndarray  # int64 [BLOCK * 3]: two words and a line for each piece of the block
 
 
-def joinable_bytes(model: Model) -> np.ndarray:
-    codes = model.spelling.codes
-    joinable = np.zeros((256, 256), np.uint8)
-    lasts, firsts = [code[-1] for code in codes], [code[0] for code in codes]
-    joinable[: len(codes), : len(codes)] = model.joinable_symbols()[np.ix_(lasts, firsts)]
-    return joinable.ravel()
-
-
 def make_cache(joinable: np.ndarray, dtype: np.dtype) -> Cache:
     words = aligned_zeros(2 * ENTRY << LINE_BITS)
-    return Cache(words, words.view(dtype), joinable, np.empty(3 * BLOCK, np.int64))
+    return Cache(words, words.view(dtype), joinable.ravel().view(np.uint8), np.empty(3 * BLOCK, np.int64))
 
 
 @helper

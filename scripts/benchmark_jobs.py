@@ -19,6 +19,7 @@ import numpy as np
 THREADS = int(os.environ.get("RAYON_NUM_THREADS", "2"))
 CONTROL_IDS = 4  # which the peers' vocabularies do not have
 FIRST_LETTER = 0x41  # for the peers, BESE symbol 4 is "A"
+WARM_UP_DOCUMENTS = 200  # for `encode_batch`, where neither side is timed building its tables
 
 Contestant = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -98,6 +99,7 @@ def bese_encode(folder: Path, size: int) -> Contestant:
     from bese import load
 
     tokenizer, texts = load(folder / "bese.json"), texts_in(folder / "first.jsonl")
+    tokenizer.encode_batch(texts[:WARM_UP_DOCUMENTS], threads=THREADS)
     return lambda: tokenizer.encode_batch(texts, threads=THREADS), lambda encoded: digest(encoded[0])
 
 
@@ -106,6 +108,7 @@ def tokenizers_encode(folder: Path, size: int) -> Contestant:
 
     tokenizer = Tokenizer.from_file(str(folder / "symbols.json")).compile()
     texts = (folder / "symbols.txt").read_text().split("\n")
+    tokenizer.encode_batch(texts[:WARM_UP_DOCUMENTS])
     return lambda: tokenizer.encode_batch(texts), lambda rows: digest(np.concatenate([row.ids for row in rows]))
 
 

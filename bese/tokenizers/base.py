@@ -1,6 +1,7 @@
 """The protocol that every kind of tokenizer follows."""
 
 import functools
+import itertools
 import json
 import os
 from abc import ABC, abstractmethod
@@ -87,12 +88,20 @@ class Tokenizer(ABC):
         check_count("threads", threads, least=1)
 
         def encode_group(group: list[str | bytes]) -> Encoded:
-            return self._encode_checked(Batch.of([as_bytes(text) for text in group]), special_text)
+            return self._encode_checked(Batch.of(list(map(as_bytes, group))), special_text)
 
-        groups = _group_texts(texts)
-        parts = list(map_on_threads(encode_group, groups, threads if len(groups) > 1 else 1))
-        lengths = np.concatenate([[0], *(np.diff(offsets) for _, offsets in parts)])
-        return np.concatenate([ids for ids, _ in parts]), np.cumsum(lengths)
+        groups, size = _group_texts(list(texts))
+        # Filled as the parts arrive, so that their memory is reused. Pages that stay untouched cost nothing.
+        ids, offsets = np.empty(size, np.uint16 if self.vocab_size <= 2**16 else np.uint32), [np.zeros(1, np.int64)]
+        end = 0
+        for part, part_offsets in map_on_threads(encode_group, groups, threads if len(groups) > 1 else 1):
+            start, end = end, end + len(part)
+            if end > len(ids):
+                ids.resize(2 * end, refcheck=False)
+            ids[start:end] = part
+            offsets.append(start + part_offsets[1:])
+        ids.resize(end, refcheck=False)
+        return ids, np.concatenate(offsets)
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Bytes that are not UTF-8 become U+FFFD; `decode_bytes` keeps them."""
@@ -191,13 +200,8 @@ def as_bytes(text: object) -> bytes:
     raise InputError(f"a text must be str or bytes, not {type(text).__name__}.")
 
 
-def _group_texts(texts: Iterable[str | bytes]) -> list[list[str | bytes]]:
-    groups: list[list[str | bytes]] = [[]]
-    size = 0
-    for text in texts:
-        if size >= BATCH_BYTES:
-            groups.append([])
-            size = 0
-        groups[-1].append(text)
-        size += len(text if isinstance(text, str) else as_bytes(text)) + 1
-    return groups
+def _group_texts(texts: list[str | bytes]) -> tuple[list[list[str | bytes]], int]:
+    """Groups of about BATCH_BYTES, and the length of all texts."""
+    ends = np.cumsum([len(text if isinstance(text, str) else as_bytes(text)) + 1 for text in texts], dtype=np.int64)
+    cuts = [0, *(np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1).tolist(), len(texts)]
+    return [texts[first:stop] for first, stop in itertools.pairwise(cuts)], int(ends.max(initial=0))
