@@ -11,6 +11,7 @@ from bpe_fast.jit import kernel
 
 PADDING = 64  # kernels read whole blocks, so this many bytes of any value must follow the last text
 BATCH_BYTES = 1 << 19  # small enough for a core's cache, large enough to hide the cost of a Python call
+HUGE_PAGE = 1 << 21
 
 
 class Batch(NamedTuple):
@@ -81,9 +82,10 @@ class Scratch:
 
 
 def aligned_zeros(words: int) -> np.ndarray:
-    """int64 zeros that start on a cache line, so that no hash table entry straddles two."""
-    array = np.zeros(words + 8, np.int64)
-    return array[-array.ctypes.data % 64 // 8 :][:words]
+    """int64 zeros for a hash table: no entry straddles two cache lines, and a large one lies on huge pages."""
+    alignment = HUGE_PAGE if 8 * words >= HUGE_PAGE // 4 else 64
+    array = np.zeros(words + alignment // 4, np.int64)  # NumPy asks for huge pages from 4 MB on
+    return array[-array.ctypes.data % alignment // 8 :][:words]
 
 
 @kernel

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bpe_fast.intrinsics import get, lowest_bit, put, shift_right, wrapping_multiply
+from bpe_fast.batch import aligned_zeros
+from bpe_fast.intrinsics import get, highest_bit, without_lowest_bit, lowest_bit, put, shift_right, smallest_of_32, wrapping_multiply
 from bpe_fast.jit import helper, kernel
 from bpe_fast.model import ID_BITS, MAX_TOKENS, Model
 from bpe_fast.piece_keys import GOLDEN
@@ -16,13 +17,15 @@ from bpe_fast.spelling import ROW
 
 NO_TOKEN = MAX_TOKENS  # also the id of the cells before and after the piece
 FEW_SYMBOLS = 30  # up to here, scanning all pairs for the lowest is quicker than keeping queues
+LANES, LANE = 64, 32  # short pieces that are merged side by side, and the cells of each
 MAX_SYMBOLS = 2**29  # queue nodes are numbered in int32
 
 
 class Rules(NamedTuple):
     codes: np.ndarray  # Spelling.table
-    table: np.ndarray  # int64 [slots]: left, right and token in one word, or -1; open addressing
+    table: np.ndarray  # int64 [slots + 1]: left, right and token in one word, or -1; open addressing
     shift: int  # turns a hash into a slot
+    filter: np.ndarray  # int64: a bit for each half of a slot, set if some pair hashes there
     parts: np.ndarray  # int64 [2 * merges]: left and right
     base_size: int
     lengths: np.ndarray  # int32 [tokens], in symbols
@@ -33,7 +36,9 @@ class Bench(NamedTuple):
     """One thread's working memory. Between pieces, every queue is empty."""
 
     cells: np.ndarray  # int32 [symbols + 4]
-    waiting: np.ndarray  # int32 [32]: for a short piece, `token << 5 | position` at each position
+    waiting: np.ndarray  # int32 [LANES * LANE]: `token << 5 | position` at each position of a lane
+    starts: np.ndarray  # int64 [LANES]: a bit for each cell of a lane where a token starts
+    active: np.ndarray  # int64 [LANES]: the lanes that may have a merge left
     nodes: np.ndarray  # int32 [2 * 3 * symbols]: a position and the next node of its queue
     queues: np.ndarray  # int32 [2 * tokens]: first and last node; the last is 0 if there is none
     busy: np.ndarray  # int64: a bit for each queue with nodes
@@ -43,9 +48,9 @@ class Bench(NamedTuple):
 def make_rules(model: Model, dtype: np.dtype) -> Rules:
     bits = (3 * len(model.merges) + 16).bit_length()
     lengths = np.minimum(model.totals(1), MAX_SYMBOLS).astype(np.int32)
-    table, parts = np.full(1 << bits, -1, np.int64), model.merges.ravel()
-    spelling = model.spelling
-    rules = Rules(spelling.table, table, 64 - bits, parts, spelling.size, lengths, model.ids.astype(dtype))
+    table, parts, spelling = aligned_zeros((1 << bits) + 1), model.merges.ravel(), model.spelling
+    table[:] = -1
+    rules = Rules(spelling.table, table, 64 - bits, np.zeros((1 << bits) // 32 + 1, np.int64), parts, spelling.size, lengths, model.ids.astype(dtype))
     _fill_table(rules)
     return rules
 
@@ -54,7 +59,9 @@ def make_bench(rules: Rules, symbols: int) -> Bench:
     tokens = len(rules.ids)
     return Bench(
         np.empty(symbols + 4, np.int32),
-        np.empty(32, np.int32),
+        np.empty(LANES * LANE, np.int32),
+        np.empty(LANES, np.int64),
+        np.empty(LANES, np.int64),
         np.empty(6 * symbols + 4, np.int32),
         np.zeros(2 * tokens, np.int32),
         np.zeros(tokens // 64 + 1, np.int64),
@@ -63,26 +70,51 @@ def make_bench(rules: Rules, symbols: int) -> Bench:
 
 
 @helper
-def _find_slot(rules: Rules, pair: int) -> int:
-    slot = shift_right(wrapping_multiply(pair, GOLDEN), rules.shift)
-    while (get(rules.table, slot) >> ID_BITS != pair) & (get(rules.table, slot) >= 0):
-        slot = (slot + 1) & (len(rules.table) - 1)
+def _filter_bit(rules: Rules, pair: int) -> int:
+    return shift_right(wrapping_multiply(pair, GOLDEN), rules.shift - 1)
+
+
+@helper
+def _find_slot(rules: Rules, pair: int, slot: int) -> int:
+    while get(rules.table, slot) >> ID_BITS ^ pair > 0:  # neither this pair nor empty, in one predictable test
+        slot = (slot + 1) & (len(rules.table) - 2)
     return slot
 
 
 @helper
 def _merged(rules: Rules, left: int, right: int) -> int:
-    """The token that the pair makes, or NO_TOKEN."""
-    return get(rules.table, _find_slot(rules, left << ID_BITS | right)) & NO_TOKEN
+    """The token that the pair makes, or NO_TOKEN.
+
+    Most pairs make none. The small filter sends those to the spare slot, which costs no trip to memory.
+    """
+    pair = left << ID_BITS | right
+    bit, spare = _filter_bit(rules, pair), len(rules.table) - 1
+    passes = get(rules.filter, bit >> 6) >> (bit & 63) & 1
+    return get(rules.table, _find_slot(rules, pair, spare + passes * ((bit >> 1) - spare))) & NO_TOKEN
 
 
 @kernel
 def _fill_table(rules: Rules) -> None:
     for merge in range(len(rules.parts) // 2):
         pair = rules.parts[2 * merge] << ID_BITS | rules.parts[2 * merge + 1]
-        slot = _find_slot(rules, pair)
+        bit = _filter_bit(rules, pair)
+        rules.filter[bit >> 6] |= 1 << (bit & 63)
+        slot = _find_slot(rules, pair, bit >> 1)
         if rules.table[slot] < 0:  # a repeated merge finds nothing left to join
             rules.table[slot] = pair << ID_BITS | rules.base_size + merge
+
+
+@helper
+def _spell(rules: Rules, cells: np.ndarray, first: int, data: np.ndarray, start: int, stop: int) -> int:
+    """Lay the piece out after `cells[first]`, between two NO_TOKEN. Returns the second's distance from it."""
+    end = first + 1
+    for at in range(start, stop):
+        row = get(data, at) * ROW
+        for step in range(3):
+            put(cells, end + step, get(rules.codes, row + step))
+        end += get(rules.codes, row + 3)
+    cells[first] = cells[end] = NO_TOKEN
+    return end - first
 
 
 @kernel
@@ -90,22 +122,66 @@ def merge_piece(
     rules: Rules, bench: Bench, data: np.ndarray, start: int, stop: int, out: np.ndarray, written: int
 ) -> int:
     """Encode `data[start:stop]`, which must fit the bench, to `out[written:]`. Returns the new `written`."""
-    cells, end = bench.cells, 1
-    for at in range(start, stop):
-        row = get(data, at) * ROW
-        for step in range(3):
-            put(cells, end + step, get(rules.codes, row + step))
-        end += get(rules.codes, row + 3)
-    cells[0] = cells[end] = NO_TOKEN
-    if end - 1 <= FEW_SYMBOLS:
-        _merge_by_scanning(rules, bench, end)
-    else:
-        _merge_by_queues(rules, bench, end)
-    position = 1
+    if stop - start <= FEW_SYMBOLS and load_lane(rules, bench, 0, data, start, stop):
+        merge_lanes(rules, bench, np.int64(1))
+        return write_lane(rules, bench, 0, out, written)
+    cells, position = bench.cells, 1
+    end = _spell(rules, cells, 0, data, start, stop)
+    _merge_by_queues(rules, bench, end)
     while position < end:
         put(out, written, get(rules.ids, get(cells, position)))
         written += 1
         position += get(rules.lengths, get(cells, position))
+    return written
+
+
+@helper
+def load_lane(rules: Rules, bench: Bench, lane: int, data: np.ndarray, start: int, stop: int) -> bool:
+    """Take a piece of at most FEW_SYMBOLS bytes. Returns False if it has more symbols than that."""
+    cells, first = bench.cells, lane * LANE
+    end = _spell(rules, cells, first, data, start, stop)
+    if end - 1 > FEW_SYMBOLS:
+        return False
+    bench.starts[lane], bench.active[lane] = (2 << end) - 1, lane
+    for position in range(LANE):
+        put(bench.waiting, first + position, NO_TOKEN << 5)
+    for cell in range(first + 1, first + end - 1):
+        put(bench.waiting, cell, _merged(rules, get(cells, cell), get(cells, cell + 1)) << 5 | cell - first)
+    return True
+
+
+@kernel
+def merge_lanes(rules: Rules, bench: Bench, lanes: int) -> None:
+    """Each merge waits for the last one's lookups in a large table. So the lanes take turns, and wait together."""
+    cells, waiting = bench.cells, bench.waiting
+    while lanes:
+        unfinished = 0
+        for turn in range(lanes):
+            lane = get(bench.active, turn)
+            first, starts = lane * LANE, get(bench.starts, lane)
+            best = smallest_of_32(waiting, first)
+            token, position = best >> 5, best & 31
+            if token == NO_TOKEN:
+                continue
+            right = lowest_bit(starts & -2 << position)
+            starts ^= 1 << right
+            before, after = highest_bit(starts & ~(-1 << position)), lowest_bit(starts & -2 << position)
+            put(cells, first + position, token)
+            put(waiting, first + right, NO_TOKEN << 5)
+            put(waiting, first + before, _merged(rules, get(cells, first + before), token) << 5 | before)
+            put(waiting, first + position, _merged(rules, token, get(cells, first + after)) << 5 | position)
+            put(bench.starts, lane, starts)
+            put(bench.active, unfinished, lane)
+            unfinished += 1
+        lanes = unfinished
+
+
+@helper
+def write_lane(rules: Rules, bench: Bench, lane: int, out: np.ndarray, written: int) -> int:
+    starts = bench.starts[lane] ^ (1 | 1 << highest_bit(bench.starts[lane]))
+    while starts:
+        put(out, written, get(rules.ids, get(bench.cells, lane * LANE + lowest_bit(starts))))
+        starts, written = without_lowest_bit(starts), written + 1
     return written
 
 
@@ -119,26 +195,6 @@ def _join(rules: Rules, cells: np.ndarray, position: int, token: int) -> tuple[i
     neighbour = get(cells, position - 1)
     before = position - get(rules.lengths, min(neighbour, len(rules.lengths) - 1))
     return max(before, 0), _merged(rules, neighbour, token), _merged(rules, token, get(cells, after))
-
-
-@helper
-def _merge_by_scanning(rules: Rules, bench: Bench, end: int) -> None:
-    cells, waiting = bench.cells, bench.waiting
-    for position in range(32):
-        put(waiting, position, NO_TOKEN << 5)
-    for position in range(1, end - 1):
-        put(waiting, position, _merged(rules, get(cells, position), get(cells, position + 1)) << 5 | position)
-    while True:
-        best = waiting[0]
-        for position in range(32):
-            best = min(best, waiting[position])
-        token, position = best >> 5, best & 31
-        if token == NO_TOKEN:
-            return
-        put(waiting, position + get(rules.lengths, get(cells, position)), NO_TOKEN << 5)
-        before, on_left, on_right = _join(rules, cells, position, token)
-        put(waiting, before, on_left << 5 | before)
-        put(waiting, position, on_right << 5 | position)
 
 
 @helper

@@ -11,13 +11,13 @@ import numpy as np
 from bpe_fast.batch import Batch, aligned_zeros
 from bpe_fast.intrinsics import copy_bytes, folded_multiply, get, item_size, prefetch, put
 from bpe_fast.jit import helper, kernel
-from bpe_fast.merger import Bench, Rules, merge_piece
+from bpe_fast.merger import LANES, Bench, Rules, load_lane, merge_lanes, merge_piece, write_lane
 from bpe_fast.piece_keys import GOLDEN, SHORT_PIECE, short_key
 from bpe_fast.spelling import LONGEST_CODE
 
 LINE_BITS = 18  # 16 MB for each thread
 ENTRY = 4  # words: two of key, then two of ids whose last element is their number. A line holds two entries.
-BLOCK = 256
+BLOCK = 512
 SALT = 0x2545F4914F6CDD1D
 SLACK = 8  # ids that a hit may write past its own
 
@@ -27,11 +27,12 @@ class Cache(NamedTuple):
     ids: np.ndarray  # the same memory, in the type of the output
     joinable: np.ndarray  # uint8 [256 * 256]: can a token span these two bytes?
     keys: np.ndarray  # int64 [BLOCK * 3]: two words and a line for each piece of the block
+    misses: np.ndarray  # int64 [BLOCK]: the block's pieces that are not in the cache
 
 
 def make_cache(joinable: np.ndarray, dtype: np.dtype) -> Cache:
     words = aligned_zeros(2 * ENTRY << LINE_BITS)
-    return Cache(words, words.view(dtype), joinable.ravel().view(np.uint8), np.empty(3 * BLOCK, np.int64))
+    return Cache(words, words.view(dtype), joinable.ravel().view(np.uint8), np.empty(3 * BLOCK, np.int64), np.empty(BLOCK, np.int64))
 
 
 @helper
@@ -42,13 +43,20 @@ def _key(data: np.ndarray, start: int, length: int) -> tuple[int, int, int]:
 
 
 @helper
-def _copy_if_cached(cache: Cache, key: tuple[int, int, int], out: np.ndarray, at: int) -> int:
-    """Copy the piece's ids to `out[at:]` and return their number, or return -1."""
+def _find(cache: Cache, key: tuple[int, int, int]) -> int:
+    """The piece's entry, or -1."""
     (low, high, entry), words = key, cache.words
     entry += ENTRY * ((get(words, entry) ^ low) | (get(words, entry + 1) ^ high) != 0)
-    if (get(words, entry) ^ low) | (get(words, entry + 1) ^ high):
+    return -1 if (get(words, entry) ^ low) | (get(words, entry + 1) ^ high) else entry
+
+
+@helper
+def _copy_if_cached(cache: Cache, key: tuple[int, int, int], out: np.ndarray, at: int) -> int:
+    """Copy the piece's ids to `out[at:]` and return their number, or return -1."""
+    entry = _find(cache, key)
+    if entry < 0:
         return -1
-    copy_bytes(out, at, words, entry + 2, 16)
+    copy_bytes(out, at, cache.words, entry + 2, 16)
     return get(cache.ids, (entry + ENTRY) * (8 // item_size(out)) - 1)
 
 
@@ -98,10 +106,42 @@ def _prepare_keys(cache: Cache, pieces: Batch, first: int, stop: int) -> None:
 
 
 @helper
+def _prepared_key(cache: Cache, index: int) -> tuple[int, int, int]:
+    return get(cache.keys, 3 * index), get(cache.keys, 3 * index + 1), get(cache.keys, 3 * index + 2)
+
+
+@helper
+def _list_misses(cache: Cache, size: int) -> int:
+    count = 0
+    for index in range(size):
+        put(cache.misses, count, index)
+        count += _find(cache, _prepared_key(cache, index)) < 0
+    return count
+
+
+@kernel
+def _fill_misses(rules: Rules, bench: Bench, cache: Cache, pieces: Batch, first: int, misses: int, spare: np.ndarray) -> None:
+    """Encode the block's short new pieces together, which is quicker than one by one."""
+    lanes = 0
+    for miss in range(misses):
+        index = get(cache.misses, miss)
+        start, stop = get(pieces.offsets, first + index), get(pieces.offsets, first + index + 1)
+        if stop - start <= SHORT_PIECE and load_lane(rules, bench, lanes, pieces.data, start, stop):
+            put(cache.misses, lanes, index)
+            lanes += 1
+        if lanes == LANES or miss == misses - 1:
+            merge_lanes(rules, bench, lanes)
+            for lane in range(lanes):
+                key = _prepared_key(cache, get(cache.misses, lane))
+                if _find(cache, key) < 0:  # it may be in the block twice
+                    _remember(cache, key, spare, 0, write_lane(rules, bench, lane, spare, 0))
+            lanes = 0
+
+
+@helper
 def _copy_until_miss(cache: Cache, index: int, stop: int, out: np.ndarray, written: int) -> tuple[int, int]:
-    keys = cache.keys
     while index < stop:
-        count = _copy_if_cached(cache, (get(keys, 3 * index), get(keys, 3 * index + 1), get(keys, 3 * index + 2)), out, written)
+        count = _copy_if_cached(cache, _prepared_key(cache, index), out, written)
         if count < 0:
             break
         index, written = index + 1, written + count
@@ -134,7 +174,7 @@ def encode_pieces(
 ) -> int:
     """Encode each text, after `bos` unless that is -1. Returns as `_encode_by_fragments` does.
 
-    Pieces go a BLOCK at a time: one tight loop finds their lines and asks for them, and a second copies ids.
+    Pieces go a BLOCK at a time: ask for their lines, add those that are missing, and copy their ids.
     `out` needs room for every symbol and BOS, and SLACK more.
     """
     data, offsets = pieces
@@ -147,6 +187,7 @@ def encode_pieces(
         for first in range(piece, last, BLOCK):
             index, size = 0, min(BLOCK, last - first)
             _prepare_keys(cache, pieces, first, first + size)
+            _fill_misses(rules, bench, cache, pieces, first, _list_misses(cache, size), out[written:])
             while True:
                 index, written = _copy_until_miss(cache, index, size, out, written)
                 if index == size:

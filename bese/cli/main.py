@@ -1,5 +1,6 @@
 """The entry point. It imports a subcommand only to run it, so that `bese --help` is instant."""
 
+import gc
 import importlib
 import logging
 import os
@@ -114,5 +115,6 @@ def _leave_soon_after_interrupt() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # imports make many objects and no garbage
     _leave_soon_after_interrupt()
     cli(prog_name="bese")
