@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bpe_fast.batch import aligned_zeros
-from bpe_fast.intrinsics import get, highest_bit, without_lowest_bit, lowest_bit, put, shift_right, smallest_of_32, wrapping_multiply
+from bpe_fast.intrinsics import get, highest_bit, without_lowest_bit, lowest_bit, prefetch, put, shift_right, smallest_of_32, wrapping_multiply
 from bpe_fast.jit import helper, kernel
 from bpe_fast.model import ID_BITS, MAX_TOKENS, Model
 from bpe_fast.piece_keys import GOLDEN
@@ -23,9 +23,8 @@ MAX_SYMBOLS = 2**29  # queue nodes are numbered in int32
 
 class Rules(NamedTuple):
     codes: np.ndarray  # Spelling.table
-    table: np.ndarray  # int64 [slots + 1]: left, right and token in one word, or -1; open addressing
+    table: np.ndarray  # int64 [slots]: left, right and token in one word, or -1; open addressing
     shift: int  # turns a hash into a slot
-    filter: np.ndarray  # int64: a bit for each half of a slot, set if some pair hashes there
     parts: np.ndarray  # int64 [2 * merges]: left and right
     base_size: int
     lengths: np.ndarray  # int32 [tokens], in symbols
@@ -39,6 +38,7 @@ class Bench(NamedTuple):
     waiting: np.ndarray  # int32 [LANES * LANE]: `token << 5 | position` at each position of a lane
     starts: np.ndarray  # int64 [LANES]: a bit for each cell of a lane where a token starts
     active: np.ndarray  # int64 [LANES]: the lanes that may have a merge left
+    questions: np.ndarray  # int64 [LANES * LANE]: left, right and cell in one word
     nodes: np.ndarray  # int32 [2 * 3 * symbols]: a position and the next node of its queue
     queues: np.ndarray  # int32 [2 * tokens]: first and last node; the last is 0 if there is none
     busy: np.ndarray  # int64: a bit for each queue with nodes
@@ -48,9 +48,9 @@ class Bench(NamedTuple):
 def make_rules(model: Model, dtype: np.dtype) -> Rules:
     bits = (3 * len(model.merges) + 16).bit_length()
     lengths = np.minimum(model.totals(1), MAX_SYMBOLS).astype(np.int32)
-    table, parts, spelling = aligned_zeros((1 << bits) + 1), model.merges.ravel(), model.spelling
+    table, parts, spelling = aligned_zeros(1 << bits), model.merges.ravel(), model.spelling
     table[:] = -1
-    rules = Rules(spelling.table, table, 64 - bits, np.zeros((1 << bits) // 32 + 1, np.int64), parts, spelling.size, lengths, model.ids.astype(dtype))
+    rules = Rules(spelling.table, table, 64 - bits, parts, spelling.size, lengths, model.ids.astype(dtype))
     _fill_table(rules)
     return rules
 
@@ -62,6 +62,7 @@ def make_bench(rules: Rules, symbols: int) -> Bench:
         np.empty(LANES * LANE, np.int32),
         np.empty(LANES, np.int64),
         np.empty(LANES, np.int64),
+        np.empty(LANES * LANE, np.int64),
         np.empty(6 * symbols + 4, np.int32),
         np.zeros(2 * tokens, np.int32),
         np.zeros(tokens // 64 + 1, np.int64),
@@ -70,36 +71,34 @@ def make_bench(rules: Rules, symbols: int) -> Bench:
 
 
 @helper
-def _filter_bit(rules: Rules, pair: int) -> int:
-    return shift_right(wrapping_multiply(pair, GOLDEN), rules.shift - 1)
+def _home_slot(rules: Rules, pair: int) -> int:
+    return shift_right(wrapping_multiply(pair, GOLDEN), rules.shift)
 
 
 @helper
-def _find_slot(rules: Rules, pair: int, slot: int) -> int:
+def _find_slot(rules: Rules, pair: int) -> int:
+    slot = _home_slot(rules, pair)
     while get(rules.table, slot) >> ID_BITS ^ pair > 0:  # neither this pair nor empty, in one predictable test
-        slot = (slot + 1) & (len(rules.table) - 2)
+        slot = (slot + 1) & (len(rules.table) - 1)
     return slot
 
 
 @helper
-def _merged(rules: Rules, left: int, right: int) -> int:
-    """The token that the pair makes, or NO_TOKEN.
+def _merged(rules: Rules, pair: int) -> int:
+    """The token that the pair makes, or NO_TOKEN."""
+    return get(rules.table, _find_slot(rules, pair)) & NO_TOKEN
 
-    Most pairs make none. The small filter sends those to the spare slot, which costs no trip to memory.
-    """
-    pair = left << ID_BITS | right
-    bit, spare = _filter_bit(rules, pair), len(rules.table) - 1
-    passes = get(rules.filter, bit >> 6) >> (bit & 63) & 1
-    return get(rules.table, _find_slot(rules, pair, spare + passes * ((bit >> 1) - spare))) & NO_TOKEN
+
+@helper
+def _pair(left: int, right: int) -> int:
+    return left << ID_BITS | right
 
 
 @kernel
 def _fill_table(rules: Rules) -> None:
     for merge in range(len(rules.parts) // 2):
-        pair = rules.parts[2 * merge] << ID_BITS | rules.parts[2 * merge + 1]
-        bit = _filter_bit(rules, pair)
-        rules.filter[bit >> 6] |= 1 << (bit & 63)
-        slot = _find_slot(rules, pair, bit >> 1)
+        pair = _pair(rules.parts[2 * merge], rules.parts[2 * merge + 1])
+        slot = _find_slot(rules, pair)
         if rules.table[slot] < 0:  # a repeated merge finds nothing left to join
             rules.table[slot] = pair << ID_BITS | rules.base_size + merge
 
@@ -145,19 +144,29 @@ def load_lane(rules: Rules, bench: Bench, lane: int, data: np.ndarray, start: in
     bench.starts[lane], bench.active[lane] = (2 << end) - 1, lane
     for position in range(LANE):
         put(bench.waiting, first + position, NO_TOKEN << 5)
-    for cell in range(first + 1, first + end - 1):
-        put(bench.waiting, cell, _merged(rules, get(cells, cell), get(cells, cell + 1)) << 5 | cell - first)
     return True
+
+
+@helper
+def _ask(rules: Rules, bench: Bench, asked: int, cell: int, left: int, right: int) -> int:
+    """Note that the pair at `cell` is to be looked up, and have its slot fetched meanwhile."""
+    prefetch(rules.table, _home_slot(rules, _pair(left, right)))
+    put(bench.questions, asked, _pair(left, right) << ID_BITS | cell)
+    return asked + 1
 
 
 @kernel
 def merge_lanes(rules: Rules, bench: Bench, lanes: int) -> None:
-    """Each merge waits for the last one's lookups in a large table. So the lanes take turns, and wait together."""
-    cells, waiting = bench.cells, bench.waiting
-    while lanes:
-        unfinished = 0
-        for turn in range(lanes):
-            lane = get(bench.active, turn)
+    """A merge needs the lookups of the last one, from a large table. So each round makes one in every lane."""
+    cells, waiting, asked = bench.cells, bench.waiting, 0
+    for lane in range(lanes):
+        for cell in range(lane * LANE + 1, lane * LANE + highest_bit(bench.starts[lane]) - 1):
+            asked = _ask(rules, bench, asked, cell, get(cells, cell), get(cells, cell + 1))
+    while asked:
+        for question in bench.questions[:asked]:
+            put(waiting, question & NO_TOKEN, _merged(rules, question >> ID_BITS) << 5 | question & 31)
+        asked = unfinished = 0
+        for lane in bench.active[:lanes]:
             first, starts = lane * LANE, get(bench.starts, lane)
             best = smallest_of_32(waiting, first)
             token, position = best >> 5, best & 31
@@ -168,8 +177,8 @@ def merge_lanes(rules: Rules, bench: Bench, lanes: int) -> None:
             before, after = highest_bit(starts & ~(-1 << position)), lowest_bit(starts & -2 << position)
             put(cells, first + position, token)
             put(waiting, first + right, NO_TOKEN << 5)
-            put(waiting, first + before, _merged(rules, get(cells, first + before), token) << 5 | before)
-            put(waiting, first + position, _merged(rules, token, get(cells, first + after)) << 5 | position)
+            asked = _ask(rules, bench, asked, first + before, get(cells, first + before), token)
+            asked = _ask(rules, bench, asked, first + position, token, get(cells, first + after))
             put(bench.starts, lane, starts)
             put(bench.active, unfinished, lane)
             unfinished += 1
@@ -194,7 +203,7 @@ def _join(rules: Rules, cells: np.ndarray, position: int, token: int) -> tuple[i
     put(cells, after - 1, token)
     neighbour = get(cells, position - 1)
     before = position - get(rules.lengths, min(neighbour, len(rules.lengths) - 1))
-    return max(before, 0), _merged(rules, neighbour, token), _merged(rules, token, get(cells, after))
+    return max(before, 0), _merged(rules, _pair(neighbour, token)), _merged(rules, _pair(token, get(cells, after)))
 
 
 @helper
@@ -220,7 +229,7 @@ def _merge_by_queues(rules: Rules, bench: Bench, end: int) -> None:
     """One merge fills a queue from left to right, so `aaa` joins its first two symbols, as it must."""
     cells, free = bench.cells, 2
     for position in range(1, end - 1):
-        free = _enqueue(bench, free, position, _merged(rules, get(cells, position), get(cells, position + 1)))
+        free = _enqueue(bench, free, position, _merged(rules, _pair(get(cells, position), get(cells, position + 1))))
     for group in range(len(bench.busy_words)):
         while bench.busy_words[group]:
             word = group << 6 | lowest_bit(bench.busy_words[group])
