@@ -16,134 +16,138 @@ from bpe_fast.piece_keys import GOLDEN, SHORT_PIECE, short_key
 from bpe_fast.spelling import LONGEST_CODE
 
 LINE_BITS = 18  # 16 MB for each thread
-ENTRY = 4  # words: two of key, then two of ids whose last element is their number. A line holds two entries.
+ENTRY = 4  # words: two of key, then two of ids. A line holds two entries.
 BLOCK = 512
 SALT = 0x2545F4914F6CDD1D
 SLACK = 8  # ids that a hit may write past its own
 
+Key = tuple[int, int, int]
+
 
 class Cache(NamedTuple):
+    """Ids are kept in 16 bytes of the output's type, whose last element is their number."""
+
     words: np.ndarray  # int64 [lines * 2 * ENTRY]
     ids: np.ndarray  # the same memory, in the type of the output
     joinable: np.ndarray  # uint8 [256 * 256]: can a token span these two bytes?
     keys: np.ndarray  # int64 [BLOCK * 3]: two words and a line for each piece of the block
     misses: np.ndarray  # int64 [BLOCK]: the block's pieces that are not in the cache
+    found: np.ndarray  # the 16 bytes of each piece of the block; no ids if it must take the slow way
 
 
 def make_cache(joinable: np.ndarray, dtype: np.dtype) -> Cache:
-    words = aligned_zeros(2 * ENTRY << LINE_BITS)
-    return Cache(words, words.view(dtype), joinable.ravel().view(np.uint8), np.empty(3 * BLOCK, np.int64), np.empty(BLOCK, np.int64))
+    words, keys, misses = aligned_zeros(2 * ENTRY << LINE_BITS), np.empty(3 * BLOCK, np.int64), np.empty(BLOCK, np.int64)
+    return Cache(words, words.view(dtype), joinable.ravel().view(np.uint8), keys, misses, aligned_zeros(2 * BLOCK).view(dtype))
 
 
 @helper
-def _key(data: np.ndarray, start: int, length: int) -> tuple[int, int, int]:
+def _key(data: np.ndarray, start: int, length: int) -> Key:
     """A piece's two words and its line. All long pieces get one key, which is never stored."""
     low, high = short_key(data, start, min(length, SHORT_PIECE + 1))
     return low, high, folded_multiply(low ^ SALT, high ^ GOLDEN) & ((1 << LINE_BITS) - 1) * 2 * ENTRY
 
 
 @helper
-def _find(cache: Cache, key: tuple[int, int, int]) -> int:
-    """The piece's entry, or -1."""
+def _find(cache: Cache, key: Key) -> tuple[int, bool]:
+    """Where the piece's ids would be in `cache.ids`, and whether they are. It takes no branch."""
     (low, high, entry), words = key, cache.words
     entry += ENTRY * ((get(words, entry) ^ low) | (get(words, entry + 1) ^ high) != 0)
-    return -1 if (get(words, entry) ^ low) | (get(words, entry + 1) ^ high) else entry
+    return (entry + 2) * (8 // item_size(cache.ids)), (get(words, entry) ^ low) | (get(words, entry + 1) ^ high) == 0
 
 
 @helper
-def _copy_if_cached(cache: Cache, key: tuple[int, int, int], out: np.ndarray, at: int) -> int:
-    """Copy the piece's ids to `out[at:]` and return their number, or return -1."""
-    entry = _find(cache, key)
-    if entry < 0:
-        return -1
-    copy_bytes(out, at, cache.words, entry + 2, 16)
-    return get(cache.ids, (entry + ENTRY) * (8 // item_size(out)) - 1)
+def _slots(ids: np.ndarray) -> int:
+    return 16 // item_size(ids)
 
 
 @helper
-def _remember(cache: Cache, key: tuple[int, int, int], out: np.ndarray, at: int, count: int) -> None:
+def _remember(cache: Cache, key: Key, out: np.ndarray, at: int, count: int) -> None:
     """The newcomer takes the line's first entry, and the older of the two is lost."""
     (low, high, entry), words = key, cache.words
-    if count < 16 // item_size(out) and high >> 56 <= SHORT_PIECE:
+    if count < _slots(out) and high >> 56 <= SHORT_PIECE:
         copy_bytes(words, entry + ENTRY, words, entry, 32)
         words[entry], words[entry + 1] = low, high
         copy_bytes(words, entry + 2, out, at, 16)
         put(cache.ids, (entry + ENTRY) * (8 // item_size(out)) - 1, count)
 
 
-@helper
+@kernel
 def _encode_by_fragments(
     rules: Rules, bench: Bench, cache: Cache, data: np.ndarray, start: int, stop: int, out: np.ndarray, written: int
 ) -> int:
-    """Returns the new `written`, or minus the length of a fragment that the bench cannot hold."""
-    whole, first_written, fragments = _key(data, start, stop - start), written, 0
+    """The slow way. Returns the new `written`, or minus the length of a fragment that the bench cannot hold."""
     while start < stop:
         end = start + 1
         while end < stop and get(cache.joinable, get(data, end - 1) << 8 | get(data, end)):
             end += 1
         key = _key(data, start, end - start)
-        count = _copy_if_cached(cache, key, out, written)
-        if count < 0:
-            if (end - start) * LONGEST_CODE + 4 > len(bench.cells):
-                return start - end
+        place, is_cached = _find(cache, key)
+        if is_cached:
+            copy_bytes(out, written, cache.ids, place, 16)
+            count = get(cache.ids, place + _slots(out) - 1)
+        elif (end - start) * LONGEST_CODE + 4 > len(bench.cells):
+            return start - end
+        else:
             count = merge_piece(rules, bench, data, start, end, out, written) - written
             _remember(cache, key, out, written, count)
-        start, written, fragments = end, written + count, fragments + 1
-    if fragments > 1:
-        _remember(cache, whole, out, first_written, written - first_written)
+        start, written = end, written + count
     return written
 
 
 @helper
-def _prepare_keys(cache: Cache, pieces: Batch, first: int, stop: int) -> None:
-    for piece in range(first, stop):
-        start, row = get(pieces.offsets, piece), 3 * (piece - first)
-        low, high, line = _key(pieces.data, start, get(pieces.offsets, piece + 1) - start)
-        prefetch(cache.words, line)
-        put(cache.keys, row, low)
-        put(cache.keys, row + 1, high)
-        put(cache.keys, row + 2, line)
-
-
-@helper
-def _prepared_key(cache: Cache, index: int) -> tuple[int, int, int]:
+def _prepared_key(cache: Cache, index: int) -> Key:
     return get(cache.keys, 3 * index), get(cache.keys, 3 * index + 1), get(cache.keys, 3 * index + 2)
 
 
 @helper
-def _list_misses(cache: Cache, size: int) -> int:
-    count = 0
+def _look_up(cache: Cache, pieces: Batch, first: int, size: int) -> int:
+    """Fill `found`, and return the number of misses. The first loop has the lines fetched for the second."""
     for index in range(size):
-        put(cache.misses, count, index)
-        count += _find(cache, _prepared_key(cache, index)) < 0
-    return count
+        start = get(pieces.offsets, first + index)
+        low, high, line = _key(pieces.data, start, get(pieces.offsets, first + index + 1) - start)
+        prefetch(cache.words, line)
+        put(cache.keys, 3 * index, low)
+        put(cache.keys, 3 * index + 1, high)
+        put(cache.keys, 3 * index + 2, line)
+    misses = 0
+    for index in range(size):
+        place, is_cached = _find(cache, _prepared_key(cache, index))
+        copy_bytes(cache.found, index * _slots(cache.found), cache.ids, place, 16)
+        put(cache.misses, misses, index)
+        misses += not is_cached
+    return misses
 
 
 @kernel
 def _fill_misses(rules: Rules, bench: Bench, cache: Cache, pieces: Batch, first: int, misses: int, spare: np.ndarray) -> None:
     """Encode the block's short new pieces together, which is quicker than one by one."""
-    lanes = 0
+    lanes, slots = 0, _slots(spare)
     for miss in range(misses):
         index = get(cache.misses, miss)
+        put(cache.found, (index + 1) * slots - 1, 0)
         start, stop = get(pieces.offsets, first + index), get(pieces.offsets, first + index + 1)
-        if stop - start <= SHORT_PIECE and load_lane(rules, bench, lanes, pieces.data, start, stop):
+        if 0 < stop - start <= SHORT_PIECE and load_lane(rules, bench, lanes, pieces.data, start, stop):
             put(cache.misses, lanes, index)
             lanes += 1
         if lanes == LANES or miss == misses - 1:
             merge_lanes(rules, bench, lanes)
             for lane in range(lanes):
-                key = _prepared_key(cache, get(cache.misses, lane))
-                if _find(cache, key) < 0:  # it may be in the block twice
-                    _remember(cache, key, spare, 0, write_lane(rules, bench, lane, spare, 0))
+                index, count = get(cache.misses, lane), write_lane(rules, bench, lane, spare, 0)
+                copy_bytes(cache.found, index * slots, spare, 0, 16)
+                put(cache.found, (index + 1) * slots - 1, count if count < slots else 0)
+                if not _find(cache, _prepared_key(cache, index))[1]:  # it may be in the block twice
+                    _remember(cache, _prepared_key(cache, index), spare, 0, count)
             lanes = 0
 
 
 @helper
-def _copy_until_miss(cache: Cache, index: int, stop: int, out: np.ndarray, written: int) -> tuple[int, int]:
-    while index < stop:
-        count = _copy_if_cached(cache, _prepared_key(cache, index), out, written)
-        if count < 0:
+def _copy_found(found: np.ndarray, index: int, size: int, out: np.ndarray, written: int) -> tuple[int, int]:
+    """Stops at a piece that must take the slow way. Returns `index` and `written`, advanced."""
+    while index < size:
+        count = get(found, (index + 1) * _slots(found) - 1)
+        if count == 0:
             break
+        copy_bytes(out, written, found, index * _slots(found), 16)
         index, written = index + 1, written + count
     return index, written
 
@@ -174,7 +178,7 @@ def encode_pieces(
 ) -> int:
     """Encode each text, after `bos` unless that is -1. Returns as `_encode_by_fragments` does.
 
-    Pieces go a BLOCK at a time: ask for their lines, add those that are missing, and copy their ids.
+    Pieces go a BLOCK at a time: look them up, encode those that are new, and copy their ids.
     `out` needs room for every symbol and BOS, and SLACK more.
     """
     data, offsets = pieces
@@ -186,10 +190,9 @@ def encode_pieces(
         last = _piece_at(offsets, piece, text_offsets[text + 1])
         for first in range(piece, last, BLOCK):
             index, size = 0, min(BLOCK, last - first)
-            _prepare_keys(cache, pieces, first, first + size)
-            _fill_misses(rules, bench, cache, pieces, first, _list_misses(cache, size), out[written:])
+            _fill_misses(rules, bench, cache, pieces, first, _look_up(cache, pieces, first, size), out[written:])
             while True:
-                index, written = _copy_until_miss(cache, index, size, out, written)
+                index, written = _copy_found(cache.found, index, size, out, written)
                 if index == size:
                     break
                 start, stop = get(offsets, first + index), get(offsets, first + index + 1)
