@@ -22,7 +22,9 @@ class Table(NamedTuple):
         for column, cells in enumerate(zip(*lines, strict=True)):
             width, right = max(map(cell_len, cells)), self.is_numeric(column)
             paddings = (" " * (width - cell_len(cell)) for cell in cells)
-            columns.append([pad + cell if right else cell + pad for cell, pad in zip(cells, paddings, strict=True)])
+            columns.append(
+                [pad + cell if right else cell + pad for cell, pad in zip(cells, paddings, strict=True)]
+            )
         return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
     def to_markdown(self) -> str:

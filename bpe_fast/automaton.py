@@ -86,7 +86,9 @@ def build_automaton(model: Model) -> Automaton | None:
     )
 
 
-def _moves_by_byte(by_symbol: np.ndarray, codes: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, np.ndarray]:
+def _moves_by_byte(
+    by_symbol: np.ndarray, codes: tuple[tuple[int, ...], ...]
+) -> tuple[np.ndarray, np.ndarray]:
     """`by_symbol[symbol, state]` is the next state. Its last row is for NEW_TEXT."""
     new_text, state_count = (len(by_symbol) - 1,), by_symbol.shape[1]
     numbers = {code: number for number, code in enumerate(dict.fromkeys([new_text, *codes]))}

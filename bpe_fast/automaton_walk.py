@@ -32,11 +32,16 @@ class _Room(NamedTuple):
     firsts: np.ndarray
 
 
-def run_automaton(automaton: Automaton, batch: Batch, bos: int, scratch: Scratch) -> tuple[np.ndarray, np.ndarray]:
+def run_automaton(
+    automaton: Automaton, batch: Batch, bos: int, scratch: Scratch
+) -> tuple[np.ndarray, np.ndarray]:
     """Encode each text, after `bos` unless that is -1. Returns ids, which live in `scratch`, and offsets."""
     size = int(np.diff(batch.offsets).max(initial=0)) + SECTION_BYTES
     spelled = LONGEST_CODE * size + LANES * LANE_GAP + COPIED
-    arrays = (scratch.array(name, length, np.uint16) for name, length in (("text", size), ("states", spelled), ("lane ids", spelled)))
+    arrays = (
+        scratch.array(name, length, np.uint16)
+        for name, length in (("text", size), ("states", spelled), ("lane ids", spelled))
+    )
     ids = scratch.array("ids", LONGEST_CODE * batch.size + batch.texts + COPIED, np.uint16)
     offsets = np.empty_like(batch.offsets)
     _encode(automaton, batch, bos, _Room(*arrays, *np.empty((4, LANES + 1), np.int64)), ids, offsets)
@@ -44,7 +49,9 @@ def run_automaton(automaton: Automaton, batch: Batch, bos: int, scratch: Scratch
 
 
 @kernel
-def _encode(automaton: Automaton, batch: Batch, bos: int, room: _Room, ids: np.ndarray, offsets: np.ndarray) -> None:
+def _encode(
+    automaton: Automaton, batch: Batch, bos: int, room: _Room, ids: np.ndarray, offsets: np.ndarray
+) -> None:
     taken = finished = written = 0  # texts, texts, ids
     while taken < len(offsets) - 1:
         size = 0
@@ -57,7 +64,9 @@ def _encode(automaton: Automaton, batch: Batch, bos: int, room: _Room, ids: np.n
         _walk_forward(automaton, room, size)
         _walk_back(automaton, room)
         for lane in range(LANES):
-            finished, written = _gather(room.ids, room.firsts[lane], room.ends[lane], bos, ids, written, offsets, finished)
+            finished, written = _gather(
+                room.ids, room.firsts[lane], room.ends[lane], bos, ids, written, offsets, finished
+            )
     offsets[-1] = written
 
 
@@ -127,7 +136,14 @@ def _walk_back(automaton: Automaton, room: _Room) -> None:
 
 @helper
 def _gather(
-    source: np.ndarray, at: int, stop: int, bos: int, ids: np.ndarray, written: int, offsets: np.ndarray, text: int
+    source: np.ndarray,
+    at: int,
+    stop: int,
+    bos: int,
+    ids: np.ndarray,
+    written: int,
+    offsets: np.ndarray,
+    text: int,
 ) -> tuple[int, int]:
     """Append `source[at:stop]` to `ids`, noting where each text starts. Returns `text` and `written`, advanced."""
     while at < stop:

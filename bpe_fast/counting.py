@@ -119,11 +119,14 @@ def _count(table: _Arrays, distinct: int, pieces: Batch, weights: np.ndarray, fi
             prefetch(entries, shift_right(mix(low, high), table.shift) * ENTRY)
         start = get(offsets, piece)
         length = get(offsets, piece + 1) - start
-        low, high = short_key(data, start, length) if length <= SHORT_PIECE else _long_key(data, start, length)
+        low, high = (
+            short_key(data, start, length) if length <= SHORT_PIECE else _long_key(data, start, length)
+        )
         entry = shift_right(mix(low, high), table.shift) * ENTRY
         while True:
             if (get(entries, entry + LOW) ^ low) | (get(entries, entry + HIGH) ^ high) == 0 and (
-                high >= 0 or _same_bytes(data, start, table.data, table.offsets[entries[entry + INDEX]], length)
+                high >= 0
+                or _same_bytes(data, start, table.data, table.offsets[entries[entry + INDEX]], length)
             ):
                 break
             if get(entries, entry + HIGH) == 0:
@@ -137,7 +140,9 @@ def _count(table: _Arrays, distinct: int, pieces: Batch, weights: np.ndarray, fi
                 table.offsets[distinct] = used + length
                 break
             entry = (entry + ENTRY) & (len(entries) - 1)
-        put(entries, entry + COUNT, get(entries, entry + COUNT) + (get(weights, piece) if len(weights) else 1))
+        put(
+            entries, entry + COUNT, get(entries, entry + COUNT) + (get(weights, piece) if len(weights) else 1)
+        )
     return total, distinct
 
 

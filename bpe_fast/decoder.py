@@ -45,7 +45,10 @@ class Decoder:
         literals = literals or {}
         ids, codes = model.ids.tolist(), model.spelling.codes
         self.id_count = max(id_count, max(ids) + 1, max(literals, default=0) + 1)
-        readings = {**{codes[byte]: bytes([byte]) for byte in reversed(range(len(codes)))}, **(readings or {})}
+        readings = {
+            **{codes[byte]: bytes([byte]) for byte in reversed(range(len(codes)))},
+            **(readings or {}),
+        }
         prefixes = sorted({code[:length] for code in readings for length in range(len(code))})
         if not readings.keys().isdisjoint(prefixes):
             raise ValueError("one code starts with another, so ids cannot be read back")
@@ -66,7 +69,9 @@ class Decoder:
         merged_ids = model.ids[model.spelling.size :]
         halves[merged_ids] = model.ids[model.merges]
         lengths = model.totals(1)[model.spelling.size :].tolist()
-        for token, (left, right), length in zip(merged_ids.tolist(), halves[merged_ids].tolist(), lengths, strict=True):
+        for token, (left, right), length in zip(
+            merged_ids.tolist(), halves[merged_ids].tolist(), lengths, strict=True
+        ):
             for row in rows:
                 first = row[left] if length <= LONGEST_ENTRY else None
                 second = first and rows[first[1]][right]
@@ -91,7 +96,9 @@ class Decoder:
             room *= 4
 
 
-def _read_symbol(readings: Mapping[Code, bytes], prefixes: list[Code], prefix: Code, symbol: int) -> tuple[bytes, Code]:
+def _read_symbol(
+    readings: Mapping[Code, bytes], prefixes: list[Code], prefix: Code, symbol: int
+) -> tuple[bytes, Code]:
     """The bytes that are complete after one more symbol, and the symbols left over."""
     code = (*prefix, symbol)
     if code in readings:

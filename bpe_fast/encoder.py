@@ -83,7 +83,9 @@ class _Worker:
         room = batch.size * self._model.spelling.longest + batch.texts + SLACK
         out, offsets = scratch.array("ids", room, self._rules.ids.dtype), np.empty_like(batch.offsets)
         while True:
-            size = encode_pieces(self._rules, self._bench, self._cache, pieces, batch.offsets, bos, out, offsets)
+            size = encode_pieces(
+                self._rules, self._bench, self._cache, pieces, batch.offsets, bos, out, offsets
+            )
             if size >= 0:
                 return out[:size], offsets
             symbols = -size * LONGEST_CODE

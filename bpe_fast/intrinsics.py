@@ -106,8 +106,12 @@ def smallest_of_32(_: Any, array: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.VectorType(INT32, 32)
-        reduce = cgutils.get_or_insert_function(builder.module, ir.FunctionType(INT32, [kind]), "llvm.vector.reduce.smin.v32i32")
-        return builder.sext(builder.call(reduce, [_load(context, builder, array, args[0], args[1], kind, 128)]), WORD)
+        reduce = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(INT32, [kind]), "llvm.vector.reduce.smin.v32i32"
+        )
+        return builder.sext(
+            builder.call(reduce, [_load(context, builder, array, args[0], args[1], kind, 128)]), WORD
+        )
 
     return types.int64(array, types.int64), generate
 
@@ -157,7 +161,9 @@ def folded_multiply(_: Any, first: Any, second: Any) -> Any:
 @intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
     """The position of the lowest set bit, or 64 if there is none."""
-    return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.false_bit)
+    return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(
+        args[0], cgutils.false_bit
+    )
 
 
 @intrinsic

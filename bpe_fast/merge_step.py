@@ -138,7 +138,10 @@ def list_new_pairs(cells: Cells, index: PairIndex, work: Workspace, slot: int, p
     for entry in range(work.parts[part, BEGIN], work.parts[part, END]):
         position = get(pool, entry)
         before, after = get(work.beside, 2 * (entry - first)), get(work.beside, 2 * (entry - first) + 1)
-        for neighbour, start in ((2 * before, position - get(cells.lengths, before)), (2 * after + 1, position)):
+        for neighbour, start in (
+            (2 * before, position - get(cells.lengths, before)),
+            (2 * after + 1, position),
+        ):
             cursor = tally[neighbour, CURSOR]
             if cursor >= 0:
                 put(pool, cursor, start)

@@ -9,7 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from bpe_fast.batch import aligned_zeros
-from bpe_fast.intrinsics import get, highest_bit, without_lowest_bit, lowest_bit, prefetch, put, shift_right, smallest_of_32, wrapping_multiply
+from bpe_fast.intrinsics import (
+    get,
+    highest_bit,
+    lowest_bit,
+    prefetch,
+    put,
+    shift_right,
+    smallest_of_32,
+    without_lowest_bit,
+    wrapping_multiply,
+)
 from bpe_fast.jit import helper, kernel
 from bpe_fast.model import ID_BITS, MAX_TOKENS, Model
 from bpe_fast.piece_keys import GOLDEN
@@ -78,7 +88,9 @@ def _home_slot(rules: Rules, pair: int) -> int:
 @helper
 def _find_slot(rules: Rules, pair: int) -> int:
     slot = _home_slot(rules, pair)
-    while get(rules.table, slot) >> ID_BITS ^ pair > 0:  # neither this pair nor empty, in one predictable test
+    while (
+        get(rules.table, slot) >> ID_BITS ^ pair > 0
+    ):  # neither this pair nor empty, in one predictable test
         slot = (slot + 1) & (len(rules.table) - 1)
     return slot
 
@@ -203,7 +215,11 @@ def _join(rules: Rules, cells: np.ndarray, position: int, token: int) -> tuple[i
     put(cells, after - 1, token)
     neighbour = get(cells, position - 1)
     before = position - get(rules.lengths, min(neighbour, len(rules.lengths) - 1))
-    return max(before, 0), _merged(rules, _pair(neighbour, token)), _merged(rules, _pair(token, get(cells, after)))
+    return (
+        max(before, 0),
+        _merged(rules, _pair(neighbour, token)),
+        _merged(rules, _pair(token, get(cells, after))),
+    )
 
 
 @helper
@@ -229,12 +245,17 @@ def _merge_by_queues(rules: Rules, bench: Bench, end: int) -> None:
     """One merge fills a queue from left to right, so `aaa` joins its first two symbols, as it must."""
     cells, free = bench.cells, 2
     for position in range(1, end - 1):
-        free = _enqueue(bench, free, position, _merged(rules, _pair(get(cells, position), get(cells, position + 1))))
+        free = _enqueue(
+            bench, free, position, _merged(rules, _pair(get(cells, position), get(cells, position + 1)))
+        )
     for group in range(len(bench.busy_words)):
         while bench.busy_words[group]:
             word = group << 6 | lowest_bit(bench.busy_words[group])
             token = word << 6 | lowest_bit(bench.busy[word])
-            left, right = rules.parts[2 * (token - rules.base_size)], rules.parts[2 * (token - rules.base_size) + 1]
+            left, right = (
+                rules.parts[2 * (token - rules.base_size)],
+                rules.parts[2 * (token - rules.base_size) + 1],
+            )
             node = get(bench.queues, 2 * token)
             while node:
                 position, node = get(bench.nodes, node), get(bench.nodes, node + 1)

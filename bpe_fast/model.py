@@ -58,7 +58,9 @@ class Model:
         ends = np.repeat(np.arange(self.size), 2).reshape(-1, 2)
         _find_joins(self.merges, ends, joinable)
         codes, by_byte = self.spelling.codes, np.zeros((256, 256), np.bool_)
-        by_byte[: len(codes), : len(codes)] = joinable[np.ix_([code[-1] for code in codes], [code[0] for code in codes])]
+        by_byte[: len(codes), : len(codes)] = joinable[
+            np.ix_([code[-1] for code in codes], [code[0] for code in codes])
+        ]
         return by_byte
 
 

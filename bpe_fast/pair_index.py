@@ -105,7 +105,11 @@ def index_symbol_pairs(cells: Cells, symbols: int, base_size: int, rarity: float
     cursors = firsts + np.cumsum(tallies[:, :, 1], axis=0) - tallies[:, :, 1]
     # Live positions never outnumber the symbols, and one merge adds at most two thirds as many.
     pool = np.empty(symbols + symbols * 2 // 3 + 4, np.uint32)
-    list(map_on_threads(lambda part: _list(cells, *bounds[part], base_size, cursors[part], pool), parts, threads))
+    list(
+        map_on_threads(
+            lambda part: _list(cells, *bounds[part], base_size, cursors[part], pool), parts, threads
+        )
+    )
     lefts, rights = np.divmod(np.arange(base_size**2), base_size)
     records = np.column_stack([lefts << 32 | rights, counts, firsts, lengths])
     return _build(records[counts >= floor], 0, pool, int(lengths.sum()), floor)
@@ -119,7 +123,9 @@ def needs_slots(index: PairIndex, slot: int, token: int) -> bool:
 
 @kernel
 def needs_pool(index: PairIndex, slot: int) -> bool:
-    return index.sizes[POOL_USED] + min(2 * index.records[slot, LENGTH], len(index.pool) * 2 // 5) > len(index.pool)
+    return index.sizes[POOL_USED] + min(2 * index.records[slot, LENGTH], len(index.pool) * 2 // 5) > len(
+        index.pool
+    )
 
 
 def with_more_slots(index: PairIndex, room: int) -> PairIndex:

@@ -36,8 +36,19 @@ class Cache(NamedTuple):
 
 
 def make_cache(joinable: np.ndarray, dtype: np.dtype) -> Cache:
-    words, keys, misses = aligned_zeros(2 * ENTRY << LINE_BITS), np.empty(3 * BLOCK, np.int64), np.empty(BLOCK, np.int64)
-    return Cache(words, words.view(dtype), joinable.ravel().view(np.uint8), keys, misses, aligned_zeros(2 * BLOCK).view(dtype))
+    words, keys, misses = (
+        aligned_zeros(2 * ENTRY << LINE_BITS),
+        np.empty(3 * BLOCK, np.int64),
+        np.empty(BLOCK, np.int64),
+    )
+    return Cache(
+        words,
+        words.view(dtype),
+        joinable.ravel().view(np.uint8),
+        keys,
+        misses,
+        aligned_zeros(2 * BLOCK).view(dtype),
+    )
 
 
 @helper
@@ -52,7 +63,9 @@ def _find(cache: Cache, key: Key) -> tuple[int, bool]:
     """Where the piece's ids would be in `cache.ids`, and whether they are. It takes no branch."""
     (low, high, entry), words = key, cache.words
     entry += ENTRY * ((get(words, entry) ^ low) | (get(words, entry + 1) ^ high) != 0)
-    return (entry + 2) * (8 // item_size(cache.ids)), (get(words, entry) ^ low) | (get(words, entry + 1) ^ high) == 0
+    return (entry + 2) * (8 // item_size(cache.ids)), (get(words, entry) ^ low) | (
+        get(words, entry + 1) ^ high
+    ) == 0
 
 
 @helper
@@ -73,7 +86,14 @@ def _remember(cache: Cache, key: Key, out: np.ndarray, at: int, count: int) -> N
 
 @kernel
 def _encode_by_fragments(
-    rules: Rules, bench: Bench, cache: Cache, data: np.ndarray, start: int, stop: int, out: np.ndarray, written: int
+    rules: Rules,
+    bench: Bench,
+    cache: Cache,
+    data: np.ndarray,
+    start: int,
+    stop: int,
+    out: np.ndarray,
+    written: int,
 ) -> int:
     """The slow way. Returns the new `written`, or minus the length of a fragment that the bench cannot hold."""
     while start < stop:
@@ -119,7 +139,9 @@ def _look_up(cache: Cache, pieces: Batch, first: int, size: int) -> int:
 
 
 @kernel
-def _fill_misses(rules: Rules, bench: Bench, cache: Cache, pieces: Batch, first: int, misses: int, spare: np.ndarray) -> None:
+def _fill_misses(
+    rules: Rules, bench: Bench, cache: Cache, pieces: Batch, first: int, misses: int, spare: np.ndarray
+) -> None:
     """Encode the block's short new pieces together, which is quicker than one by one."""
     lanes, slots = 0, _slots(spare)
     for miss in range(misses):
@@ -190,13 +212,18 @@ def encode_pieces(
         last = _piece_at(offsets, piece, text_offsets[text + 1])
         for first in range(piece, last, BLOCK):
             index, size = 0, min(BLOCK, last - first)
-            _fill_misses(rules, bench, cache, pieces, first, _look_up(cache, pieces, first, size), out[written:])
+            _fill_misses(
+                rules, bench, cache, pieces, first, _look_up(cache, pieces, first, size), out[written:]
+            )
             while True:
                 index, written = _copy_found(cache.found, index, size, out, written)
                 if index == size:
                     break
                 start, stop = get(offsets, first + index), get(offsets, first + index + 1)
-                index, written = index + 1, _encode_by_fragments(rules, bench, cache, data, start, stop, out, written)
+                index, written = (
+                    index + 1,
+                    _encode_by_fragments(rules, bench, cache, data, start, stop, out, written),
+                )
                 if written < 0:
                     return written
         piece = last

@@ -95,7 +95,9 @@ def learn_merges(
     return merges if complete else attempt(0)[0]  # the unrecorded pairs are needed after all
 
 
-def _merge_all(cells: Cells, index: PairIndex, base_size: int, threads: int, progress: Progress) -> list[Pair]:
+def _merge_all(
+    cells: Cells, index: PairIndex, base_size: int, threads: int, progress: Progress
+) -> list[Pair]:
     work = make_workspace(cells, index, threads)
     merges = np.zeros((cells.separator, 2), np.int64)
     shared_from = 2 * POSITIONS_PER_PART if threads > 1 else len(index.pool)

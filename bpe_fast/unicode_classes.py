@@ -19,5 +19,6 @@ def character_classes() -> bytes:
     starts = [int(run[1:], 16) for run in runs]
     ends = [*starts[1:], CODE_POINTS]
     return b"".join(
-        bytes(["OLNW".index(run[0])]) * (end - start) for run, start, end in zip(runs, starts, ends, strict=True)
+        bytes(["OLNW".index(run[0])]) * (end - start)
+        for run, start, end in zip(runs, starts, ends, strict=True)
     )

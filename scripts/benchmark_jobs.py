@@ -42,7 +42,9 @@ def bese_train(folder: Path, size: int) -> Contestant:
 def bese_train_symbols(folder: Path, size: int) -> Contestant:
     from bese import train
 
-    return lambda: train(folder / "first.jsonl", size, "bese", threads=THREADS), lambda tokenizer: tokenizer.merges
+    return lambda: train(
+        folder / "first.jsonl", size, "bese", threads=THREADS
+    ), lambda tokenizer: tokenizer.merges
 
 
 def _bese_merges(tokenizer: Any) -> list[list[str]]:
@@ -109,7 +111,9 @@ def tokenizers_encode(folder: Path, size: int) -> Contestant:
     tokenizer = Tokenizer.from_file(str(folder / "symbols.json")).compile()
     texts = (folder / "symbols.txt").read_text().split("\n")
     tokenizer.encode_batch(texts[:WARM_UP_DOCUMENTS])
-    return lambda: tokenizer.encode_batch(texts), lambda rows: digest(np.concatenate([row.ids for row in rows]))
+    return lambda: tokenizer.encode_batch(texts), lambda rows: digest(
+        np.concatenate([row.ids for row in rows])
+    )
 
 
 def _export(folder: Path, tokenizer_file: str) -> Contestant:
@@ -158,7 +162,11 @@ def main(name: str, folder: str, size: str) -> None:
     result = work()
     seconds, finished = time.perf_counter() - started, time.time()
     megabytes = peak_megabytes()
-    print(json.dumps({"seconds": seconds, "finished": finished, "megabytes": megabytes, "result": summarize(result)}))
+    print(
+        json.dumps(
+            {"seconds": seconds, "finished": finished, "megabytes": megabytes, "result": summarize(result)}
+        )
+    )
 
 
 if __name__ == "__main__":

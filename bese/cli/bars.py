@@ -23,7 +23,9 @@ def show_progress(label: str, total: int | None, unit: str) -> Iterator[Advance]
         amount = [progress.TextColumn(f"{{task.completed:,}} {unit}")] if total else []  # type: ignore[list-item]
     clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()
     columns = progress.TextColumn(label, markup=False), progress.BarColumn(), *amount, clock
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda done: bar.update(task, completed=done)
 

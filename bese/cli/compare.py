@@ -14,8 +14,16 @@ from bese.reports.comparison import MAX_BYTES, MODEL_DIM, as_table, measure, rea
 @click.argument("files", metavar="TOKENIZER...", nargs=-1, required=True, type=options.PATH)
 @options.corpus_option("Text that none of them was trained on.", required=True)
 @click.option("--val-docs", type=click.IntRange(1), help="Measure on the first N documents only.")
-@click.option("--max-bytes", type=options.Amount(), default=MAX_BYTES, show_default=True, help="Read this much text.")
-@click.option("--model-dim", type=click.IntRange(1), default=MODEL_DIM, show_default=True, help="For the embedding's cost.")
+@click.option(
+    "--max-bytes", type=options.Amount(), default=MAX_BYTES, show_default=True, help="Read this much text."
+)
+@click.option(
+    "--model-dim",
+    type=click.IntRange(1),
+    default=MODEL_DIM,
+    show_default=True,
+    help="For the embedding's cost.",
+)
 @options.json_option
 @options.file_split_option
 @options.reader_options
@@ -32,7 +40,10 @@ def command(
     """Measure compression, coverage, round trip, embedding cost and speed."""
     tokenizers = [bese.load(file, split=split if file.suffix == ".tiktoken" else None) for file in files]
     text = read_held_out(Corpus(corpus, read), val_docs, max_bytes)
-    rows = [measure(str(file), tokenizer, text, model_dim) for file, tokenizer in zip(files, tokenizers, strict=True)]
+    rows = [
+        measure(str(file), tokenizer, text, model_dim)
+        for file, tokenizer in zip(files, tokenizers, strict=True)
+    ]
     if as_json:
         click.echo(json.dumps({"tokenizers": [asdict(row) for row in rows]}, indent=2))
     else:

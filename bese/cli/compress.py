@@ -11,7 +11,11 @@ from bese.formats.files import check_writable, read_file, write_atomically
 @click.argument("run_dir", type=PATH)
 @click.argument("file", type=PATH)
 @output_option("The compressed file to write.")
-@click.option("--stride", type=click.IntRange(0), help="Sliding-window step; 0 for plain windows. Default: the run's own.")
+@click.option(
+    "--stride",
+    type=click.IntRange(0),
+    help="Sliding-window step; 0 for plain windows. Default: the run's own.",
+)
 def command(run_dir: Path, file: Path, output: Path, stride: int | None) -> None:
     """Range-code a file with a run's quantized model, and hold its size against the evaluator's score."""
     check_writable(output, inputs=[file])
@@ -28,4 +32,6 @@ def command(run_dir: Path, file: Path, output: Path, stride: int | None) -> None
     if text:
         tokenizer, bits = bese.load(run.tokenizer_path), 8 * len(content) / len(text)
         scored = run.score([tokenizer.bos_id, *tokenizer.encode(text)], stride=stride).val_bpb
-        click.echo(f"bits per byte: {bits:.4f} in the file, {scored:.4f} by the evaluator ({bits / scored - 1:+.2%})")
+        click.echo(
+            f"bits per byte: {bits:.4f} in the file, {scored:.4f} by the evaluator ({bits / scored - 1:+.2%})"
+        )

@@ -8,7 +8,9 @@ import bese
 from bese.cli.options import PATH, file_split_option
 
 
-@click.command("decode", context_settings={"ignore_unknown_options": True})  # so that -1 is a bad id, not a flag
+@click.command(
+    "decode", context_settings={"ignore_unknown_options": True}
+)  # so that -1 is a bad id, not a flag
 @click.argument("tokenizer_file", metavar="TOKENIZER", type=PATH)
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @file_split_option

@@ -18,12 +18,21 @@ COLOURS = ("bright_cyan", "bright_yellow", "bright_green", "bright_magenta")
 @click.option("--pieces", is_flag=True, help="Show the text cut into tokens, instead of the ids.")
 @special_text_option
 @file_split_option
-def command(tokenizer_file: Path, text: str | None, pieces: bool, special_text: str, split: str | None) -> None:
+def command(
+    tokenizer_file: Path, text: str | None, pieces: bool, special_text: str, split: str | None
+) -> None:
     """Print the ids of TEXT, or of stdin."""
     tokenizer = bese.load(tokenizer_file, split=split)
-    ids = tokenizer.encode(sys.stdin.buffer.read() if text is None else os.fsencode(text), special_text=special_text)
+    ids = tokenizer.encode(
+        sys.stdin.buffer.read() if text is None else os.fsencode(text), special_text=special_text
+    )
     if not pieces:
         click.echo(" ".join(map(str, ids)))
         return
     shown = (visible(tokenizer.vocab[token]) for token in ids)
-    click.echo("|".join(click.style(piece, fg="black", bg=colour) for piece, colour in zip(shown, itertools.cycle(COLOURS))))
+    click.echo(
+        "|".join(
+            click.style(piece, fg="black", bg=colour)
+            for piece, colour in zip(shown, itertools.cycle(COLOURS))
+        )
+    )

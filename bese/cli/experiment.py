@@ -9,13 +9,21 @@ from bese.extras import require
 
 @click.command("experiment")
 @options.corpus_argument
-@click.option("--tokenizer", "files", multiple=True, required=True, type=options.PATH, help="Repeat it for each.")
+@click.option(
+    "--tokenizer", "files", multiple=True, required=True, type=options.PATH, help="Repeat it for each."
+)
 @options.output_option("The experiment's folder. Use it again to go on, or to add tokenizers and seeds.")
 @click.option("--seeds", type=options.Numbers(), default="1,2,3", show_default=True)
 @click.option("--preset", type=click.Choice(["cpu", "h100"]), default="cpu", show_default=True)
-@click.option("--set", "overrides", metavar="NAME=VALUE", multiple=True, help="Change a setting of train_gpt.py.")
-@click.option("--jobs", type=click.IntRange(1), help="Runs at a time. Default: one for each core, or with h100 one.")
-@click.option("--gpus", type=click.IntRange(1), default=1, show_default=True, help="For each run, under torchrun.")
+@click.option(
+    "--set", "overrides", metavar="NAME=VALUE", multiple=True, help="Change a setting of train_gpt.py."
+)
+@click.option(
+    "--jobs", type=click.IntRange(1), help="Runs at a time. Default: one for each core, or with h100 one."
+)
+@click.option(
+    "--gpus", type=click.IntRange(1), default=1, show_default=True, help="For each run, under torchrun."
+)
 @options.val_docs_option
 @options.reader_options
 def command(
@@ -33,9 +41,13 @@ def command(
     """Train the same GPT on the same text for each tokenizer and seed, at equal parameters and compute."""
     tokenizers = {file.stem: bese.load(file) for file in files}
     if len(tokenizers) < len(files):
-        raise bese.InputError("two tokenizer files have the same name, which also names their results. Rename one.")
+        raise bese.InputError(
+            "two tokenizer files have the same name, which also names their results. Rename one."
+        )
     if any(location.name == "-" for location in corpus):
-        raise bese.InputError("an experiment reads its corpus several times, so it cannot take stdin. Give a file.")
+        raise bese.InputError(
+            "an experiment reads its corpus several times, so it cannot take stdin. Give a file."
+        )
     require("torch", extra="gpt")
     require("matplotlib", extra="plots")
     from bese.workflows.experiment import AccountingFailed, Experiment

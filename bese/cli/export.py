@@ -10,7 +10,9 @@ from bese.reports.inspection import splits_table
 
 @click.command("export")
 @options.corpus_argument
-@click.option("--tokenizer", "tokenizer_file", required=True, type=options.PATH, help="Any file that bese reads.")
+@click.option(
+    "--tokenizer", "tokenizer_file", required=True, type=options.PATH, help="Any file that bese reads."
+)
 @options.output_option("The folder for the shards.")
 @options.val_docs_option
 @click.option("--shard-tokens", type=options.Amount(), default="100M", show_default=True)
@@ -22,7 +24,9 @@ from bese.reports.inspection import splits_table
 @options.threads_option
 @options.scheduler_option
 @options.reader_options
-def command(corpus: list[bese.Location], tokenizer_file: Path, output: Path, split: str | None, **rest: Any) -> None:
+def command(
+    corpus: list[bese.Location], tokenizer_file: Path, output: Path, split: str | None, **rest: Any
+) -> None:
     """Write a corpus as uint16 shards, with a byte table. Run it again to finish an interrupted export."""
     manifest = bese.export(corpus, bese.load(tokenizer_file, split=split), output, **rest)
     tokenizer = manifest["tokenizer"]

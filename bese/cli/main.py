@@ -65,10 +65,15 @@ class LazyGroup(click.Group):
             ctx.exit(BAD_INPUT)
         except OSError as error:
             place = f"{error.filename}: " if error.filename else ""
-            click.echo(f"error: {place}{error.strerror or error}. Mend that and run the command again.", err=True)
+            click.echo(
+                f"error: {place}{error.strerror or error}. Mend that and run the command again.", err=True
+            )
             ctx.exit(BAD_INPUT)
         except MemoryError:
-            click.echo("error: out of memory. Use smaller documents, fewer --threads or a lower --max-bytes.", err=True)
+            click.echo(
+                "error: out of memory. Use smaller documents, fewer --threads or a lower --max-bytes.",
+                err=True,
+            )
             ctx.exit(BAD_INPUT)
         except KeyboardInterrupt:
             click.echo("interrupted", err=True)

@@ -26,7 +26,9 @@ class Amount(click.ParamType):
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmg]i?|t)b?)?", str(value).lower().replace("_", ""))
+        found = re.fullmatch(
+            r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmg]i?|t)b?)?", str(value).lower().replace("_", "")
+        )
         if not found or (amount := int(Decimal(found[1]) * MULTIPLES[found[2] or ""])) < 1:
             self.fail(f"{value!r} is no size. Give one such as 250000, 500M or 8G.", param, ctx)
         return amount
@@ -51,7 +53,9 @@ threads_option = click.option("--threads", type=click.IntRange(1), help="Default
 scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Work on this Dask cluster.")
 file_split_option = click.option("--split", type=SPLIT, help="For a .tiktoken file. Default: gpt2.")
 val_docs_option = click.option(
-    "--val-docs", type=click.IntRange(0), help="The first N documents are validation. Default: 5%, up to 1 MB."
+    "--val-docs",
+    type=click.IntRange(0),
+    help="The first N documents are validation. Default: 5%, up to 1 MB.",
 )
 special_text_option = click.option(
     "--special-text",
@@ -62,7 +66,9 @@ special_text_option = click.option(
 
 
 def corpus_option(purpose: str, required: bool = False) -> Callable[[Command], Command]:
-    return click.option("--corpus", multiple=True, required=required, metavar="CORPUS", callback=_as_locations, help=purpose)
+    return click.option(
+        "--corpus", multiple=True, required=required, metavar="CORPUS", callback=_as_locations, help=purpose
+    )
 
 
 def output_option(purpose: str) -> Callable[[Command], Command]:
@@ -73,10 +79,16 @@ def training_options(command: Command) -> Command:
     """The keyword arguments of `bese.train`, but for the vocabulary size."""
     return _add(
         command,
-        click.option("--model", type=click.Choice(["bpe", "chars", "wordpiece", "unigram", "sp-bpe"]), default="bpe"),
-        click.option("--alphabet", type=click.Choice(["bytes", "bese", "bese40", "bese-lossless"]), default="bytes"),
+        click.option(
+            "--model", type=click.Choice(["bpe", "chars", "wordpiece", "unigram", "sp-bpe"]), default="bpe"
+        ),
+        click.option(
+            "--alphabet", type=click.Choice(["bytes", "bese", "bese40", "bese-lossless"]), default="bytes"
+        ),
         click.option("--split", type=SPLIT, help="Default: gpt2 for bytes, none for BESE."),
-        click.option("--special", "special_tokens", metavar="TEXT", multiple=True, help="Add a special token."),
+        click.option(
+            "--special", "special_tokens", metavar="TEXT", multiple=True, help="Add a special token."
+        ),
         click.option(
             "--recipe",
             type=click.Choice(["exact", "challenge"]),
@@ -84,7 +96,9 @@ def training_options(command: Command) -> Command:
             help="For unigram and sp-bpe: keep every byte, or use the challenge's lossy settings.",
         ),
         val_docs_option,
-        click.option("--max-bytes", type=Amount(), help="Sample a larger corpus. Default: 100M to 1G, by model."),
+        click.option(
+            "--max-bytes", type=Amount(), help="Sample a larger corpus. Default: 100M to 1G, by model."
+        ),
         threads_option,
     )
 
@@ -96,18 +110,31 @@ def reader_options(command: Command) -> Command:
     def with_read_options(**arguments: Any) -> Any:
         given = {field.name: arguments.pop(field.name) for field in dataclasses.fields(ReadOptions)}
         if given["separator"]:
-            given["separator"] = re.sub(r"\\[nrt\\]", lambda escape: codecs.decode(escape[0], "unicode_escape"), given["separator"])
-        return command(**arguments, read=ReadOptions(**{name: value for name, value in given.items() if value is not None}))
+            given["separator"] = re.sub(
+                r"\\[nrt\\]", lambda escape: codecs.decode(escape[0], "unicode_escape"), given["separator"]
+            )
+        return command(
+            **arguments,
+            read=ReadOptions(**{name: value for name, value in given.items() if value is not None}),
+        )
 
     return _add(
         with_read_options,
         click.option("--format", type=click.Choice(FORMATS), help="Default: by suffix, then by content."),
         click.option("--text-field", metavar="NAME", help="The field or column to read. Default: text."),
         click.option("--on-error", type=click.Choice(ON_ERROR), help="At a bad record. Default: stop."),
-        click.option("--encoding", metavar="NAME", help="Default: UTF-8, or as a BOM says; binary takes any bytes."),
-        click.option("--newlines", type=click.Choice(NEWLINES), help="lf converts CRLF in .txt. Default: keep."),
-        click.option("--txt-documents", type=click.Choice(TXT_DOCUMENTS), help="What a document is. Default: file."),
-        click.option("--separator", metavar="TEXT", help="The text between a .txt file's documents; \\n is a newline."),
+        click.option(
+            "--encoding", metavar="NAME", help="Default: UTF-8, or as a BOM says; binary takes any bytes."
+        ),
+        click.option(
+            "--newlines", type=click.Choice(NEWLINES), help="lf converts CRLF in .txt. Default: keep."
+        ),
+        click.option(
+            "--txt-documents", type=click.Choice(TXT_DOCUMENTS), help="What a document is. Default: file."
+        ),
+        click.option(
+            "--separator", metavar="TEXT", help="The text between a .txt file's documents; \\n is a newline."
+        ),
         click.option("--source-tokenizer", metavar="FILE", help="For a corpus of shards with no manifest."),
     )
 

@@ -36,5 +36,11 @@ def command(
         raise bese.InputError("--json and --markdown exclude each other. Give one.")
     named = bese.load(tokenizer, split=split) if tokenizer and split else tokenizer
     report = bese.verify(shard_dir, corpus or None, tokenizer=named, **rest)
-    click.echo(json.dumps(report.to_dict(), indent=2) if as_json else report.to_markdown() if markdown else report.to_text())
+    click.echo(
+        json.dumps(report.to_dict(), indent=2)
+        if as_json
+        else report.to_markdown()
+        if markdown
+        else report.to_text()
+    )
     raise SystemExit(0 if report.ok else 1)

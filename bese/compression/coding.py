@@ -20,7 +20,13 @@ MAGIC, VERSION = b"BESZ", 1
 HEADER = struct.Struct("<4sBIQ8s8s")
 CHECKSUM = struct.Struct("<I")
 MOST_TOKENS_IN_A_WORD = 2**22  # the coder leaves every other id a little probability, so no token is free
-MODEL_SETTINGS = ("num_heads", "num_kv_heads", "rope_base", "logit_softcap", "train_seq_len")  # not in the weights
+MODEL_SETTINGS = (
+    "num_heads",
+    "num_kv_heads",
+    "rope_base",
+    "logit_softcap",
+    "train_seq_len",
+)  # not in the weights
 
 
 class Header(NamedTuple):
@@ -37,7 +43,9 @@ def compress(run: SavedRun, text: bytes, stride: int | None = None) -> bytes:
     stream, tokenizer = require("constriction", extra="gpt").stream, load(run.tokenizer_path)
     stride = run.config.eval_stride if stride is None else stride
     if stride > run.config.train_seq_len:
-        raise InputError(f"a stride of {stride} is longer than the context. Give 0 to {run.config.train_seq_len}.")
+        raise InputError(
+            f"a stride of {stride} is longer than the context. Give 0 to {run.config.train_seq_len}."
+        )
     ids = _encode_exactly(run, tokenizer, text)
     encoder, predictor = stream.queue.RangeEncoder(), Predictor(run, stride)
     with progress.task("compressing", len(ids) - 1, "tokens") as advance:
@@ -53,16 +61,23 @@ def decompress(run: SavedRun, content: bytes, name: str) -> bytes:
     stream, tokenizer = require("constriction", extra="gpt").stream, load(run.tokenizer_path)
     header, words = _parse(content, name)
     if header.model_digest != _model_digest(run, tokenizer):
-        raise InputError(f"{name}: another model or tokenizer than {run.folder}'s compressed it. Give that run.")
+        raise InputError(
+            f"{name}: another model or tokenizer than {run.folder}'s compressed it. Give that run."
+        )
     decoder, predictor = stream.queue.RangeDecoder(words), Predictor(run, header.stride)
     ids, text = [tokenizer.bos_id], None
-    with progress.task("decompressing", header.tokens, "tokens") as advance, contextlib.suppress(AssertionError):
+    with (
+        progress.task("decompressing", header.tokens, "tokens") as advance,
+        contextlib.suppress(AssertionError),
+    ):
         for done in range(header.tokens):  # the decoder asserts that the words are a code at all
             ids.append(int(decoder.decode(_model(stream, predictor.after(ids[-1])))))
             advance(done)
         text = tokenizer.decode_bytes(ids[1:])
     if text is None or _digest(text) != header.text_digest:
-        raise InputError(f"{name}: it does not decode to the text that was compressed, so nothing was written. Copy it again.")
+        raise InputError(
+            f"{name}: it does not decode to the text that was compressed, so nothing was written. Copy it again."
+        )
     return text
 
 
@@ -72,7 +87,9 @@ def _model(stream: Any, chances: np.ndarray) -> Any:
 
 def _encode_exactly(run: SavedRun, tokenizer: Tokenizer, text: bytes) -> list[int]:
     if tokenizer.vocab_size != run.config.vocab_size:
-        raise InputError(f"{run.tokenizer_path}: it is not the tokenizer of this run's model. Copy the run again.")
+        raise InputError(
+            f"{run.tokenizer_path}: it is not the tokenizer of this run's model. Copy the run again."
+        )
     if tokenizer.lossless or tokenizer.loses_only_unknowns:
         ids = tokenizer.encode_documents(Batch.of([text]))[0].tolist()
         if tokenizer.decode_bytes(ids[1:]) == text:
@@ -91,9 +108,13 @@ def _parse(content: bytes, name: str) -> tuple[Header, np.ndarray]:
         raise InputError(f"{name}: it is damaged or cut short: its checksum is wrong. Copy it again.")
     header = Header(*HEADER.unpack_from(body))
     if header.version != VERSION:
-        raise InputError(f"{name}: it has format version {header.version}, and this bese reads {VERSION}. Upgrade bese.")
+        raise InputError(
+            f"{name}: it has format version {header.version}, and this bese reads {VERSION}. Upgrade bese."
+        )
     if header.tokens > MOST_TOKENS_IN_A_WORD * (len(words) // 4):
-        raise InputError(f"{name}: it is damaged: it is too short for {header.tokens:,} tokens. Copy it again.")
+        raise InputError(
+            f"{name}: it is damaged: it is too short for {header.tokens:,} tokens. Copy it again."
+        )
     return header, np.frombuffer(words, "<u4").astype(np.uint32)
 
 

@@ -81,10 +81,16 @@ class Predictor:
 
 
 def _gather_weights(run: SavedRun) -> Weights:
-    config, named = run.config, {name: tensor.float().numpy() for name, tensor in run.model.state_dict().items()}
+    config, named = (
+        run.config,
+        {name: tensor.float().numpy() for name, tensor in run.model.state_dict().items()},
+    )
 
     def stacked(*names: str) -> np.ndarray:
-        layers = [np.concatenate([named[f"blocks.{layer}.{name}"] for name in names]) for layer in range(config.num_layers)]
+        layers = [
+            np.concatenate([named[f"blocks.{layer}.{name}"] for name in names])
+            for layer in range(config.num_layers)
+        ]
         return np.ascontiguousarray([array.T if names[0].endswith(".weight") else array for array in layers])
 
     return Weights(
@@ -115,7 +121,10 @@ def _rotations(base: float, head_dim: int, positions: int) -> tuple[np.ndarray, 
         term = term * angle / (order + 1)
     cos, sin = np.ones((positions, len(angle))), np.zeros((positions, len(angle)))
     for at in range(1, positions):
-        cos[at], sin[at] = cos[at - 1] * step[0] - sin[at - 1] * step[1], sin[at - 1] * step[0] + cos[at - 1] * step[1]
+        cos[at], sin[at] = (
+            cos[at - 1] * step[0] - sin[at - 1] * step[1],
+            sin[at - 1] * step[0] + cos[at - 1] * step[1],
+        )
     return cos.astype(np.float32), sin.astype(np.float32)
 
 
@@ -181,7 +190,12 @@ def _attend(weights: Weights, state: State, layer: int, position: int, vector: n
         _normalize(part, part)
         gain = weights.q_gain[layer, head] / math.sqrt(size) if head < heads else 1.0
         for at in range(size // 2):
-            a, b, cos, sin = part[at], part[at + size // 2], weights.cos[position, at], weights.sin[position, at]
+            a, b, cos, sin = (
+                part[at],
+                part[at + size // 2],
+                weights.cos[position, at],
+                weights.sin[position, at],
+            )
             part[at], part[at + size // 2] = (a * cos + b * sin) * gain, (b * cos - a * sin) * gain
     for head in range(kv_heads):
         for at in range(size):
@@ -227,5 +241,7 @@ def _predict(weights: Weights, state: State) -> None:
     _multiply(state.vectors[2], weights.head, logits)
     for token in range(len(logits)):
         decay = _exp_of_minus(2 * abs(logits[token]) / weights.softcap)
-        state.chances[token] = math.copysign(weights.softcap * (1 - decay) / (1 + decay), logits[token])  # tanh
+        state.chances[token] = math.copysign(
+            weights.softcap * (1 - decay) / (1 + decay), logits[token]
+        )  # tanh
     _softmax(state.chances)

@@ -66,7 +66,9 @@ def choose_format(content: Content, options: ReadOptions) -> str:
     if kind or options.encoding == BINARY:
         return kind or "txt"
     if plain_suffix(name) in TABLE_SUFFIXES:
-        raise InputError(f"{name}: tables are not read. Save it as JSONL or Parquet; --format txt takes it as text.")
+        raise InputError(
+            f"{name}: tables are not read. Save it as JSONL or Parquet; --format txt takes it as text."
+        )
     if RECORD.match(head):
         return "json" if OVER_SEVERAL_LINES.match(head) else "jsonl"
     return "json" if ARRAY.match(head) else "txt"

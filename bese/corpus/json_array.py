@@ -62,7 +62,9 @@ class _ValueReader:
                 cut_off = error.msg.startswith("Unterminated") or error.pos + LONGEST_ATOM > len(self._text)
                 if not cut_off or not self._read_more():
                     self._at = error.pos
-                    raise self._broken(error.msg.lower().removesuffix(" at").removesuffix(" starting")) from None
+                    raise self._broken(
+                        error.msg.lower().removesuffix(" at").removesuffix(" starting")
+                    ) from None
 
     def _peek(self) -> str:
         """The next character that is no space, or nothing at the end."""

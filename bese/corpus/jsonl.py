@@ -97,7 +97,9 @@ class LineRange:
     def _count_lines_before(self) -> int:
         stop = max(self.start - 1, 0)
         with self.file.open() as stream:
-            return sum(stream.read(min(CHUNK_BYTES, stop - at)).count(b"\n") for at in range(0, stop, CHUNK_BYTES))
+            return sum(
+                stream.read(min(CHUNK_BYTES, stop - at)).count(b"\n") for at in range(0, stop, CHUNK_BYTES)
+            )
 
 
 def _line_end(data: np.ndarray, at: int, stop: int) -> int:
@@ -124,7 +126,8 @@ def _parse(
     stop += at < stop
     scratch, key = thread_scratch(), np.frombuffer(bytearray(options.text_field.encode()), np.uint8)
     out = Batch(
-        scratch.array("texts", stop + SLACK, np.uint8), scratch.array("offsets", stop // SHORTEST_RECORD + 2, np.int64)
+        scratch.array("texts", stop + SLACK, np.uint8),
+        scratch.array("offsets", stop // SHORTEST_RECORD + 2, np.int64),
     )
     out.offsets[0] = count = valid_until = 0
     while at < stop:
@@ -157,7 +160,11 @@ def parse_line(line: bytes, field: str) -> bytes | None:
     try:
         return text_of(orjson.loads(line.decode()), field)
     except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start + 1} of the line is not UTF-8. Name the file's --encoding.") from None
+        raise ValueError(
+            f"byte {error.start + 1} of the line is not UTF-8. Name the file's --encoding."
+        ) from None
     except orjson.JSONDecodeError as error:
-        remedy = "Lines must end in LF, not in CR alone." if b"}\r{" in line else "Each line must be one record."
+        remedy = (
+            "Lines must end in LF, not in CR alone." if b"}\r{" in line else "Each line must be one record."
+        )
         raise ValueError(f"it is not valid JSON at column {error.colno}: {error.msg}. {remedy}") from None

@@ -23,7 +23,9 @@ HEX_DIGITS[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 
 @kernel
-def scan_lines(data: np.ndarray, at: int, stop: int, key: np.ndarray, out: Batch, count: int) -> tuple[int, int]:
+def scan_lines(
+    data: np.ndarray, at: int, stop: int, key: np.ndarray, out: Batch, count: int
+) -> tuple[int, int]:
     """Append field `key` of each line from `at` on to the `count` texts in `out`. Returns both, advanced.
 
     It halts before a line that it cannot vouch for or that ends after `stop`, and when `out.offsets` is

@@ -55,7 +55,9 @@ def _local_file(path: Path) -> StoredFile:
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}. Mend or remove it.") from None
     regular = stat.S_ISREG(status.st_mode)
-    return StoredFile(str(path), str(path.absolute()), status.st_size if regular else None, regular, not regular)
+    return StoredFile(
+        str(path), str(path.absolute()), status.st_size if regular else None, regular, not regular
+    )
 
 
 def _walk(folder: Path, parents: frozenset[Path]) -> list[StoredFile]:
@@ -83,7 +85,9 @@ def _choose(folder: str, files: list[StoredFile], any_suffix: bool) -> list[Stor
             f"{folder}: it holds no .txt, .jsonl, .json or .parquet file. --format txt reads files of any name."
         )
     if left_out := sorted({file.name for file in files} - {file.name for file in chosen}):
-        logger.info(f"{folder}: left out {len(left_out):,} of its {len(files):,} files, such as {left_out[0]}")
+        logger.info(
+            f"{folder}: left out {len(left_out):,} of its {len(files):,} files, such as {left_out[0]}"
+        )
     return chosen
 
 
@@ -98,7 +102,9 @@ def _list_remote(url: str, any_suffix: bool) -> list[StoredFile]:
         found = filesystem.find(path, detail=True) if is_folder else filesystem.glob(path, detail=True)
     except Exception as error:  # each file system has its own
         cause = "no such file" if isinstance(error, FileNotFoundError) else " ".join(str(error).split())
-        raise InputError(f"{url}: cannot open it: {cause.rstrip('.')}. Check the URL and your access.") from None
+        raise InputError(
+            f"{url}: cannot open it: {cause.rstrip('.')}. Check the URL and your access."
+        ) from None
     files = []
     for name in sorted(found, key=_path_order):
         hidden = is_folder and any(map(_is_hidden, name.removeprefix(path).split("/")))

@@ -45,7 +45,9 @@ class ReadOptions:
         if self.separator and self.txt_documents == "file":
             object.__setattr__(self, "txt_documents", "separator")
         if bool(self.separator) != (self.txt_documents == "separator"):
-            raise InputError("--separator TEXT and --txt-documents separator go together. Give --separator alone.")
+            raise InputError(
+                "--separator TEXT and --txt-documents separator go together. Give --separator alone."
+            )
         if self.encoding != BINARY:
             try:
                 "".encode(self.encoding)

@@ -20,7 +20,9 @@ from bpe_fast.batch import PADDING, Batch
 LARGEST_WHOLE_GROUP = 8 * CHUNK_BYTES  # a larger row group is read in pieces, in order
 
 
-def parquet_chunks(content: Content, stream: BinaryIO, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
+def parquet_chunks(
+    content: Content, stream: BinaryIO, options: ReadOptions, chunk_bytes: int
+) -> Iterator[Chunk]:
     if content.as_stored and content.file.seekable:
         yield from _chunks(content.file, stream, options, chunk_bytes, shared=True)
         return
@@ -29,12 +31,17 @@ def parquet_chunks(content: Content, stream: BinaryIO, options: ReadOptions, chu
         yield from _chunks(content.file, copy, options, chunk_bytes, shared=False)
 
 
-def _chunks(file: StoredFile, stream: Any, options: ReadOptions, chunk_bytes: int, shared: bool) -> Iterator[Chunk]:
+def _chunks(
+    file: StoredFile, stream: Any, options: ReadOptions, chunk_bytes: int, shared: bool
+) -> Iterator[Chunk]:
     reader, field = _open(stream), options.text_field
     _check_column(file.name, reader.schema_arrow, field)
     rows_before, stored_per_row = 0, (file.size or 0) / max(reader.metadata.num_rows, 1)
     for group in range(reader.num_row_groups):
-        rows, size = reader.metadata.row_group(group).num_rows, reader.metadata.row_group(group).total_byte_size
+        rows, size = (
+            reader.metadata.row_group(group).num_rows,
+            reader.metadata.row_group(group).total_byte_size,
+        )
         if shared and size <= LARGEST_WHOLE_GROUP and rows <= LARGEST_WHOLE_GROUP // 1024:
             yield RowGroup(file, group, rows_before, int(rows * stored_per_row), options)
             rows_before += rows
@@ -59,7 +66,9 @@ class RowGroup:
     def load(self, notes: Notes) -> Batch:
         with self.file.open() as stream:
             table = _open(stream).read_row_group(self.group, [self.options.text_field], use_threads=False)
-        return _to_batch(table.column(0).combine_chunks(), self.file.name, self.rows_before, self.options, notes)
+        return _to_batch(
+            table.column(0).combine_chunks(), self.file.name, self.rows_before, self.options, notes
+        )
 
 
 def _open(stream: Any) -> Any:

@@ -45,7 +45,9 @@ class Corpus:
         self._spool: IO[bytes] | None = None
         items = [corpus] if isinstance(corpus, CorpusItem | bytearray | memoryview) else corpus
         if not isinstance(items, Iterable) or isinstance(items, Mapping):
-            raise InputError(f"a corpus is text, a Path, or an iterable of those, not {type(corpus).__name__}.")
+            raise InputError(
+                f"a corpus is text, a Path, or an iterable of those, not {type(corpus).__name__}."
+            )
         self._unlisted = self._resolve(items)
         # A list is resolved now, so that a missing file is found before any work.
         self.parts = list(self._unlisted) if isinstance(items, list | tuple) else None
@@ -81,9 +83,7 @@ class Corpus:
             self._spool, self.one_shot = spool, False
             weakref.finalize(self, spool.close)
 
-    def map(
-        self, work: Callable[[Batch], Result], workers: Workers, label: str
-    ) -> Iterator[Result]:
+    def map(self, work: Callable[[Batch], Result], workers: Workers, label: str) -> Iterator[Result]:
         """One pass of `work` over every batch, in order."""
         with self.start_pass(workers, label) as reading:
             yield from (result for _, result in reading.map(work))
@@ -96,7 +96,10 @@ class Corpus:
         self.skipped = reading.notes.skipped
         if self.skipped:
             first = reading.notes.messages["skipped"]
-            self._say("skipped", f"skipped {self.skipped:,} bad record{'s' * (self.skipped > 1)}. The first: {first}")
+            self._say(
+                "skipped",
+                f"skipped {self.skipped:,} bad record{'s' * (self.skipped > 1)}. The first: {first}",
+            )
 
     def _say(self, kind: str, message: str) -> None:
         if kind not in self._said:
@@ -113,7 +116,13 @@ class Corpus:
                 yield item if isinstance(item, str) else as_bytes(item)
                 continue
             # A Path called "-" is a file.
-            name = item.name if isinstance(item, Location) else "./-" if Path(item) == Path("-") else os.fspath(item)
+            name = (
+                item.name
+                if isinstance(item, Location)
+                else "./-"
+                if Path(item) == Path("-")
+                else os.fspath(item)
+            )
             if name and holds_shards(Path(name)):
                 shards = ShardCorpus(Path(name), self.options.source_tokenizer)
                 self.lossy_source = self.lossy_source or shards.lossy_source
@@ -144,7 +153,11 @@ class Pass:
     """One reading of a corpus. The work may change on the way: each `map` goes on where the last one stopped."""
 
     def __init__(
-        self, chunks: Iterator[Chunk], workers: Workers, advance: progress.Advance, say: Callable[[str, str], None]
+        self,
+        chunks: Iterator[Chunk],
+        workers: Workers,
+        advance: progress.Advance,
+        say: Callable[[str, str], None],
     ) -> None:
         self.notes = Notes()
         self._chunks, self._workers, self._advance, self._say = chunks, workers, advance, say

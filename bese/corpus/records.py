@@ -13,7 +13,9 @@ def text_of(record: Any, field: str) -> bytes:
         raise ValueError(f"the record is {_kind(record)}, not an object.{remedy}")
     if not isinstance(record.get(field), str):
         found = f"is {_kind(record[field])}, not a string" if field in record else "is missing"
-        raise ValueError(f'"{field}" {found}; the keys are {list_names(list(record))}. --text-field picks another.')
+        raise ValueError(
+            f'"{field}" {found}; the keys are {list_names(list(record))}. --text-field picks another.'
+        )
     try:
         return record[field].encode()
     except UnicodeEncodeError:

@@ -23,7 +23,9 @@ def list_shards(folder: Path) -> tuple[Manifest | None, dict[str, list[Path]]]:
         raise InputError(f"{folder}: no such folder. Give a folder of shards.")
     manifest = find_manifest(folder)
     if not manifest and any(path.suffix == UNFINISHED_SUFFIX for path in folder.iterdir()):
-        raise InputError(f"{folder}: this export is unfinished. Run the same `bese export` again to finish it.")
+        raise InputError(
+            f"{folder}: this export is unfinished. Run the same `bese export` again to finish it."
+        )
     shards = {split: find_shards(folder, split, manifest.prefix if manifest else None) for split in SPLITS}
     prefixes = {path.name.rsplit("_", 2)[0] for paths in shards.values() for path in paths}
     if not manifest and len(prefixes) != 1:
@@ -36,7 +38,12 @@ def missing_shards(manifest: Manifest | None, shards: dict[str, list[Path]]) -> 
     """Names that the manifest lists, or that a gap in the numbers implies, and that are not there."""
     names = {path.name for paths in shards.values() for path in paths}
     if manifest:
-        return [shard.file for split in manifest.splits.values() for shard in split.shards if shard.file not in names]
+        return [
+            shard.file
+            for split in manifest.splits.values()
+            for shard in split.shards
+            if shard.file not in names
+        ]
     gaps = []
     for split, paths in shards.items():
         numbers = [int(path.stem.rpartition("_")[2]) for path in paths]
@@ -53,10 +60,14 @@ class ShardCorpus:
         if missing := missing_shards(manifest, shards):
             raise InputError(f"{folder}: {missing[0]} is missing. Copy or export it again.")
         if not manifest and not tokenizer_file:
-            raise InputError(f"{folder}: these shards have no manifest. Name their tokenizer with --source-tokenizer.")
+            raise InputError(
+                f"{folder}: these shards have no manifest. Name their tokenizer with --source-tokenizer."
+            )
         self._tokenizer = tokenizer = load(folder / manifest.tokenizer.file if manifest else tokenizer_file)
         if manifest and hashlib.sha256(tokenizer.file_content).hexdigest() != manifest.tokenizer.sha256:
-            raise InputError(f"{folder / manifest.tokenizer.file}: its checksum is not the manifest's. Export again.")
+            raise InputError(
+                f"{folder / manifest.tokenizer.file}: its checksum is not the manifest's. Export again."
+            )
         if manifest:
             check_checksums(folder, manifest)
         self._streams = {split: TokenStream(shards[split]) for split in SPLITS}
@@ -74,7 +85,9 @@ class ShardCorpus:
     def count_validation_documents(self) -> int:
         stream, bos = self._streams["val"], self._tokenizer.bos_id
         headless = stream.tokens > 0 and stream.read(0, 1)[0] != bos
-        return int(headless + sum(np.count_nonzero(block.read() == bos) for block in stream.blocks(CHUNK_BYTES)))
+        return int(
+            headless + sum(np.count_nonzero(block.read() == bos) for block in stream.blocks(CHUNK_BYTES))
+        )
 
     def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
         for stream in self._streams.values():
@@ -105,7 +118,9 @@ def check_checksums(folder: Path, manifest: Manifest) -> None:
     for split in manifest.splits.values():
         for shard in split.shards:
             if shard_checksum(folder / shard.file, shard.tokens) != shard.crc32:
-                raise InputError(f"{folder / shard.file}: its checksum is not the manifest's. Copy or export it again.")
+                raise InputError(
+                    f"{folder / shard.file}: its checksum is not the manifest's. Copy or export it again."
+                )
 
 
 def shard_checksum(path: Path, tokens: int) -> int | None:

@@ -86,7 +86,9 @@ class Content:
         if codec:
             import pyarrow
 
-            self._plain = _Rewound(pyarrow.CompressedInputStream(pyarrow.PythonFile(self._stored, "r"), codec))
+            self._plain = _Rewound(
+                pyarrow.CompressedInputStream(pyarrow.PythonFile(self._stored, "r"), codec)
+            )
         head = self._plain.head
         self.is_parquet = head.startswith(b"PAR1\x15") and not binary
         self.bom_bytes = 3 if head.startswith(codecs.BOM_UTF8) and not binary else 0
@@ -121,7 +123,9 @@ class Content:
         head = self._plain.head
         for magic, kind in UNREAD_MAGICS.items():
             if head.startswith(magic):
-                raise InputError(f"{self.file.name}: it is {kind}. Unpack or save it as text, JSONL or Parquet.")
+                raise InputError(
+                    f"{self.file.name}: it is {kind}. Unpack or save it as text, JSONL or Parquet."
+                )
         if head.startswith(SHARD_START):
             raise InputError(f"{self.file.name}: it is a shard. Give its folder, on a local disk.")
         if head[257:262] == b"ustar" and b"\0" in head[:100]:
@@ -131,7 +135,9 @@ class Content:
         every_other_is_zero = len(head) >= 8 and max(zeros) > 0.4 * len(head) > 8 * min(zeros)
         if every_other_is_zero and not marked and given == "utf-8":
             order = "be" if zeros[0] > zeros[1] else "le"
-            raise InputError(f"{self.file.name}: it looks like UTF-16 with no BOM. Pass --encoding utf-16-{order}.")
+            raise InputError(
+                f"{self.file.name}: it looks like UTF-16 with no BOM. Pass --encoding utf-16-{order}."
+            )
         return marked or given
 
 

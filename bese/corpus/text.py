@@ -12,7 +12,11 @@ from bpe_fast import Batch
 PARAGRAPH_BREAK = re.compile(rb"\n(?:[ \t]*\r?\n)+")
 LINE_BREAK = re.compile(rb"\n")
 OUTER_BREAKS = re.compile(rb"\A(?:[ \t]*\r?\n)+")
-LESSER_BREAKS = [LINE_BREAK, re.compile(rb" "), re.compile(rb"(?![\x80-\xbf])")]  # the last: between characters
+LESSER_BREAKS = [
+    LINE_BREAK,
+    re.compile(rb" "),
+    re.compile(rb"(?![\x80-\xbf])"),
+]  # the last: between characters
 SHORTEST_CUT, FEWEST_SECTIONS, LONGEST_SECTION = 1024, 20, 1 << 16
 BREAK_WINDOW = 1 << 18  # how far a section runs on in search of a paragraph break
 
@@ -43,10 +47,14 @@ def text_documents(content: Content, options: ReadOptions, notes: Notes) -> Iter
     if options.newlines == "lf":
         blocks = _with_lf(blocks)
     if re.match(rb'\{.*"%s": ?"' % re.escape(options.text_field.encode()), content.head[:4096]):
-        notes.messages["jsonl"] = f"{name} is read as plain text, but looks like JSONL. If so, pass --format jsonl."
+        notes.messages["jsonl"] = (
+            f"{name} is read as plain text, but looks like JSONL. If so, pass --format jsonl."
+        )
     for document in _cut(blocks, options, name):
         if options.encoding != BINARY and "crlf" not in notes.messages and b"\r\n" in document:
-            notes.messages["crlf"] = f"{name} has CRLF line ends, which are kept. --newlines lf converts them."
+            notes.messages["crlf"] = (
+                f"{name} has CRLF line ends, which are kept. --newlines lf converts them."
+            )
         yield document
 
 
@@ -58,7 +66,9 @@ def _cut(blocks: Iterator[bytes], options: ReadOptions, name: str) -> Iterable[b
     if options.txt_documents == "separator":
         return filter(None, _between(blocks, re.compile(re.escape(options.separator.encode())), name))
     pieces = _between(blocks, LINE_BREAK if options.txt_documents == "line" else PARAGRAPH_BREAK, name)
-    return filter(None, (OUTER_BREAKS.sub(b"", piece).removesuffix(b"\n").removesuffix(b"\r") for piece in pieces))
+    return filter(
+        None, (OUTER_BREAKS.sub(b"", piece).removesuffix(b"\n").removesuffix(b"\r") for piece in pieces)
+    )
 
 
 def _between(blocks: Iterator[bytes], separator: re.Pattern[bytes] | None, name: str) -> Iterator[bytes]:
@@ -68,7 +78,10 @@ def _between(blocks: Iterator[bytes], separator: re.Pattern[bytes] | None, name:
         if separator and len(pending) >= search_from:
             *whole, rest = separator.split(pending)
             yield from whole
-            pending, search_from = bytearray(rest), 2 * len(rest)  # a long document is searched a few times only
+            pending, search_from = (
+                bytearray(rest),
+                2 * len(rest),
+            )  # a long document is searched a few times only
         check_document_size(len(pending), name)
     yield from separator.split(pending) if separator else [bytes(pending)]
 

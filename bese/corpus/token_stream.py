@@ -33,7 +33,9 @@ class TokenStream:
             with Path(self.paths[shard]).open("rb") as stream:
                 stream.seek(HEADER_BYTES + (start + done - self.starts[shard]) * TOKEN_DTYPE.itemsize)
                 if stream.readinto(part.data) != part.nbytes:
-                    raise InputError(f"{self.paths[shard]}: it shrank while being read. Run the command again.")
+                    raise InputError(
+                        f"{self.paths[shard]}: it shrank while being read. Run the command again."
+                    )
             done += len(part)
         return tokens
 

@@ -20,11 +20,18 @@ def valid_utf8_until(data: np.ndarray, start: int, stop: int) -> int:
         if high | called_for == 0:
             continue
         continuations = bytes_between(data, at, 0x80, 0xBF) & inside
-        two, three = bytes_between(data, at, 0xC2, 0xF4) & inside, bytes_between(data, at, 0xE0, 0xF4) & inside
+        two, three = (
+            bytes_between(data, at, 0xC2, 0xF4) & inside,
+            bytes_between(data, at, 0xE0, 0xF4) & inside,
+        )
         four = bytes_between(data, at, 0xF0, 0xF4) & inside
         below_90, below_a0 = bytes_between(data, at + 1, 0, 0x8F), bytes_between(data, at + 1, 0, 0x9F)
-        wrong = bytes_between(data, at, 0xE0, 0xE0) & below_a0 | bytes_between(data, at, 0xED, 0xED) & ~below_a0
-        wrong |= bytes_between(data, at, 0xF0, 0xF0) & below_90 | bytes_between(data, at, 0xF4, 0xF4) & ~below_90
+        wrong = (
+            bytes_between(data, at, 0xE0, 0xE0) & below_a0 | bytes_between(data, at, 0xED, 0xED) & ~below_a0
+        )
+        wrong |= (
+            bytes_between(data, at, 0xF0, 0xF0) & below_90 | bytes_between(data, at, 0xF4, 0xF4) & ~below_90
+        )
         wrong = wrong & inside | high & ~(continuations | two)
         wrong |= continuations ^ (called_for | two << 1 | three << 2 | four << 3)
         if wrong:

@@ -39,7 +39,9 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
         return 0
     documents = min(int(np.searchsorted(ends, min(ends[-1] / SHARE, MOST_BYTES))) + 1, len(ends) - 1)
     cut = ", with plain text cut at paragraph breaks" * (corpus.options.txt_documents == "section")
-    logger.info(f"validation: the first {documents:,} documents ({ends[documents - 1]:,} bytes){cut}; see --val-docs")
+    logger.info(
+        f"validation: the first {documents:,} documents ({ends[documents - 1]:,} bytes){cut}; see --val-docs"
+    )
     return documents
 
 

@@ -47,13 +47,17 @@ def _join_cluster(address: str) -> Iterator[Workers]:
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"{address}: no Dask scheduler answers: {error}. Start one with `dask scheduler`.") from None
+        raise InputError(
+            f"{address}: no Dask scheduler answers: {error}. Start one with `dask scheduler`."
+        ) from None
     with client:
         if not client.nthreads():
             logger.info(f"waiting for a worker to join {address}")
             client.wait_for_workers(1)
         try:
-            yield Workers(client.get_executor(pure=False), lambda: sum(client.nthreads().values()), REMOTE_CHUNK_BYTES)
+            yield Workers(
+                client.get_executor(pure=False), lambda: sum(client.nthreads().values()), REMOTE_CHUNK_BYTES
+            )
         except (distributed.KilledWorker, CancelledError) as error:
             raise InputError(
                 f"{address}: the cluster lost a task ({type(error).__name__}). Check its scheduler and its "

@@ -60,7 +60,10 @@ def export(
     if not re.fullmatch(r"\w[\w.-]*", prefix):
         raise InputError(f"the prefix {prefix!r} cannot begin a file name. Use letters, digits, - and _.")
     source = Corpus(corpus, read)
-    if any(isinstance(part, ShardCorpus) and part.folder.resolve() == path.resolve() for part in source.parts or []):
+    if any(
+        isinstance(part, ShardCorpus) and part.folder.resolve() == path.resolve()
+        for part in source.parts or []
+    ):
         raise InputError(f"{path}: it is also the corpus. Export to another folder.")
     val_docs = choose_validation(source, val_docs)
     plan = Plan(tokenizer, prefix, val_docs, int(shard_tokens), int(max_tokens or 0), special_text)
@@ -70,7 +73,9 @@ def export(
     return json.loads(manifest.to_json())
 
 
-def _go_on_or_start_over(corpus: Corpus, plan: Plan, folder: ExportFolder, workers: Workers, overwrite: bool) -> Manifest:
+def _go_on_or_start_over(
+    corpus: Corpus, plan: Plan, folder: ExportFolder, workers: Workers, overwrite: bool
+) -> Manifest:
     if folder.earlier and not (overwrite and corpus.one_shot):  # a stream could not be read a second time
         try:
             return _export(corpus, plan, folder, workers, folder.earlier)
@@ -86,7 +91,9 @@ def _go_on_or_start_over(corpus: Corpus, plan: Plan, folder: ExportFolder, worke
     return _export(corpus, plan, folder, workers, None)
 
 
-def _export(corpus: Corpus, plan: Plan, folder: ExportFolder, workers: Workers, earlier: Manifest | None) -> Manifest:
+def _export(
+    corpus: Corpus, plan: Plan, folder: ExportFolder, workers: Workers, earlier: Manifest | None
+) -> Manifest:
     encode = functools.partial(encode_documents, plan.tokenizer, plan.special_text)
     if earlier:
         check_same_plan(earlier, plan)
@@ -117,4 +124,6 @@ def _warn_about(manifest: Manifest, plan: Plan) -> None:
     if plan.tokenizer.defect:
         warn(f"scores on these shards will be wrong: {plan.tokenizer.defect}.")
     if manifest.unknown_tokens:
-        warn(f"{manifest.unknown_tokens:,} tokens are <unk>, for text that is outside the vocabulary and is lost.")
+        warn(
+            f"{manifest.unknown_tokens:,} tokens are <unk>, for text that is outside the vocabulary and is lost."
+        )

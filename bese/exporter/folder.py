@@ -15,7 +15,14 @@ from bese.errors import InputError
 from bese.exporter.plan import Plan
 from bese.formats.files import write_atomically
 from bese.formats.manifest import MANIFEST_NAME, Manifest, ShardEntry, is_export, read_manifest
-from bese.formats.shard import HEADER_BYTES, SHARD_NAME, TOKEN_DTYPE, UNFINISHED_SUFFIX, count_shard_tokens, shard_header
+from bese.formats.shard import (
+    HEADER_BYTES,
+    SHARD_NAME,
+    TOKEN_DTYPE,
+    UNFINISHED_SUFFIX,
+    count_shard_tokens,
+    shard_header,
+)
 
 
 class ExportFolder:
@@ -40,7 +47,9 @@ class ExportFolder:
             try:  # the system drops this lock when its holder dies, so it is never stale
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"{path}: another export is writing there. Wait, or choose another folder.") from None
+                raise InputError(
+                    f"{path}: another export is writing there. Wait, or choose another folder."
+                ) from None
             except OSError:  # some network file systems have no locks
                 pass
             yield cls(path, plan)
@@ -53,13 +62,17 @@ class ExportFolder:
     def holds_intact(self, manifest: Manifest) -> bool:
         if self.complete:
             try:
-                if any(count_shard_tokens(self.path / shard.file) != shard.tokens for shard in _shards(manifest)):
+                if any(
+                    count_shard_tokens(self.path / shard.file) != shard.tokens for shard in _shards(manifest)
+                ):
                     return False
             except InputError:
                 return False
             if not all(self._holds(name, content) for name, content in self._plan.small_files.items()):
                 return False
-        return all(shard_checksum(self._find(shard.file), shard.tokens) == shard.crc32 for shard in _shards(manifest))
+        return all(
+            shard_checksum(self._find(shard.file), shard.tokens) == shard.crc32 for shard in _shards(manifest)
+        )
 
     def clear(self) -> None:
         """Remove the earlier export. Its record goes last, so that a kill leaves no file unaccounted for."""
@@ -109,7 +122,9 @@ class ExportFolder:
     def _refuse_strangers(self) -> None:
         ours = {*self._recorded.file_names(), *[MANIFEST_NAME] * self.complete} if self._recorded else set()
         for name in sorted({path.name for path in self.path.iterdir()} - ours):
-            in_the_way = name in self._plan.small_files and not self._holds(name, self._plan.small_files[name])
+            in_the_way = name in self._plan.small_files and not self._holds(
+                name, self._plan.small_files[name]
+            )
             if in_the_way or name == MANIFEST_NAME or SHARD_NAME.fullmatch(name):
                 raise InputError(
                     f"{self.path / name}: `bese export` did not write this, and will not replace it or mix with "

@@ -29,12 +29,19 @@ class Plan:
     @functools.cached_property
     def empty_manifest(self) -> Manifest:
         tokenizer = self.tokenizer
-        copy, table = ((name, hashlib.sha256(content).hexdigest()) for name, content in self.small_files.items())
+        copy, table = (
+            (name, hashlib.sha256(content).hexdigest()) for name, content in self.small_files.items()
+        )
         return Manifest(
             self.prefix,
-            TokenizerEntry(*copy, tokenizer.description, tokenizer.vocab_size, tokenizer.bos_id, tokenizer.lossless),
+            TokenizerEntry(
+                *copy, tokenizer.description, tokenizer.vocab_size, tokenizer.bos_id, tokenizer.lossless
+            ),
             TableEntry(*table),
             reader={},
             splits={split: SplitEntry(0, 0, 0, []) for split in SPLITS},
-            settings={name: getattr(self, name) for name in ("val_docs", "shard_tokens", "max_tokens", "special_text")},
+            settings={
+                name: getattr(self, name)
+                for name in ("val_docs", "shard_tokens", "max_tokens", "special_text")
+            },
         )

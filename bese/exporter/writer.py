@@ -58,7 +58,9 @@ class Writer:
         self._folder.rewind_to(manifest)
         self._unknowns = manifest.unknown_tokens
         self._splits = {
-            name: _Split(split.documents, split.tokens, split.source_bytes, [shard.crc32 for shard in split.shards])
+            name: _Split(
+                split.documents, split.tokens, split.source_bytes, [shard.crc32 for shard in split.shards]
+            )
             for name, split in manifest.splits.items()
         }
 
@@ -128,7 +130,11 @@ class Writer:
         plan, splits = self._plan, {}
         for name, split in self._splits.items():
             shards = [
-                ShardEntry(shard_name(plan.prefix, name, shard), min(split.tokens - shard * plan.shard_tokens, plan.shard_tokens), checksum)
+                ShardEntry(
+                    shard_name(plan.prefix, name, shard),
+                    min(split.tokens - shard * plan.shard_tokens, plan.shard_tokens),
+                    checksum,
+                )
                 for shard, checksum in enumerate(split.checksums)
             ]
             splits[name] = SplitEntry(split.documents, split.tokens, split.source_bytes, shards)
@@ -148,7 +154,9 @@ class Writer:
 def _write(path: Path, offset: int, tokens: np.ndarray) -> int:
     """Returns the tokens' CRC-32."""
     try:
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as stream:  # a mode alone would truncate
+        with open(
+            os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb"
+        ) as stream:  # a mode alone would truncate
             stream.seek(offset)
             stream.write(tokens.data)
     except OSError as error:

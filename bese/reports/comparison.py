@@ -57,7 +57,9 @@ def read_held_out(corpus: Corpus, documents: int | None, max_bytes: int = MAX_BY
             texts.append(text)
             size += len(text)
     if size == 0:
-        raise InputError("there is no text to measure on. Give a corpus with more documents, or raise --val-docs.")
+        raise InputError(
+            "there is no text to measure on. Give a corpus with more documents, or raise --val-docs."
+        )
     return Batch.of(texts)
 
 
@@ -71,7 +73,9 @@ def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL
     is_first_byte = source >> 6 != 0b10
     kept = tokenizer.normalize(text)
     if tokenizer.keeps_positions:
-        unknown = np.count_nonzero((kept.data[: text.size] == ord("?")) & (source != ord("?")) & is_first_byte)
+        unknown = np.count_nonzero(
+            (kept.data[: text.size] == ord("?")) & (source != ord("?")) & is_first_byte
+        )
     else:
         unknown = np.count_nonzero(ids == tokenizer.specials.unk)
     used = np.bincount(bare_ids, minlength=tokenizer.vocab_size) > 0
@@ -134,7 +138,11 @@ def _count_seen(name: str, tokenizer: Tokenizer, text: Batch) -> int | None:
     if not (provenance := tokenizer.provenance):
         return None
     hashes = hash_documents(text)
-    seen = provenance.count_seen(hashes, DocumentSet.of(hashes[: provenance.held_out.documents]), DocumentSet.of(hashes))
+    seen = provenance.count_seen(
+        hashes, DocumentSet.of(hashes[: provenance.held_out.documents]), DocumentSet.of(hashes)
+    )
     if seen:
-        warn(f"{name} was trained on at least {count_of(seen, 'document')} of this text, which flatters it. Give held-out text.")
+        warn(
+            f"{name} was trained on at least {count_of(seen, 'document')} of this text, which flatters it. Give held-out text."
+        )
     return seen

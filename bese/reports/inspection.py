@@ -34,7 +34,9 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Facts:
 
 
 def tokenizer_as_text(facts: Facts) -> str:
-    lines = [f"{facts['description']}, {'lossless' if facts['lossless'] else 'LOSSY'}; BOS is {facts['bos_id']}"]
+    lines = [
+        f"{facts['description']}, {'lossless' if facts['lossless'] else 'LOSSY'}; BOS is {facts['bos_id']}"
+    ]
     if trained := facts["trained_on"]:
         lines.append(f"trained on {trained['documents']:,} documents, with {trained['held_out']:,} held out")
     pieces = [quoted(piece) for piece in facts["vocab"]]
@@ -63,7 +65,9 @@ def describe_shards(folder: Path) -> Facts:
 def shards_as_text(facts: Facts) -> str:
     lines = ["no manifest: `bese verify` with their tokenizer counts these shards' documents and bytes"]
     if tokenizer := facts["tokenizer"]:
-        lines = [f"{tokenizer['file']}: {tokenizer['description']}, {'lossless' if tokenizer['lossless'] else 'LOSSY'}"]
+        lines = [
+            f"{tokenizer['file']}: {tokenizer['description']}, {'lossless' if tokenizer['lossless'] else 'LOSSY'}"
+        ]
         if facts["lossy_source"]:
             lines.append(f"The text came through a LOSSY tokenizer ({facts['lossy_source']}).")
     return "\n".join([*lines, splits_table(facts["splits"]).to_text()])
@@ -71,7 +75,10 @@ def shards_as_text(facts: Facts) -> str:
 
 def splits_table(splits: Facts) -> Table:
     rows = [
-        [name, *map(number, (len(split["shards"]), split["documents"], split["tokens"], split["source_bytes"]))]
+        [
+            name,
+            *map(number, (len(split["shards"]), split["documents"], split["tokens"], split["source_bytes"])),
+        ]
         for name, split in splits.items()
     ]
     return Table(["split", "shards", "documents", "tokens", "source bytes"], rows)

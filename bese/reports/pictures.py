@@ -37,7 +37,10 @@ def plot_sweep(rows: Sequence[Measurement], title: str, picture: Path) -> None:
 
 def plot_scores(lossless: dict[str, list[float]], lossy: dict[str, list[float]], picture: Path) -> None:
     """Each seed's score and their mean. Lossy tokenizers get a panel of their own."""
-    panels = [("Lossless", lossless, BLUE), ("LOSSY: an easier text, so not comparable with the lossless", lossy, ORANGE)]
+    panels = [
+        ("Lossless", lossless, BLUE),
+        ("LOSSY: an easier text, so not comparable with the lossless", lossy, ORANGE),
+    ]
     panels = [panel for panel in panels if panel[1]]
     figure = new_figure(1.4 + 0.42 * (len(lossless) + len(lossy)))
     heights = [len(scores) for _, scores, _ in panels]
@@ -51,7 +54,9 @@ def plot_scores(lossless: dict[str, list[float]], lossy: dict[str, list[float]],
         axes.set(ylim=(len(scores) - 0.5, -0.5), xmargin=0.12)
         axes.set_title(title, loc="left", fontsize=11)
         axes.grid(axis="x", alpha=0.3)
-    column[-1].set_xlabel("validation bits per byte (lower is better); a dot for each seed, a bar for their mean")
+    column[-1].set_xlabel(
+        "validation bits per byte (lower is better); a dot for each seed, a bar for their mean"
+    )
     _save(figure, picture)
 
 

@@ -92,7 +92,10 @@ class Tokenizer(ABC):
 
         groups, size = _group_texts(list(texts))
         # Filled as the parts arrive, so that their memory is reused. Pages that stay untouched cost nothing.
-        ids, offsets = np.empty(size, np.uint16 if self.vocab_size <= 2**16 else np.uint32), [np.zeros(1, np.int64)]
+        ids, offsets = (
+            np.empty(size, np.uint16 if self.vocab_size <= 2**16 else np.uint32),
+            [np.zeros(1, np.int64)],
+        )
         end = 0
         for part, part_offsets in map_on_threads(encode_group, groups, threads if len(groups) > 1 else 1):
             start, end = end, end + len(part)
@@ -168,7 +171,9 @@ class Tokenizer(ABC):
     def _record(self) -> dict[str, Any]:
         """The kind's own fields in the tokenizer file."""
 
-    def _encode_with_policy(self, batch: Batch, bos: int | None, policy: str, tokens: dict[str, int]) -> Encoded:
+    def _encode_with_policy(
+        self, batch: Batch, bos: int | None, policy: str, tokens: dict[str, int]
+    ) -> Encoded:
         check_choice("policy for special text", policy, SPECIAL_POLICIES)
         if policy == "text" or not tokens:
             return self._encode(batch, bos)
@@ -202,6 +207,8 @@ def as_bytes(text: object) -> bytes:
 
 def _group_texts(texts: list[str | bytes]) -> tuple[list[list[str | bytes]], int]:
     """Groups of about BATCH_BYTES, and the length of all texts."""
-    ends = np.cumsum([len(text if isinstance(text, str) else as_bytes(text)) + 1 for text in texts], dtype=np.int64)
+    ends = np.cumsum(
+        [len(text if isinstance(text, str) else as_bytes(text)) + 1 for text in texts], dtype=np.int64
+    )
     cuts = [0, *(np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1).tolist(), len(texts)]
     return [texts[first:stop] for first, stop in itertools.pairwise(cuts)], int(ends.max(initial=0))

@@ -77,7 +77,9 @@ class BpeTokenizer(Tokenizer):
         """The bytes of each id that text can produce, in merge order. For the bytes alphabet only."""
         first = self.alphabet.spelling.codes[0][0]
         ids = self.model.ids[first:]
-        return dict(zip(ids.tolist(), self.decode_documents(ids, np.arange(len(ids) + 1)).to_list(), strict=True))
+        return dict(
+            zip(ids.tolist(), self.decode_documents(ids, np.arange(len(ids) + 1)).to_list(), strict=True)
+        )
 
     def _encode(self, batch: Batch, bos: int | None) -> Encoded:
         try:
@@ -96,7 +98,12 @@ class BpeTokenizer(Tokenizer):
         return pieces
 
     def _record(self) -> dict[str, Any]:
-        return {"model": self.kind, "alphabet": self.alphabet.name, "split": self.split, "merges": self.merges}
+        return {
+            "model": self.kind,
+            "alphabet": self.alphabet.name,
+            "split": self.split,
+            "merges": self.merges,
+        }
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
@@ -118,6 +125,10 @@ def foreign_bpe(
     """A byte-level BPE that keeps a file's ids. For `ids` and `merges`, bytes are 0 to 255 and merge i is 256 + i."""
     model = Model(merges, FOREIGN_BYTES.spelling, split, ids)
     special_ids = list(specials.ids.values())
-    if min(special_ids) < 0 or len(set(special_ids)) < len(special_ids) or np.isin(special_ids, model.ids).any():
+    if (
+        min(special_ids) < 0
+        or len(set(special_ids)) < len(special_ids)
+        or np.isin(special_ids, model.ids).any()
+    ):
         raise ValueError("a special token's id is negative, or is also another token's")
     return BpeTokenizer(FOREIGN_BYTES, model, specials)

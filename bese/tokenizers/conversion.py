@@ -24,16 +24,22 @@ def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
         if not isinstance(tokenizer, BpeTokenizer):
             raise ValueError("only BPE and WordPiece can be written there with the same ids")
         if tokenizer.alphabet.name != "bytes":
-            raise ValueError(f"that format merges raw bytes, and cannot express the {tokenizer.alphabet.name} alphabet")
+            raise ValueError(
+                f"that format merges raw bytes, and cannot express the {tokenizer.alphabet.name} alphabet"
+            )
         if tokenizer.symbol_counts.sum() > MAX_VOCABULARY_BYTES:
             raise ValueError(f"its tokens hold more than {MAX_VOCABULARY_BYTES:,} bytes in all")
         if target == "hf":
             return write_hugging_face(tokenizer)
         content = write_tiktoken(tokenizer)
     except ValueError as error:
-        raise InputError(f"{source_name}: cannot convert it to {target}: {error}. Use the file as it is.") from None
+        raise InputError(
+            f"{source_name}: cannot convert it to {target}: {error}. Use the file as it is."
+        ) from None
     if tokenizer.specials.tokens:
-        warn(f"the file cannot hold special tokens. Give tiktoken special_tokens={tokenizer.specials.tokens}.")
+        warn(
+            f"the file cannot hold special tokens. Give tiktoken special_tokens={tokenizer.specials.tokens}."
+        )
     return content
 
 

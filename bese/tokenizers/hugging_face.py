@@ -41,16 +41,23 @@ def parse_hugging_face(record: dict[str, Any]) -> BpeTokenizer:
     vocab = typed_field(model, "vocab", dict)
     if missing := set(BYTE_CHARACTERS) - vocab.keys():
         raise ValueError(f"a vocabulary that lacks {len(missing)} of the 256 bytes is not supported")
-    if set(map(type, vocab.values())) != {int} or not 0 <= min(vocab.values()) <= max(vocab.values()) < MAX_TOKENS:
+    if (
+        set(map(type, vocab.values())) != {int}
+        or not 0 <= min(vocab.values()) <= max(vocab.values()) < MAX_TOKENS
+    ):
         raise ValueError(f"the ids in its vocabulary must be whole numbers from 0 to {MAX_TOKENS - 1:,}")
 
     # Loading counts towards an export's time, so no step here is a Python loop over the tokens.
     parts = _merged_parts(typed_field(model, "merges", list))
     names = [*BYTE_CHARACTERS, *map(operator.add, parts[::2], parts[1::2])]
     try:
-        ids, part_ids = (np.fromiter(map(vocab.__getitem__, some), np.int64, len(some)) for some in (names, parts))
+        ids, part_ids = (
+            np.fromiter(map(vocab.__getitem__, some), np.int64, len(some)) for some in (names, parts)
+        )
     except KeyError as error:
-        raise ValueError(f"a merge joins or makes {error.args[0]!r:.60}, which is not in the vocabulary") from None
+        raise ValueError(
+            f"a merge joins or makes {error.args[0]!r:.60}, which is not in the vocabulary"
+        ) from None
     all_ids = np.fromiter(vocab.values(), np.int64, len(vocab))
     if np.bincount(all_ids).max() > 1:
         raise ValueError(f"two tokens share the id {np.bincount(all_ids).argmax()}")
@@ -83,7 +90,13 @@ def _refuse_features(record: dict[str, Any], model: dict[str, Any]) -> None:
     for name in "normalizer", "truncation", "padding":
         if record.get(name) and record[name] != {"type": "Sequence", "normalizers": []}:
             raise ValueError(f"its {name} ({_type_name(record[name])}) is not supported")
-    for name in "dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges":
+    for name in (
+        "dropout",
+        "continuing_subword_prefix",
+        "end_of_word_suffix",
+        "byte_fallback",
+        "ignore_merges",
+    ):
         if model.get(name):
             raise ValueError(f"its model's {name} is not supported")
     if record.get("decoder") and _type_name(record["decoder"]) != "ByteLevel":
@@ -118,11 +131,15 @@ def _parse_specials(record: dict[str, Any], leftovers: dict[str, int], last_id: 
     for added in typed_field(record, "added_tokens", list) if record.get("added_tokens") else []:
         text = typed_field(added, "content", str)
         if not added.get("special") or not 0 < len(text.encode()) <= MAX_SPECIAL_BYTES:
-            raise ValueError(f"added_tokens that are not short special tokens ({text!r:.60}) are not supported")
+            raise ValueError(
+                f"added_tokens that are not short special tokens ({text!r:.60}) are not supported"
+            )
         tokens[text] = typed_field(added, "id", int)
     controls = {name: token for name, token in leftovers.items() if token not in tokens.values()}
     named = controls | tokens
-    bos, eos, pad = (next((named[name] for name in names if name in named), None) for names in ROLE_NAMES.values())
+    bos, eos, pad = (
+        next((named[name] for name in names if name in named), None) for names in ROLE_NAMES.values()
+    )
     if bos is None:
         bos = controls["<bos>"] = max([last_id, *named.values()]) + 1
     return Specials(bos, eos, pad, None, controls, tokens)
@@ -131,7 +148,8 @@ def _parse_specials(record: dict[str, Any], leftovers: dict[str, int], last_id: 
 def write_hugging_face(tokenizer: BpeTokenizer) -> bytes:
     """Control tokens go in the vocabulary only, so that the library too reads their text as text."""
     names = {
-        token: text.decode("latin-1").translate(BYTE_CHARACTERS) for token, text in tokenizer.token_bytes().items()
+        token: text.decode("latin-1").translate(BYTE_CHARACTERS)
+        for token, text in tokenizer.token_bytes().items()
     }
     merges = [[names[left], names[right]] for left, right in tokenizer.merges]
     names |= {token: text for text, token in tokenizer.special_tokens.items()}
@@ -150,13 +168,20 @@ def write_hugging_face(tokenizer: BpeTokenizer) -> bytes:
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     pre_tokenizer: dict[str, Any] = byte_level | {"use_regex": tokenizer.split == "gpt2"}
     if tokenizer.split == "cl100k":
-        split = {"type": "Split", "pattern": {"Regex": CL100K_PATTERN}, "behavior": "Isolated", "invert": False}
+        split = {
+            "type": "Split",
+            "pattern": {"Regex": CL100K_PATTERN},
+            "behavior": "Isolated",
+            "invert": False,
+        }
         pre_tokenizer = {"type": "Sequence", "pretokenizers": [split, pre_tokenizer]}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     record = {
         "version": "1.0",
         **dict.fromkeys(("truncation", "padding", "normalizer", "post_processor")),
-        "added_tokens": [{"id": token, "content": text, **flags} for text, token in tokenizer.specials.tokens.items()],
+        "added_tokens": [
+            {"id": token, "content": text, **flags} for text, token in tokenizer.specials.tokens.items()
+        ],
         "pre_tokenizer": pre_tokenizer,
         "decoder": byte_level | {"use_regex": False},
         "model": model,

@@ -35,7 +35,9 @@ def load(path: str | os.PathLike, *, split: str | None = None) -> Tokenizer:
     if split is not None:
         check_choice("split", split, SPLITS)
     if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path}: a tokenizer file has at most {MAX_FILE_BYTES:,} bytes. Is this the corpus?")
+        raise InputError(
+            f"{path}: a tokenizer file has at most {MAX_FILE_BYTES:,} bytes. Is this the corpus?"
+        )
     content = read_file(path, "tokenizer")
     noted = next((name for name in SPLITS if path.name.endswith(f"{SPLIT_NOTE}{name}.tiktoken")), "gpt2")
     try:
@@ -45,7 +47,9 @@ def load(path: str | os.PathLike, *, split: str | None = None) -> Tokenizer:
             f"{path}: cannot use this tokenizer: {error}. Give another file, or make one with `bese train`."
         ) from None
     if split not in (None, tokenizer.split):
-        raise InputError(f"{path}: its split is {tokenizer.split}. Leave out --split, which is for .tiktoken files.")
+        raise InputError(
+            f"{path}: its split is {tokenizer.split}. Leave out --split, which is for .tiktoken files."
+        )
     return tokenizer
 
 
@@ -72,7 +76,9 @@ def parse_tokenizer(content: bytes, tiktoken_split: str) -> Tokenizer:
         tokenizer = SentencePieceTokenizer(content)
         tokenizer.file_suffix = ".model"
     else:
-        raise ValueError("it is not JSON, a SentencePiece model or a .tiktoken file" if content else "it is empty")
+        raise ValueError(
+            "it is not JSON, a SentencePiece model or a .tiktoken file" if content else "it is empty"
+        )
     tokenizer.foreign_file = content
     return tokenizer
 
@@ -112,7 +118,9 @@ def _parse_own(record: dict[str, Any]) -> Tokenizer:
         if not all(type(merge) is list and list(map(type, merge)) == [int, int] for merge in merges):
             raise ValueError("each merge must be two ids")
         kind_class = BpeTokenizer if kind == "bpe" else WordPieceTokenizer
-        tokenizer = kind_class.from_merges(ALPHABETS[name], typed_field(record, "split", str), merges, special_texts)
+        tokenizer = kind_class.from_merges(
+            ALPHABETS[name], typed_field(record, "split", str), merges, special_texts
+        )
     elif kind == "chars":
         tokenizer = CharacterTokenizer(typed_field(record, "characters", str), special_texts)
     elif kind == "sentencepiece":
@@ -124,7 +132,9 @@ def _parse_own(record: dict[str, Any]) -> Tokenizer:
     else:
         raise ValueError(f"there is no model {kind!r}")
     if typed_field(record, "vocab_size", int) != tokenizer.vocab_size:
-        raise ValueError(f'"vocab_size" is {record["vocab_size"]}, but its contents make {tokenizer.vocab_size}')
+        raise ValueError(
+            f'"vocab_size" is {record["vocab_size"]}, but its contents make {tokenizer.vocab_size}'
+        )
     if "trained_on" in record:
         tokenizer.provenance = Provenance.from_record(record["trained_on"])
     return tokenizer

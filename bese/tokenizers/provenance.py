@@ -40,7 +40,9 @@ class Provenance:
         same_head = head == self.held_out
         if same_head and whole == self.held_out + self.trained:
             return max(hits, len(hashes) - head.documents)
-        if (same_head and 0 < len(hashes) <= head.documents) or whole == DocumentSet.of(hashes) + self.trained:
+        if (same_head and 0 < len(hashes) <= head.documents) or whole == DocumentSet.of(
+            hashes
+        ) + self.trained:
             return hits
         return hits or None
 

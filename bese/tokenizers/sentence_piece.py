@@ -40,7 +40,9 @@ class SentencePieceTokenizer(Tokenizer):
             raise ValueError("it is not a whole SentencePiece model") from None
         size = len(self._names)
         controls = {
-            name: token for token, name in enumerate(self._names) if model.is_control(token) or model.is_unknown(token)
+            name: token
+            for token, name in enumerate(self._names)
+            if model.is_control(token) or model.is_unknown(token)
         }
         bos = model.bos_id()
         if bos < 0:
@@ -118,7 +120,11 @@ class SentencePieceTokenizer(Tokenizer):
         return pieces + [""] * (self.vocab_size - len(pieces))
 
     def _record(self) -> dict[str, Any]:
-        return {"model": "sentencepiece", "exact": self.lossless, "proto": base64.b64encode(self.proto).decode()}
+        return {
+            "model": "sentencepiece",
+            "exact": self.lossless,
+            "proto": base64.b64encode(self.proto).decode(),
+        }
 
 
 class ExactSentencePieceTokenizer(SentencePieceTokenizer):
@@ -149,7 +155,9 @@ class ExactSentencePieceTokenizer(SentencePieceTokenizer):
 
     def _encode_texts(self, texts: list[bytes]) -> list[list[int]]:
         cut_texts = [UNSAFE.split(text.decode(errors="surrogateescape")) for text in texts]
-        encoded = iter(self._model.encode([safe for parts in cut_texts for safe in parts[::2]], num_threads=1))
+        encoded = iter(
+            self._model.encode([safe for parts in cut_texts for safe in parts[::2]], num_threads=1)
+        )
         lists = []
         for parts in cut_texts:
             ids = next(encoded)

@@ -53,7 +53,9 @@ def check_special_texts(texts: Sequence[object]) -> None:
     """Raises ValueError with the cause."""
     for text in texts:
         if not isinstance(text, str) or not 0 < len(text.encode()) <= MAX_SPECIAL_BYTES:
-            raise ValueError(f"a special token must be text of 1 to {MAX_SPECIAL_BYTES:,} bytes, not {text!r:.60}")
+            raise ValueError(
+                f"a special token must be text of 1 to {MAX_SPECIAL_BYTES:,} bytes, not {text!r:.60}"
+            )
         if text in CONTROL_NAMES:
             raise ValueError(f"{text} is already a control token")
     if len(set(texts)) < len(texts):

@@ -29,7 +29,9 @@ def parse_tiktoken(content: bytes, split: str) -> BpeTokenizer:
                 raise ValueError(f"line {number} repeats a token")
     byte_ids, merges, merged_ids = derive_merges(ranks)
     taken = set(ranks.values())
-    free_ids = itertools.islice((token for token in itertools.count() if token not in taken), len(CONTROL_NAMES))
+    free_ids = itertools.islice(
+        (token for token in itertools.count() if token not in taken), len(CONTROL_NAMES)
+    )
     return foreign_bpe([*byte_ids, *merged_ids], merges, split, Specials.standard(list(free_ids)))
 
 
@@ -58,7 +60,10 @@ def derive_merges(ranks: dict[bytes, int]) -> tuple[list[int], list[tuple[int, i
 def write_tiktoken(tokenizer: BpeTokenizer) -> bytes:
     if tokenizer.kind != "bpe":
         raise ValueError("tiktoken merges by rank, and WordPiece takes the longest match")
-    lines = (b"%s %d\n" % (base64.b64encode(text), token) for token, text in sorted(tokenizer.token_bytes().items()))
+    lines = (
+        b"%s %d\n" % (base64.b64encode(text), token)
+        for token, text in sorted(tokenizer.token_bytes().items())
+    )
     content = b"".join(lines)
     if parse_tiktoken(content, tokenizer.split).merges != tokenizer.merges:
         raise ValueError("its ids do not follow its merge order, and a rank must be both")

@@ -17,7 +17,9 @@ class WordPieceTokenizer(BpeTokenizer):
     def __init__(self, alphabet: Alphabet, model: Model, specials: Specials) -> None:
         super().__init__(alphabet, model, specials)
         if alphabet.name != "bytes" or self._longest > MAX_PIECE_BYTES:
-            raise ValueError(f"WordPiece needs the bytes alphabet and tokens of at most {MAX_PIECE_BYTES} bytes")
+            raise ValueError(
+                f"WordPiece needs the bytes alphabet and tokens of at most {MAX_PIECE_BYTES} bytes"
+            )
 
     def _encode(self, batch: Batch, bos: int | None) -> Encoded:
         return with_bos(*self._matcher.encode(batch), bos)

@@ -32,6 +32,8 @@ def learn_characters(text: TrainingText, settings: Settings) -> CharacterTokeniz
         raise InputError("the corpus has no UTF-8 character. Use --model bpe, which takes any bytes.")
     room = settings.size_before_specials - len(CONTROL_NAMES)
     if settings.vocab_size and len(found) > room:
-        warn(f"only the commonest {room:,} of {len(found):,} characters fit the vocabulary; the rest become <unk>.")
+        warn(
+            f"only the commonest {room:,} of {len(found):,} characters fit the vocabulary; the rest become <unk>."
+        )
         found = np.sort(found[np.argsort(-counts[found], kind="stable")[:room]])
     return CharacterTokenizer("".join(map(chr, found.tolist())), settings.special_tokens)

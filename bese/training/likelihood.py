@@ -40,7 +40,12 @@ from bpe_fast.trainer import Pair, Progress
 
 
 def learn_by_likelihood(
-    pieces: Sequence[Batch], counts: np.ndarray | None, spelling: Spelling, vocab_size: int, threads: int, progress: Progress
+    pieces: Sequence[Batch],
+    counts: np.ndarray | None,
+    spelling: Spelling,
+    vocab_size: int,
+    threads: int,
+    progress: Progress,
 ) -> list[Pair]:
     cells, symbols = lay_out(pieces, counts, spelling, vocab_size, threads)
     index = index_symbol_pairs(cells, symbols, spelling.size, 0, threads)
@@ -84,7 +89,9 @@ def _gain(pairs: int, left: int, right: int, total: int, same: bool) -> float:
 
 
 @kernel
-def _best_gain(index: PairIndex, lengths: np.ndarray, unigrams: np.ndarray, total: int, stack: np.ndarray) -> int:
+def _best_gain(
+    index: PairIndex, lengths: np.ndarray, unigrams: np.ndarray, total: int, stack: np.ndarray
+) -> int:
     """The slot of the best pair, or -1. Ties go to the smallest pair.
 
     A pair that occurs n times gains less than n (log(total / n) + 1), which grows with n. So the walk down
@@ -105,7 +112,9 @@ def _best_gain(index: PairIndex, lengths: np.ndarray, unigrams: np.ndarray, tota
         left, right = pair_in(index, slot)
         if index.records[slot, COUNT] and lengths[left] + lengths[right] <= MAX_PIECE_BYTES:
             gain = _gain(index.records[slot, COUNT], unigrams[left], unigrams[right], total, left == right)
-            if gain > best_gain or (gain == best_gain and index.records[slot, KEY] < index.records[best, KEY]):
+            if gain > best_gain or (
+                gain == best_gain and index.records[slot, KEY] < index.records[best, KEY]
+            ):
                 best, best_gain = slot, gain
     return best
 

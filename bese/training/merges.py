@@ -20,7 +20,9 @@ MAX_BYTES_TO_HOLD = 250_000_000  # merging takes about 11 bytes for each symbol
 def learn_from_merges(text: TrainingText, settings: Settings) -> BpeTokenizer:
     pieces, counts = _gather_pieces(text, settings.split)
     spelling, size = settings.alphabet.spelling, settings.size_before_specials
-    learn, kind = (learn_merges, BpeTokenizer) if settings.model == "bpe" else (learn_by_likelihood, WordPieceTokenizer)
+    learn, kind = (
+        (learn_merges, BpeTokenizer) if settings.model == "bpe" else (learn_by_likelihood, WordPieceTokenizer)
+    )
     with progress.task("merging", size - spelling.size, "merges") as advance:
         try:
             merges = learn(pieces, counts, spelling, size, text.workers.count(), advance)
@@ -36,8 +38,12 @@ def learn_from_merges(text: TrainingText, settings: Settings) -> BpeTokenizer:
 def _gather_pieces(text: TrainingText, split: str) -> tuple[list[Batch], np.ndarray | None]:
     if split == "none":
         return text.collect(Keeper, MAX_BYTES_TO_HOLD).batches, None
-    pieces, counts = text.collect(lambda: PieceCounter(split), MAX_BYTES_TO_COUNT).totals(text.workers.count())
+    pieces, counts = text.collect(lambda: PieceCounter(split), MAX_BYTES_TO_COUNT).totals(
+        text.workers.count()
+    )
     if pieces.size > MAX_BYTES_TO_HOLD and not text.max_bytes:  # text with few repeats, such as Chinese
         del pieces, counts
-        pieces, counts = text.collect(lambda: PieceCounter(split), MAX_BYTES_TO_HOLD).totals(text.workers.count())
+        pieces, counts = text.collect(lambda: PieceCounter(split), MAX_BYTES_TO_HOLD).totals(
+            text.workers.count()
+        )
     return [pieces], counts

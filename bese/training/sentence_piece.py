@@ -29,7 +29,11 @@ COMMON_OPTIONS: dict[str, Any] = {
 }
 RECIPE_OPTIONS: dict[str, dict[str, Any]] = {
     "challenge": {"normalization_rule_name": "nmt_nfkc", "split_digits": True},
-    "exact": {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True},
+    "exact": {
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+        "allow_whitespace_only_pieces": True,
+    },
 }
 
 
@@ -40,7 +44,9 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
 
     batches = text.collect(Keeper, MAX_BYTES).batches
     # Sorted, so that the model depends on neither the documents' order nor the threads that read them.
-    sentences = sorted(part for batch in batches for document in batch.to_list() for part in _sentences(document))
+    sentences = sorted(
+        part for batch in batches for document in batch.to_list() for part in _sentences(document)
+    )
     del batches
     proto = io.BytesIO()
     try:
@@ -59,8 +65,12 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
     except (RuntimeError, ValueError) as error:
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
             least = int(needed[1]) + len(settings.special_tokens)
-            raise InputError(f"the corpus's characters and the bytes alone take {least:,} ids. Raise --vocab-size.") from None
-        raise InputError(f"SentencePiece cannot train on this corpus: {str(error).strip()}. Try --model bpe.") from None
+            raise InputError(
+                f"the corpus's characters and the bytes alone take {least:,} ids. Raise --vocab-size."
+            ) from None
+        raise InputError(
+            f"SentencePiece cannot train on this corpus: {str(error).strip()}. Try --model bpe."
+        ) from None
 
 
 def _sentences(document: bytes) -> Iterator[str]:

@@ -29,7 +29,12 @@ class Settings:
 
 
 def check_settings(
-    model: str, alphabet: str, split: str | None, vocab_size: int | None, special_tokens: Sequence[str], recipe: str
+    model: str,
+    alphabet: str,
+    split: str | None,
+    vocab_size: int | None,
+    special_tokens: Sequence[str],
+    recipe: str,
 ) -> Settings:
     check_choice("model", model, MODELS)
     check_choice("alphabet", alphabet, ALPHABETS)

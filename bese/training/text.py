@@ -80,13 +80,19 @@ class TrainingText:
                 collectors.clear()
         if total == 0:
             held = self._held_out.documents
-            cause = f"its {held:,} documents are all validation. Lower --val-docs" if held else "it is empty. Give text"
+            cause = (
+                f"its {held:,} documents are all validation. Lower --val-docs"
+                if held
+                else "it is empty. Give text"
+            )
             raise InputError(f"the corpus has nothing to train on: {cause}.")
         self.provenance = Provenance(trained, self._held_out, tuple(smallest.tolist()))
         if collectors:
             return collectors[0]
         collector = make()
-        logger.info(f"training on an even sample of up to {limit:,} of the {total:,} bytes; --max-bytes sets this")
+        logger.info(
+            f"training on an even sample of up to {limit:,} of the {total:,} bytes; --max-bytes sets this"
+        )
         for _ in self.workers.map(collector.add, self._sample(bucket_bytes, limit, segment)):
             pass
         return collector
@@ -141,7 +147,9 @@ def _cut(batch: Batch, size: int) -> Batch:
     long = np.flatnonzero(np.diff(batch.offsets) > size)
     if len(long) == 0:
         return batch
-    cuts = np.concatenate([np.arange(batch.offsets[text] + size, batch.offsets[text + 1], size) for text in long])
+    cuts = np.concatenate(
+        [np.arange(batch.offsets[text] + size, batch.offsets[text + 1], size) for text in long]
+    )
     for _ in range(min(3, size - 1)):
         cuts -= batch.data[cuts] >> 6 == 0b10
     return Batch(batch.data, np.sort(np.concatenate([batch.offsets, cuts])))

@@ -48,7 +48,9 @@ def judge_against_source(claims: Claims, comparison: Comparison, report: Report)
     elif tokenizer:
         _judge_round_trip(claims, comparison, report)
     faults = [fault for tally in tallies for fault in tally.faults]
-    report.differences = (faults or [change for tally in tallies for change in tally.changes])[:DIFFERENCES_SHOWN]
+    report.differences = (faults or [change for tally in tallies for change in tally.changes])[
+        :DIFFERENCES_SHOWN
+    ]
     scored = comparison.val if comparison.val.documents else comparison.train
     if scored.claim.counts_bytes and scored.source_bytes and scored.documents == scored.source_documents:
         report.correction_factor = scored.counted_bytes / scored.source_bytes
@@ -64,11 +66,15 @@ def judge_alone(claims: Claims, comparison: Comparison, report: Report) -> None:
     for tally in tallies:
         excess = sum((claimed - true) * count for (_, claimed, true), count in tally.blame.items())
         true_bytes = tally.counted_bytes - excess
-        message = f"{tally.name} counts {tally.counted_bytes:,} bytes, and its tokens stand for {true_bytes:,}"
+        message = (
+            f"{tally.name} counts {tally.counted_bytes:,} bytes, and its tokens stand for {true_bytes:,}"
+        )
         if tally.blame and tally.claim.counts_by_sidecar:
             report.notes.append(f"By its sidecar, {message}. Only the source can tell which is right.")
         elif tally.blame:
-            report.fail("wrong_count", f"{message}{_percent(tally.counted_bytes, true_bytes)}.{_cause(tally, claims)}")
+            report.fail(
+                "wrong_count", f"{message}{_percent(tally.counted_bytes, true_bytes)}.{_cause(tally, claims)}"
+            )
             if true_bytes and report.correction_factor is None:
                 report.correction_factor = tally.counted_bytes / true_bytes
     _blame(claims, [tally for tally in tallies if not tally.claim.counts_by_sidecar], report)
@@ -97,10 +103,18 @@ def _check_validation_set(comparison: Comparison, report: Report) -> bool:
     known = bool(np.isin(found, wanted).all())
     if len(found) == len(wanted):
         if np.array_equal(np.sort(found), np.sort(wanted)) and not np.array_equal(found, wanted):
-            report.fail("wrong_validation_set", "the val shards hold the validation documents in another order.")
+            report.fail(
+                "wrong_validation_set", "the val shards hold the validation documents in another order."
+            )
             return True
         return False
-    how = "" if not known or len(found) > len(wanted) else " It is filtered." if val.faults else " It is cut short."
+    how = (
+        ""
+        if not known or len(found) > len(wanted)
+        else " It is filtered."
+        if val.faults
+        else " It is cut short."
+    )
     report.fail(
         "wrong_validation_set",
         f"the val shards hold {count_of(len(found), 'document')}, and the validation set has {len(wanted):,}.{how}",
@@ -117,7 +131,9 @@ def _judge_round_trip(claims: Claims, comparison: Comparison, report: Report) ->
     if not losses.any() and not any(tally.with_unknowns for tally in tallies):
         return
     fewer = sum(tally.source_bytes - tally.kept_bytes for tally in tallies)
-    normalized = f" Its normalization leaves {abs(fewer):,} {'fewer' if fewer > 0 else 'more'} bytes." * bool(fewer)
+    normalized = f" Its normalization leaves {abs(fewer):,} {'fewer' if fewer > 0 else 'more'} bytes." * bool(
+        fewer
+    )
     report.warn(
         "lossy_tokenizer",
         f"the tokenizer is lossy: {exact:,} of {count_of(documents, 'document')} decode exactly. A model predicts an "
@@ -127,7 +143,9 @@ def _judge_round_trip(claims: Claims, comparison: Comparison, report: Report) ->
         report.fail("wrong_manifest", "the manifest calls the tokenizer lossless, and it is not.")
     sample = comparison.source.sample()
     bits = estimate_lost_bits(sample, tokenizer.normalize(sample), tokenizer.keeps_positions)
-    report.loss = Loss(dict(zip(LOSS_KINDS, losses.tolist(), strict=True)), bits / max(sample.size, 1), sample.size)
+    report.loss = Loss(
+        dict(zip(LOSS_KINDS, losses.tolist(), strict=True)), bits / max(sample.size, 1), sample.size
+    )
 
 
 def _miscount_message(tally: Tally, claims: Claims) -> str:
@@ -155,12 +173,19 @@ def _cause(tally: Tally, claims: Claims) -> str:
             return " The cause: text outside the vocabulary became <unk>, which counts no bytes."
         transform = tally.other_text and tally.counted_bytes > tally.source_bytes
         return " If the text was transformed first, its markers are counted as text." * bool(transform)
-    if len(wrong) > 1 and all(claimed == true + 1 and pieces[token].startswith(" ") for token, claimed, true in wrong):
+    if len(wrong) > 1 and all(
+        claimed == true + 1 and pieces[token].startswith(" ") for token, claimed, true in wrong
+    ):
         return " The cause: a leading space is both in base_bytes and added again."
     if all(claimed == 6 and pieces[token].startswith("<0x") for token, claimed, _ in wrong):
         return " The cause: a byte piece is counted as its six-letter name."
-    if all(claimed > true and "\\x" in pieces[token] or pieces[token].startswith("<0x") for token, claimed, true in wrong):
-        return " The cause: part of a UTF-8 character is counted as more than its own bytes, as U+FFFD would be."
+    if all(
+        (claimed > true and "\\x" in pieces[token]) or pieces[token].startswith("<0x")
+        for token, claimed, true in wrong
+    ):
+        return (
+            " The cause: part of a UTF-8 character is counted as more than its own bytes, as U+FFFD would be."
+        )
     return ""
 
 
@@ -169,7 +194,9 @@ def _blame(claims: Claims, tallies: "tuple[Tally, ...] | list[Tally]", report: R
     worst_first = sorted(cases, key=lambda case: (-abs(case[1] - case[2]) * cases[case], case))
     for token, claimed, true in worst_first[:TOKENS_BLAMED]:
         assert claims.tokenizer
-        report.blame.append(Blame(token, claims.tokenizer.vocab[token], claimed, true, cases[token, claimed, true]))
+        report.blame.append(
+            Blame(token, claims.tokenizer.vocab[token], claimed, true, cases[token, claimed, true])
+        )
 
 
 def _check_unused_entries(claims: Claims, report: Report) -> None:

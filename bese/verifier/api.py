@@ -48,7 +48,9 @@ def verify(
     claims = open_claims(Path(shard_dir), tokenizer, lut, bos_id, report)
     source = None if corpus is None else Corpus(corpus, _reader_options(claims, read))
     if val_docs is None:
-        val_docs = claims.manifest.splits["val"].documents if claims.manifest else source and own_validation(source)
+        val_docs = (
+            claims.manifest.splits["val"].documents if claims.manifest else source and own_validation(source)
+        )
     tokens = sum(claim.stream.tokens for claim in claims.splits.values())
     with (
         start_workers(threads, scheduler) as workers,
@@ -68,7 +70,9 @@ def _reader_options(claims: Claims, given: ReadOptions | None) -> ReadOptions:
     """The export's own, overruled by any that the caller changed."""
     given = given or ReadOptions()
     stored = claims.manifest.reader if claims.manifest else {}
-    return dataclasses.replace(ReadOptions.from_record(stored | given.to_record()), source_tokenizer=given.source_tokenizer)
+    return dataclasses.replace(
+        ReadOptions.from_record(stored | given.to_record()), source_tokenizer=given.source_tokenizer
+    )
 
 
 def _judge(claims: Claims, comparison: Comparison, report: Report) -> None:
@@ -84,10 +88,18 @@ def _judge(claims: Claims, comparison: Comparison, report: Report) -> None:
         if not comparison.source and report.ok:
             check_encoding(tally, report)
     if claims.manifest and claims.manifest.lossy_source:
-        report.warn("lossy_source", f"the text came through a lossy tokenizer before ({claims.manifest.lossy_source}).")
+        report.warn(
+            "lossy_source",
+            f"the text came through a lossy tokenizer before ({claims.manifest.lossy_source}).",
+        )
     if comparison.train.ends_cut:
         report.notes.append("The last training document is cut short, as a token budget does.")
-    fields = {name: value for split in report.splits.values() for name, value in vars(split).items() if value is None}
+    fields = {
+        name: value
+        for split in report.splits.values()
+        for name, value in vars(split).items()
+        if value is None
+    }
     report.unchecked = [*fields, *["lossless"] * (report.lossless is None)]
     if comparison.val.claim.stream.tokens:
         _judge_validation(claims, comparison, report)
@@ -115,9 +127,13 @@ def _judge_validation(claims: Claims, comparison: Comparison, report: Report) ->
         report.validation_in_training = comparison.validation_in_training
     if source and claims.tokenizer and claims.tokenizer.provenance:
         whole = None if comparison.corpus_goes_on else source.taken
-        seen = claims.tokenizer.provenance.count_seen(comparison.validation("stored_hash"), source.head, whole)
+        seen = claims.tokenizer.provenance.count_seen(
+            comparison.validation("stored_hash"), source.head, whole
+        )
         # A copy among the corpus's later documents was trained on too.
-        report.validation_in_tokenizer = None if seen is None else max(seen, comparison.validation_in_training)
+        report.validation_in_tokenizer = (
+            None if seen is None else max(seen, comparison.validation_in_training)
+        )
     documents = count_of(val.documents, "validation document")
     if leaked := report.validation_in_training:
         report.warn("validation_in_training", f"the training shards hold {leaked:,} of the {documents}.")

@@ -61,7 +61,13 @@ def open_claims(
     for name in missing_shards(manifest, shards):
         report.fail("missing_shard", f"{name} is missing from {folder}.")
     sidecars = {split: _open_sidecars(shards[split], report) for split in SPLITS}
-    table = load_byte_table(Path(lut)) if lut else load_byte_table(folder / manifest.byte_table.file) if manifest else None
+    table = (
+        load_byte_table(Path(lut))
+        if lut
+        else load_byte_table(folder / manifest.byte_table.file)
+        if manifest
+        else None
+    )
     named = given_tokenizer or (folder / manifest.tokenizer.file if manifest else None)
     tokenizer = None
     try:
@@ -71,15 +77,25 @@ def open_claims(
             raise
         report.notes.append(f"Only the counts are checked. {error}")
     if not (tokenizer or table or any(sidecars.values())):
-        raise InputError(f"{folder}: these shards have no manifest. Name their --tokenizer, or their byte table with --lut.")
+        raise InputError(
+            f"{folder}: these shards have no manifest. Name their --tokenizer, or their byte table with --lut."
+        )
     if manifest:
         _check_small_files(folder, manifest, report)
 
     own_table = tokenizer.byte_table() if tokenizer else None
     table = table or own_table
-    same_table = table and own_table and all(map(np.array_equal, vars(table).values(), vars(own_table).values()))
+    same_table = (
+        table and own_table and all(map(np.array_equal, vars(table).values(), vars(own_table).values()))
+    )
     if bos_id is None:
-        bos_id = tokenizer.bos_id if tokenizer else manifest.tokenizer.bos_id if manifest else _guess_bos(streams, table)
+        bos_id = (
+            tokenizer.bos_id
+            if tokenizer
+            else manifest.tokenizer.bos_id
+            if manifest
+            else _guess_bos(streams, table)
+        )
     limit = min((known.vocab_size for known in (table, tokenizer) if known), default=MAX_VOCAB_SIZE)
     splits = {}
     for split, stream in streams.items():
@@ -95,7 +111,9 @@ def open_claims(
 def _wrong_entries(table: ByteTable | None, own: ByteTable | None, size: int) -> np.ndarray:
     if not (table and own):
         return np.zeros(0, np.int64)
-    claimed, true = ((known.base_bytes.astype(np.int64) + known.has_leading_space)[:size] for known in (table, own))
+    claimed, true = (
+        (known.base_bytes.astype(np.int64) + known.has_leading_space)[:size] for known in (table, own)
+    )
     return np.flatnonzero(claimed != true)
 
 
@@ -111,7 +129,9 @@ def _open_sidecars(shards: list[Path], report: Report) -> TokenStream | None:
         return None
     for shard, sidecar in zip(shards, sidecars, strict=True):
         if not sidecar.exists() or count_shard_tokens(sidecar) != count_shard_tokens(shard):
-            report.fail("wrong_sidecar", f"{sidecar.name} must hold one count for each token of {shard.name}.")
+            report.fail(
+                "wrong_sidecar", f"{sidecar.name} must hold one count for each token of {shard.name}."
+            )
             return None
     return TokenStream(sidecars)
 

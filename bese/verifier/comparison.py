@@ -22,7 +22,9 @@ class Comparison:
         self.source = Source(reading, claims.tokenizer, self._keys) if reading else None
         self.val = Tally("val", claims.splits["val"], may_be_cut=False)
         self.train = Tally("train", claims.splits["train"], may_be_cut=not claims.manifest)
-        self._kept: dict[str, list[np.ndarray]] = {name: [] for name in ("token_hash", "found", "wanted", "stored_hash")}
+        self._kept: dict[str, list[np.ndarray]] = {
+            name: [] for name in ("token_hash", "found", "wanted", "stored_hash")
+        }
         self._tokens_done = 0
 
     def run(self, val_docs: int | None) -> None:
@@ -38,11 +40,15 @@ class Comparison:
 
     def validation(self, name: str) -> np.ndarray:
         """A number for each validation document. "found" and "wanted" identify its text on either side."""
-        return np.concatenate([np.zeros(0, np.uint64), *(part.astype(np.uint64) for part in self._kept[name])])
+        return np.concatenate(
+            [np.zeros(0, np.uint64), *(part.astype(np.uint64) for part in self._kept[name])]
+        )
 
     def _walk_validation(self, val_docs: int) -> None:
         for found in self._rows(self.val):
-            self._kept["token_hash"].append(found["token_hash"][found["tokens"] > 1])  # an empty one leaks nothing
+            self._kept["token_hash"].append(
+                found["token_hash"][found["tokens"] > 1]
+            )  # an empty one leaks nothing
             self._kept["found"].append(found["hash" if self.val.claim.tokenizer else "counted"].copy())
             for wanted in self._compare(self.val, found[: val_docs - self.val.source_documents]):
                 self._keep_source(wanted)

@@ -87,7 +87,15 @@ def digest_block(claim: SplitClaim, keys: Keys, decode: bool, block: TokenBlock)
     by_token, table_less_sidecar = None, 0
     if table := claim.table:
         counted = np.empty(len(rows), np.int64)
-        _count_bytes(ids, offsets, int(before[0]), table.base_bytes, table.has_leading_space, table.is_boundary_token, counted)
+        _count_bytes(
+            ids,
+            offsets,
+            int(before[0]),
+            table.base_bytes,
+            table.has_leading_space,
+            table.is_boundary_token,
+            counted,
+        )
         rows["counted"] = counted
     if claim.sidecar:
         sidecar = claim.sidecar.read(start, start + len(ids)).astype(np.int64)

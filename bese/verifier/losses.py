@@ -117,7 +117,10 @@ def _code_length(symbols: np.ndarray, coming: np.ndarray, counts: np.ndarray) ->
         for order in range(ORDERS):
             seen = history & (1 << 9 * (order + (order == 3))) - 1
             context = mix(seen, order << 16 | coming[kept] << 8 | (coming[kept + 1] if order >= 2 else 0))
-            row, entry = shift_right(context, 64 - TABLE_BITS), shift_right(mix(context, symbol), 64 - TABLE_BITS)
+            row, entry = (
+                shift_right(context, 64 - TABLE_BITS),
+                shift_right(mix(context, symbol), 64 - TABLE_BITS),
+            )
             total, distinct = counts[row, 0], counts[row, 1]
             if distinct:
                 chance = (min(counts[entry, 0], total) + distinct * chance) / (total + distinct)

@@ -25,7 +25,11 @@ def as_markdown(report: Report) -> str:
     parts = ["# Byte accounting", f"**{verdict(report)}**"]
     for title, body in _sections(report):
         parts.append(f"## {title}")
-        parts.append(body.to_markdown() if isinstance(body, Table) else "\n".join(f"- {escape_markdown(line)}" for line in body))
+        parts.append(
+            body.to_markdown()
+            if isinstance(body, Table)
+            else "\n".join(f"- {escape_markdown(line)}" for line in body)
+        )
     return "\n\n".join(parts) + "\n"
 
 
@@ -33,7 +37,11 @@ def verdict(report: Report) -> str:
     errors = sum(problem.severity == "error" for problem in report.problems)
     warnings = count_of(len(report.problems) - errors, "warning")
     if not report.ok:
-        return f"FAILED with {count_of(errors, 'error')}." if errors else f"FAILED under --strict, with {warnings}."
+        return (
+            f"FAILED with {count_of(errors, 'error')}."
+            if errors
+            else f"FAILED under --strict, with {warnings}."
+        )
     passed = f"PASSED with {warnings}" if report.problems else "PASSED"
     if "source_bytes" in report.unchecked:
         return f"{passed}, as far as it can be checked without the source text."
@@ -45,24 +53,39 @@ def verdict(report: Report) -> str:
 
 def _sections(report: Report) -> Iterator[Section]:
     if report.problems:
-        yield "Problems", [f"{problem.severity} ({problem.code}): {problem.message}" for problem in report.problems]
+        yield (
+            "Problems",
+            [f"{problem.severity} ({problem.code}): {problem.message}" for problem in report.problems],
+        )
     header = ["split", "documents", "tokens", "source bytes", "counted bytes", "exact documents"]
-    yield "Counts", Table(header, [[name, *map(number, vars(split).values())] for name, split in report.splits.items()])
+    yield (
+        "Counts",
+        Table(header, [[name, *map(number, vars(split).values())] for name, split in report.splits.items()]),
+    )
     if report.blame:
         rows = [
-            [str(token.id), quoted(token.piece), *map(number, (token.claimed_bytes, token.true_bytes, token.occurrences))]
+            [
+                str(token.id),
+                quoted(token.piece),
+                *map(number, (token.claimed_bytes, token.true_bytes, token.occurrences)),
+            ]
             for token in report.blame
         ]
         yield "Tokens to blame", Table(["id", "piece", "claimed bytes", "true bytes", "occurrences"], rows)
     if report.differences:
         yield "First documents that differ", [line for line in _differences(report)]
     if loss := report.loss:
-        kinds = ", ".join(f"{kind.replace('non_ascii', 'non-ASCII')} {count:,}" for kind, count in loss.lost_bytes.items())
-        yield "What is lost", [
-            f"Bytes that do not come back: {kinds}.",
-            f"Estimate: that is worth {loss.estimated_bits_per_byte:.4f} bits per byte, which a score here omits.",
-            f"Method, on the first {loss.sample_bytes:,} bytes: {ESTIMATE_METHOD}",
-        ]
+        kinds = ", ".join(
+            f"{kind.replace('non_ascii', 'non-ASCII')} {count:,}" for kind, count in loss.lost_bytes.items()
+        )
+        yield (
+            "What is lost",
+            [
+                f"Bytes that do not come back: {kinds}.",
+                f"Estimate: that is worth {loss.estimated_bits_per_byte:.4f} bits per byte, which a score here omits.",
+                f"Method, on the first {loss.sample_bytes:,} bytes: {ESTIMATE_METHOD}",
+            ],
+        )
     yield "Checks", list(_checks(report))
 
 
@@ -87,7 +110,13 @@ def _checks(report: Report) -> Iterator[str]:
     if report.validation_token_fingerprint:
         in_model, in_tokenizer = report.validation_in_training, report.validation_in_tokenizer
         yield f"Validation documents in the training shards: {'unknown' if in_model is None else number(in_model)}."
-        seen = "unknown" if in_tokenizer is None else f"at least {in_tokenizer:,}" if in_tokenizer else "none found"
+        seen = (
+            "unknown"
+            if in_tokenizer is None
+            else f"at least {in_tokenizer:,}"
+            if in_tokenizer
+            else "none found"
+        )
         yield f"Validation documents in the tokenizer's training text: {seen}."
         if report.validation_fingerprint:
             yield f"Validation text fingerprint: {report.validation_fingerprint}"

@@ -26,7 +26,9 @@ class Source:
         self.digest_with(fingerprints=True)
 
     def digest_with(self, fingerprints: bool) -> None:
-        self._digests = self._reading.map(functools.partial(digest_source, self._tokenizer, self._keys, fingerprints))
+        self._digests = self._reading.map(
+            functools.partial(digest_source, self._tokenizer, self._keys, fingerprints)
+        )
 
     def has_more(self) -> bool:
         while self._at == len(self._rows):

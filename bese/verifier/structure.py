@@ -17,11 +17,16 @@ USUAL_SLACK = 0.1  # another encoder for the same vocabulary may differ by about
 def check_structure(tally: Tally, report: Report) -> None:
     claim = tally.claim
     if not claim.has_documents:
-        report.fail("missing_bos", f"the {tally.name} shards have no BOS (id {claim.bos}), so they hold no documents.")
+        report.fail(
+            "missing_bos", f"the {tally.name} shards have no BOS (id {claim.bos}), so they hold no documents."
+        )
     elif claim.stream.tokens and claim.stream.read(0, 1)[0] != claim.bos:
         report.fail("missing_bos", f"the {tally.name} shards do not begin with BOS (id {claim.bos}).")
     elif tally.joins_documents and tally.other_text:
-        report.fail("missing_bos", f"{tally.name} document {tally.faults[0].document:,} runs on past its end, with no BOS.")
+        report.fail(
+            "missing_bos",
+            f"{tally.name} document {tally.faults[0].document:,} runs on past its end, with no BOS.",
+        )
     if tally.stray_ids:
         report.fail(
             "id_out_of_range",
@@ -33,9 +38,13 @@ def check_structure(tally: Tally, report: Report) -> None:
 def check_manifest(manifest: Manifest, tally: Tally, report: Report) -> None:
     entry, stream = manifest.splits[tally.name], tally.claim.stream
     listed = {shard.file: (shard.tokens, shard.crc32) for shard in entry.shards}
-    for path, tokens, checksum in zip(stream.paths, np.diff(stream.starts).tolist(), tally.checksums, strict=True):
+    for path, tokens, checksum in zip(
+        stream.paths, np.diff(stream.starts).tolist(), tally.checksums, strict=True
+    ):
         if (name := Path(path).name) not in listed:
-            report.fail("wrong_manifest", f"{name} is not in the manifest, yet a training script would read it.")
+            report.fail(
+                "wrong_manifest", f"{name} is not in the manifest, yet a training script would read it."
+            )
         elif listed[name] != (tokens, checksum):
             report.fail("wrong_checksum", f"{name} is not the shard that the manifest describes.")
     figures = {"documents": tally.documents, "tokens": stream.tokens}
@@ -45,19 +54,29 @@ def check_manifest(manifest: Manifest, tally: Tally, report: Report) -> None:
         figures["source_bytes"] = tally.counted_bytes
     for name, found in figures.items():
         if (claimed := getattr(entry, name)) != found:
-            report.fail("wrong_manifest", f"the manifest gives {tally.name} {claimed:,} {name.replace('_', ' ')}, not {found:,}.")
+            report.fail(
+                "wrong_manifest",
+                f"the manifest gives {tally.name} {claimed:,} {name.replace('_', ' ')}, not {found:,}.",
+            )
 
 
 def check_encoding(tally: Tally, report: Report) -> None:
     """With no source: would this tokenizer have written these ids for the text that they decode to?"""
     claim = tally.claim
-    if not claim.tokenizer or claim.tokenizer.defect or not claim.tokenizer.lossless and claim.tokenizer.keeps_positions:
+    if (
+        not claim.tokenizer
+        or claim.tokenizer.defect
+        or (not claim.tokenizer.lossless
+        and claim.tokenizer.keeps_positions)
+    ):
         return
     ids = claim.stream.read(0, PROBE_TOKENS)
     if len(ids) < 1000:
         return
     offsets = np.unique([0, *np.flatnonzero(ids == claim.bos), len(ids)])
-    again, _ = claim.tokenizer.encode_documents(decode_documents(claim, in_range(ids, claim), offsets), "token")
+    again, _ = claim.tokenizer.encode_documents(
+        decode_documents(claim, in_range(ids, claim), offsets), "token"
+    )
     if abs(len(again) - len(ids)) > USUAL_SLACK * len(ids):
         report.fail(
             "wrong_tokenizer",

@@ -70,7 +70,10 @@ class Tally:
         self.miscounted += int(miscounted.sum())
         self.other_text += int(other_text.sum())
         self.with_unknowns += int(found["has_unknown"].sum())
-        for shown, flagged in (self.faults, miscounted | other_text), (self.changes, ~exact & bool(self.claim.tokenizer)):
+        for shown, flagged in (
+            (self.faults, miscounted | other_text),
+            (self.changes, ~exact & bool(self.claim.tokenizer)),
+        ):
             for row in np.flatnonzero(flagged)[: DIFFERENCES_SHOWN - len(shown)].tolist():
                 shown.append(self._describe(self.source_documents + row, found[row], source.text(row)))
         self.add_source(wanted)
@@ -108,7 +111,9 @@ class Tally:
             self.joins_documents |= len(decoded) > len(kept) > 0 and decoded.startswith(kept)
         offset = len(os.path.commonprefix([text, decoded]))
         excerpts = _excerpt(text, offset), _excerpt(decoded, offset)
-        return Difference(self.name, document, len(text), counted, None if text == decoded else offset, *excerpts)
+        return Difference(
+            self.name, document, len(text), counted, None if text == decoded else offset, *excerpts
+        )
 
 
 def _excerpt(text: bytes, offset: int) -> str:

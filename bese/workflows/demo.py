@@ -31,11 +31,15 @@ def run_demo(corpus: Sequence[bese.Location], folder: Path, echo: Echo) -> bool:
         return False
     splits = reports[-1].splits
     if not splits["val"].documents:
-        raise InputError("the corpus is too small to spare validation text for a model. Give a few kilobytes.")
+        raise InputError(
+            "the corpus is too small to spare validation text for a model. Give a few kilobytes."
+        )
     if importlib.util.find_spec("torch"):
         _train_model(folder, splits["train"].tokens, echo)
     else:
-        echo("\nThe demo's second half trains a GPT and needs torch. Install it with: pip install 'bese[gpt]'")
+        echo(
+            "\nThe demo's second half trains a GPT and needs torch. Install it with: pip install 'bese[gpt]'"
+        )
     return True
 
 
@@ -48,11 +52,15 @@ def _compare_alphabets(corpus: list[bese.Location], folder: Path, echo: Echo) ->
             tokenizer = bese.train(corpus, VOCAB_SIZE, alphabet, val_docs=None, max_bytes=MAX_BYTES)
             bese.export(corpus, tokenizer, folder / alphabet, None, max_tokens=MAX_TOKENS, overwrite=True)
             reports.append(bese.verify(folder / alphabet, corpus))
-        documents, tokens, source, counted, exact = map(sum, zip(*(vars(split).values() for split in reports[-1].splits.values()), strict=True))
+        documents, tokens, source, counted, exact = map(
+            sum, zip(*(vars(split).values() for split in reports[-1].splits.values()), strict=True)
+        )
         accounting = f"{counted:,} of {source:,} bytes: {'ok' if reports[-1].ok else 'WRONG'}"
         round_trip = f"{exact:,} of {documents:,} documents{': LOSSY' * (exact < documents)}"
         rows.append([alphabet, str(tokenizer.vocab_size), f"{tokens / source:.3f}", accounting, round_trip])
-    echo("\n" + Table(["alphabet", "ids", "tokens per byte", "accounting", "exact round trip"], rows).to_text())
+    echo(
+        "\n" + Table(["alphabet", "ids", "tokens per byte", "accounting", "exact round trip"], rows).to_text()
+    )
     return reports
 
 
@@ -71,6 +79,8 @@ def _train_model(folder: Path, train_tokens: int, echo: Echo) -> None:
     if importlib.util.find_spec("matplotlib"):
         plot_curves([run], folder / "loss.png")
     echo(f"\nShards, run and curves are in {folder}.")
-    echo(f"\nval_bpb {result.val_bpb:.4f} for the GPT, {gpt.bigram_bpb(shards):.4f} for counted bigrams; {result.label}")
+    echo(
+        f"\nval_bpb {result.val_bpb:.4f} for the GPT, {gpt.bigram_bpb(shards):.4f} for counted bigrams; {result.label}"
+    )
     sample = " ".join(sample_text(gpt.load_run(run), tokens=160).split())
     echo(textwrap.fill(f"Sample: {visible(sample)}", 100))

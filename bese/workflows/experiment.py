@@ -32,7 +32,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     "h100": {"preset": "baseline", "iterations": 13000, "max_wallclock_seconds": 0, "checkpoint_every": 2000},
 }
 WIDTH_STEP = {"cpu": 1, "h100": 8}  # tensor cores want multiples of 8
-CHOSEN_HERE = {"data_path", "tokenizer_path", "out_dir", "run_id", "seed", "vocab_size", "mlp_hidden", "resume", "overwrite"}
+CHOSEN_HERE = {
+    "data_path",
+    "tokenizer_path",
+    "out_dir",
+    "run_id",
+    "seed",
+    "vocab_size",
+    "mlp_hidden",
+    "resume",
+    "overwrite",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +66,9 @@ class Experiment:
         self.folder, self._preset, self._settings = folder, preset, PRESETS[preset] | overrides
         self._config = gpt.make_config(**self._settings)
         if not self._config.tie_embeddings or self._config.max_wallclock_seconds:
-            raise InputError("equal compute needs TIE_EMBEDDINGS=1 and MAX_WALLCLOCK_SECONDS=0. Leave out that --set.")
+            raise InputError(
+                "equal compute needs TIE_EMBEDDINGS=1 and MAX_WALLCLOCK_SECONDS=0. Leave out that --set."
+            )
         self._hold_to("recipe", self._config.recipe())
 
     def mlp_width(self, vocab_size: int) -> int:
@@ -70,7 +82,12 @@ class Experiment:
         return width
 
     def prepare(
-        self, name: str, tokenizer: bese.Tokenizer, corpus: CorpusLike, val_docs: int | None, read: bese.ReadOptions
+        self,
+        name: str,
+        tokenizer: bese.Tokenizer,
+        corpus: CorpusLike,
+        val_docs: int | None,
+        read: bese.ReadOptions,
     ) -> None:
         """Export the text and prove its accounting."""
         shards = self.folder / name / "shards"
@@ -82,10 +99,16 @@ class Experiment:
         for problem in report.problems:
             if problem.code != "lossy_tokenizer":  # the results say that
                 warn(f"{name}: {problem.message}")
-        epochs = self._config.iterations * self._config.train_batch_tokens / max(report.splits["train"].tokens, 1)
+        epochs = (
+            self._config.iterations * self._config.train_batch_tokens / max(report.splits["train"].tokens, 1)
+        )
         if epochs > 1:
-            warn(f"{name}: each run reads its training text {epochs:.2f} times. Give more text for a fair comparison.")
-        write_atomically(self.folder / name / ACCOUNTING_NAME, json.dumps(report.to_dict(), indent=2).encode())
+            warn(
+                f"{name}: each run reads its training text {epochs:.2f} times. Give more text for a fair comparison."
+            )
+        write_atomically(
+            self.folder / name / ACCOUNTING_NAME, json.dumps(report.to_dict(), indent=2).encode()
+        )
 
     def plan_run(self, name: str, vocab_size: int, seed: int) -> Run:
         folder = self.folder / name / f"seed{seed}"
@@ -121,12 +144,18 @@ class Experiment:
         """Record the value, or check that it is the one recorded."""
         path = self.folder / PLAN_NAME
         try:
-            plan = parse_json_object(read_file(path, "plan")) if path.exists() else {"format": "bese-experiment", "version": 1}
+            plan = (
+                parse_json_object(read_file(path, "plan"))
+                if path.exists()
+                else {"format": "bese-experiment", "version": 1}
+            )
             check_version(plan, newest=1)
         except ValueError as error:
             raise InputError(f"{path}: cannot use it: {error}. Choose another folder.") from None
         if plan.setdefault(key, value) != value:
-            raise InputError(f"{self.folder}: it holds an experiment with another {key}. Choose another folder.")
+            raise InputError(
+                f"{self.folder}: it holds an experiment with another {key}. Choose another folder."
+            )
         write_atomically(path, json.dumps(plan, indent=2).encode())
 
 

@@ -30,22 +30,37 @@ class Result:
 
 def write_results(folder: Path) -> str:
     """Write results.json, results.md and results.png. Returns the tables as text."""
-    arms = [path.parent for path in sorted(folder.glob(f"*/{ACCOUNTING_NAME}")) if any(path.parent.glob(f"*/{RUN_NAME}"))]
+    arms = [
+        path.parent
+        for path in sorted(folder.glob(f"*/{ACCOUNTING_NAME}"))
+        if any(path.parent.glob(f"*/{RUN_NAME}"))
+    ]
     results = sorted(map(_collect, arms), key=lambda result: result.mean)
     lossless, lossy = ([result for result in results if result.lossless == kind] for kind in (True, False))
-    write_atomically(folder / "results.json", json.dumps({"tokenizers": list(map(asdict, results))}, indent=2).encode())
-    scores = ({result.tokenizer: list(result.val_bpb.values()) for result in group} for group in (lossless, lossy))
+    write_atomically(
+        folder / "results.json", json.dumps({"tokenizers": list(map(asdict, results))}, indent=2).encode()
+    )
+    scores = (
+        {result.tokenizer: list(result.val_bpb.values()) for result in group} for group in (lossless, lossy)
+    )
     plot_scores(next(scores), next(scores), folder / "results.png")
     groups = {"Lossless:": lossless, "LOSSY, so not comparable with those:": lossy}
     tables = {title: _as_table(group) for title, group in groups.items() if group}
-    write_atomically(folder / "results.md", "\n".join(f"{title}\n\n{table.to_markdown()}\n" for title, table in tables.items()).encode())
+    write_atomically(
+        folder / "results.md",
+        "\n".join(f"{title}\n\n{table.to_markdown()}\n" for title, table in tables.items()).encode(),
+    )
     return "\n\n".join(f"{title}\n{table.to_text()}" for title, table in tables.items())
 
 
 def _collect(arm: Path) -> Result:
     accounting = json.loads((arm / ACCOUNTING_NAME).read_bytes())
     runs = [load_run_summary(path.parent) for path in sorted(arm.glob(f"*/{RUN_NAME}"))]
-    scores, first, train = {run.settings["seed"]: run.score.val_bpb for run in runs}, runs[0], accounting["splits"]["train"]
+    scores, first, train = (
+        {run.settings["seed"]: run.score.val_bpb for run in runs},
+        runs[0],
+        accounting["splits"]["train"],
+    )
     tokens = first.steps * first.settings["train_batch_tokens"]
     return Result(
         tokenizer=arm.name,
@@ -64,11 +79,24 @@ def _collect(arm: Path) -> Result:
 
 
 def _as_table(results: list[Result]) -> Table:
-    header = ["tokenizer", "ids", "MLP width", "parameters", "bytes seen", "epochs", "seeds", "val_bpb", "spread"]
+    header = [
+        "tokenizer",
+        "ids",
+        "MLP width",
+        "parameters",
+        "bytes seen",
+        "epochs",
+        "seeds",
+        "val_bpb",
+        "spread",
+    ]
     rows = [
         [
             result.tokenizer,
-            *(f"{count:,}" for count in (result.vocab_size, result.mlp_width, result.parameters, result.bytes_seen)),
+            *(
+                f"{count:,}"
+                for count in (result.vocab_size, result.mlp_width, result.parameters, result.bytes_seen)
+            ),
             *(f"{result.epochs:.2f}", str(len(result.val_bpb)), _figure(result.mean), _figure(result.spread)),
             *[_figure(result.omitted_bits_per_byte)] * (not result.lossless),
         ]

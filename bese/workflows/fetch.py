@@ -46,19 +46,29 @@ class Fetcher:
     def list_shards(self, variant: str, train_shards: int) -> list[RemoteFile]:
         """The tokenizer, every validation shard, and the first training shards."""
         with self._reading_manifest("manifest.json") as manifest:
-            datasets = {typed_field(entry, "name", str): entry for entry in typed_field(manifest, "datasets", list)}
+            datasets = {
+                typed_field(entry, "name", str): entry for entry in typed_field(manifest, "datasets", list)
+            }
             name = variant if variant in datasets else f"fineweb10B_{variant}"
             if name not in datasets:
                 raise InputError(f"there is no variant {variant!r}. Choose from {', '.join(datasets)}.")
             stats = typed_field(datasets[name], "stats", dict)
             counts = {split: typed_field(stats, f"files_{split}", int) for split in ("val", "train")}
-            tokenizers = {typed_field(entry, "name", str): entry for entry in typed_field(manifest, "tokenizers", list)}
+            tokenizers = {
+                typed_field(entry, "name", str): entry for entry in typed_field(manifest, "tokenizers", list)
+            }
             tokenizer = typed_field(tokenizers, typed_field(datasets[name], "tokenizer_name", str), dict)
-            names = [typed_field(tokenizer, key, str) for key in ("model_path", "vocab_path", "path") if tokenizer.get(key)]
+            names = [
+                typed_field(tokenizer, key, str)
+                for key in ("model_path", "vocab_path", "path")
+                if tokenizer.get(key)
+            ]
         if train_shards > counts["train"]:
             raise InputError(f"{name} has {count_of(counts['train'], 'training shard')}. Lower --shards.")
         for split, count in (counts | {"train": train_shards}).items():
-            names += [f"datasets/{name}/{shard_name(DEFAULT_PREFIX, split, number)}" for number in range(count)]
+            names += [
+                f"datasets/{name}/{shard_name(DEFAULT_PREFIX, split, number)}" for number in range(count)
+            ]
         return [self._describe(name) for name in dict.fromkeys(names)]
 
     def fetch(self, files: list[RemoteFile], echo: Callable[[str], object]) -> None:
@@ -71,7 +81,9 @@ class Fetcher:
         started = sum(path.stat().st_size for path in (self._folder / STAGING).rglob("*") if path.is_file())
         needed, free = sum(file.size for file in wanted) - started, shutil.disk_usage(self._folder).free
         if needed > free:
-            raise InputError(f"{self._folder}: {needed:,} bytes are needed and {free:,} are free. Choose another disk.")
+            raise InputError(
+                f"{self._folder}: {needed:,} bytes are needed and {free:,} are free. Choose another disk."
+            )
         for file in files:
             path = self._folder / file.name
             if file in wanted:
@@ -92,13 +104,19 @@ class Fetcher:
         except InputError:
             raise
         except ValueError as error:
-            raise InputError(f"{self._repository}: cannot use its {name}: {error}. Try another --revision.") from None
+            raise InputError(
+                f"{self._repository}: cannot use its {name}: {error}. Try another --revision."
+            ) from None
 
     def _describe(self, name: str, sha256: str = "") -> RemoteFile:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise InputError(f"{self._repository}: its manifest names {name!r}, outside the folder. Try another --revision.")
+            raise InputError(
+                f"{self._repository}: its manifest names {name!r}, outside the folder. Try another --revision."
+            )
         with self._explaining_failure(name):
-            url = hub.hf_hub_url(self._repository, f"{ROOT}/{name}", repo_type="dataset", revision=self._revision)
+            url = hub.hf_hub_url(
+                self._repository, f"{ROOT}/{name}", repo_type="dataset", revision=self._revision
+            )
             metadata = hub.get_hf_file_metadata(url)
         # The Hub tags a large file with its SHA-256.
         digests = (digest for digest in (sha256, metadata.etag or "") if re.fullmatch("[0-9a-f]{64}", digest))

@@ -18,7 +18,12 @@ from bese.training.settings import Settings
 
 
 def run_sweep(
-    corpus: Corpus, sizes: Sequence[Settings], folder: Path, val_docs: int | None, max_bytes: int | None, threads: int | None
+    corpus: Corpus,
+    sizes: Sequence[Settings],
+    folder: Path,
+    val_docs: int | None,
+    max_bytes: int | None,
+    threads: int | None,
 ) -> list[Measurement]:
     """`sizes` differ only in their vocabulary size. Writes each tokenizer, sweep.json and sweep.png."""
     require("matplotlib", extra="plots")
@@ -26,12 +31,16 @@ def run_sweep(
     val_docs = choose_validation(corpus, val_docs)
     corpus.allow_second_pass()
     text, rows = read_held_out(corpus, val_docs), {}
-    for tokenizer in _train_each(corpus, sorted(sizes, key=lambda size: -size.vocab_size), val_docs, max_bytes, threads):
+    for tokenizer in _train_each(
+        corpus, sorted(sizes, key=lambda size: -size.vocab_size), val_docs, max_bytes, threads
+    ):
         name = f"tokenizer_{tokenizer.vocab_size}.json"  # sizes that the corpus cannot fill become one
         tokenizer.save(folder / name)
         rows[tokenizer.vocab_size] = measure(name, tokenizer, text)
     ordered = [rows[size] for size in sorted(rows)]
-    write_atomically(folder / "sweep.json", json.dumps({"tokenizers": list(map(asdict, ordered))}, indent=2).encode())
+    write_atomically(
+        folder / "sweep.json", json.dumps({"tokenizers": list(map(asdict, ordered))}, indent=2).encode()
+    )
     plot_sweep(ordered, ordered[0].description.rpartition(", ")[0], folder / "sweep.png")
     return ordered
 
