@@ -28,7 +28,7 @@ from bpe_fast.threads import thread_count
 REFERENCE_VOCAB = 1024
 PLAN_NAME, ACCOUNTING_NAME = "experiment.json", "accounting.json"
 PRESETS: dict[str, dict[str, Any]] = {
-    "cpu": {"preset": "small", "device": "cpu", "iterations": 1200, "checkpoint_every": 200},
+    "cpu": {"preset": "small", "device": "cpu", "iterations": 2000, "checkpoint_every": 200},
     "h100": {"preset": "baseline", "iterations": 13000, "max_wallclock_seconds": 0, "checkpoint_every": 2000},
 }
 WIDTH_STEP = {"cpu": 1, "h100": 8}  # tensor cores want multiples of 8
