@@ -145,7 +145,7 @@ def _gather(
     offsets: np.ndarray,
     text: int,
 ) -> tuple[int, int]:
-    """Append `source[at:stop]` to `ids`, noting where each text starts. Returns `text` and `written`, advanced."""
+    """Append `source[at:stop]` to `ids`, noting where texts start. Returns the new `text` and `written`."""
     while at < stop:
         copy_bytes(ids, written, source, at, 64)
         marks = bytes_between(source, at, 0xFF, 0xFF)

@@ -82,7 +82,7 @@ class Scratch:
 
 
 def aligned_zeros(words: int) -> np.ndarray:
-    """int64 zeros for a hash table: no entry straddles two cache lines, and a large one lies on huge pages."""
+    """int64 zeros for a hash table, aligned to cache lines, and if it is large to huge pages."""
     alignment = HUGE_PAGE if 8 * words >= HUGE_PAGE // 4 else 64
     array = np.zeros(words + alignment // 4, np.int64)  # NumPy asks for huge pages from 4 MB on
     return array[-array.ctypes.data % alignment // 8 :][:words]

@@ -41,7 +41,7 @@ class Encoder:
         self._bytes_until_automaton = bytes_that_repay_building(model) if suits_automaton else float("inf")
 
     def encode(self, batch: Batch, bos: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Returns ids and offsets: text i is `ids[offsets[i]:offsets[i + 1]]`, starting with `bos` if given."""
+        """Returns ids and offsets: text i is `ids[offsets[i]:offsets[i + 1]]`, after `bos` if given."""
         if bos is not None and (not 0 <= bos < self._id_count or self._text_ids[bos]):
             raise ValueError(f"bos must be an id below {self._id_count} that no text produces, not {bos}")
         self.model.spelling.check(batch)

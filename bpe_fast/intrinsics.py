@@ -6,10 +6,12 @@ An index counts the array's own elements and is never negative. NUMBA_BOUNDSCHEC
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import config, extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+intrinsic: Any = extending.intrinsic  # callers leave out its first argument, which no type can express
+
+CHECKS_BOUNDS = bool(vars(config)["BOUNDSCHECK"])
 BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BLOCK = ir.VectorType(BYTE, 64)
 
@@ -17,7 +19,7 @@ BLOCK = ir.VectorType(BYTE, 64)
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, size: int) -> Any:
     """The address of `array[index]`, from where `size` bytes will be touched."""
     view = context.make_array(array_type)(context, builder, array)
-    if config.BOUNDSCHECK and size:
+    if CHECKS_BOUNDS and size:
         last = builder.add(index, WORD((size - 1) // (array_type.dtype.bitwidth // 8)))
         for end in (index, last):
             cgutils.do_boundscheck(context, builder, end, view.nitems)
@@ -185,6 +187,12 @@ def without_lowest_bit(_: Any, word: Any) -> Any:
         return builder.and_(args[0], builder.sub(args[0], WORD(1)))
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def as_variable(_: Any, number: Any) -> Any:
+    """A literal argument would make Numba compile the callee a second time, for that value."""
+    return types.int64(types.int64), lambda context, builder, _, args: args[0]
 
 
 @intrinsic

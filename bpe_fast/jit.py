@@ -13,8 +13,11 @@ import numba
 import numpy.ma  # noqa: F401 (Numba would import it in the first call, while other threads wait)
 from numba.core.caching import FunctionCache
 
+from bpe_fast.intrinsics import CHECKS_BOUNDS
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+njit: Any = numba.njit  # its declared type lacks the options used here
 logger = logging.getLogger(__name__)
 
 
@@ -24,7 +27,7 @@ def kernel(function: Function) -> Function:
     Kernels release the GIL, so plain Python threads run them in parallel. They cannot allocate: without
     Numba's runtime, arrays are passed without reference counting, which would dominate the hot loops.
     """
-    compiled = numba.njit(nogil=True, _nrt=False, error_model="numpy")(function)
+    compiled = njit(nogil=True, _nrt=False, error_model="numpy")(function)
     compiled._compilation_chain_init_hook = lambda: None  # or Numba imports every package that extends it
     with contextlib.suppress(RuntimeError):  # there is nowhere to write a cache
         compiled._cache = _KernelCache(function)
@@ -34,7 +37,7 @@ def kernel(function: Function) -> Function:
 def helper(function: Function) -> Function:
     """A small function that only kernels call. LLVM copies it into each caller."""
     options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(_nrt=False, error_model="numpy", **options)(function))
+    return cast(Function, njit(_nrt=False, error_model="numpy", **options)(function))
 
 
 class _KernelCache(FunctionCache):
@@ -46,7 +49,7 @@ class _KernelCache(FunctionCache):
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         sources = _digest_sources(Path(__file__).parent), _digest_sources(self._folder)
-        return sig, codegen.magic_tuple(), sources, bool(numba.config.BOUNDSCHECK)
+        return sig, codegen.magic_tuple(), sources, CHECKS_BOUNDS
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba's own method first imports its whole compiler, which cached code does not need.

@@ -10,6 +10,7 @@ import numpy as np
 
 from bpe_fast.batch import aligned_zeros
 from bpe_fast.intrinsics import (
+    as_variable,
     get,
     highest_bit,
     lowest_bit,
@@ -134,7 +135,7 @@ def merge_piece(
 ) -> int:
     """Encode `data[start:stop]`, which must fit the bench, to `out[written:]`. Returns the new `written`."""
     if stop - start <= FEW_SYMBOLS and load_lane(rules, bench, 0, data, start, stop):
-        merge_lanes(rules, bench, np.int64(1))
+        merge_lanes(rules, bench, as_variable(1))
         return write_lane(rules, bench, 0, out, written)
     cells, position = bench.cells, 1
     end = _spell(rules, cells, 0, data, start, stop)
@@ -169,7 +170,7 @@ def _ask(rules: Rules, bench: Bench, asked: int, cell: int, left: int, right: in
 
 @kernel
 def merge_lanes(rules: Rules, bench: Bench, lanes: int) -> None:
-    """A merge needs the lookups of the last one, from a large table. So each round makes one in every lane."""
+    """A merge needs the lookups of the last one, in a large table. So a round makes one in every lane."""
     cells, waiting, asked = bench.cells, bench.waiting, 0
     for lane in range(lanes):
         for cell in range(lane * LANE + 1, lane * LANE + highest_bit(bench.starts[lane]) - 1):

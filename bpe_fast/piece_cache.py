@@ -95,7 +95,7 @@ def _encode_by_fragments(
     out: np.ndarray,
     written: int,
 ) -> int:
-    """The slow way. Returns the new `written`, or minus the length of a fragment that the bench cannot hold."""
+    """The slow way. Returns the new `written`, or minus the length of a fragment too long for the bench."""
     while start < stop:
         end = start + 1
         while end < stop and get(cache.joinable, get(data, end - 1) << 8 | get(data, end)):

@@ -8,6 +8,7 @@ import numpy as np
 from bpe_fast.batch import Batch
 from bpe_fast.cells import Cells, lay_out
 from bpe_fast.counting import PieceCounter
+from bpe_fast.intrinsics import as_variable
 from bpe_fast.jit import kernel
 from bpe_fast.merge_step import (
     Workspace,
@@ -122,7 +123,7 @@ def _merge_alone(
 ) -> tuple[int, int, int]:
     """Merge until something needs Python. Returns the next token, the reason, and the best pair's slot."""
     budget = POSITIONS_PER_CALL
-    only_part, parts = np.int64(0), np.int64(1)  # a literal would compile each phase a second time
+    only_part, parts = as_variable(0), as_variable(1)
     while token < cells.separator and budget > 0:
         slot = best_slot(index)
         if slot < 0:

@@ -87,7 +87,7 @@ def write_inputs(corpus: str, bese_file: Path, gpt2_file: str | None, folder: Pa
     shutil.copy(gpt2_file or hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "gpt2.json")
     shutil.copy(bese_file, folder / "bese.json")
 
-    # The peers know no BESE. They get one letter for each symbol, one document on each line, and no clock yet.
+    # The peers know no BESE. They get a letter for each symbol and a line for each document, untimed.
     letters = {symbol: chr(FIRST_LETTER + symbol - CONTROL_IDS) for symbol in range(CONTROL_IDS, 38)}
     spelled = ["".join(letters[symbol] for symbol in code) for code in ALPHABETS["bese"].spelling.codes]
     lines = (text.encode().decode("latin-1").translate(spelled) for text in texts[:FIRST_DOCUMENTS])

@@ -20,7 +20,7 @@ def show_progress(label: str, total: int | None, unit: str) -> Iterator[Advance]
 
     amount = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
     if unit != "bytes":
-        amount = [progress.TextColumn(f"{{task.completed:,}} {unit}")] if total else []  # type: ignore[list-item]
+        amount = [progress.TextColumn(f"{{task.completed:,}} {unit}")] if total else []
     clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()
     columns = progress.TextColumn(label, markup=False), progress.BarColumn(), *amount, clock
     with progress.Progress(

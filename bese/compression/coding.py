@@ -76,7 +76,8 @@ def decompress(run: SavedRun, content: bytes, name: str) -> bytes:
         text = tokenizer.decode_bytes(ids[1:])
     if text is None or _digest(text) != header.text_digest:
         raise InputError(
-            f"{name}: it does not decode to the text that was compressed, so nothing was written. Copy it again."
+            f"{name}: it does not decode to the text that was compressed, so nothing was written. Copy it "
+            "again."
         )
     return text
 

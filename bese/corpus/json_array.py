@@ -1,4 +1,4 @@
-"""A JSON file that is one array of records or strings, or records over several lines. It is never held whole."""
+"""JSON that is one array of records or strings, or records over several lines. It is never held whole."""
 
 import json
 import re

@@ -34,7 +34,7 @@ def jsonl_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> It
             pending += memoryview(block)[:whole]
             lines, pending = pending, bytearray()
             yield Lines(file.name, lines, lines_before, content.take_progress(), options)
-            lines_before += np.count_nonzero(np.frombuffer(lines, np.uint8) == NEWLINE)
+            lines_before += int(np.count_nonzero(np.frombuffer(lines, np.uint8) == NEWLINE))
         pending += memoryview(block)[whole:]
         check_document_size(len(pending), f"{file.name}, line {lines_before + 1}")
     yield Lines(file.name, pending, lines_before, content.take_progress(), options)
@@ -121,7 +121,7 @@ def _parse(
     name: str,
     lines_before: Callable[[], int],
 ) -> Batch:
-    """The documents in `data[at:stop]`. Lines are counted only for an error, since that reads the file again."""
+    """The documents in `data[at:stop]`. Lines are counted only for an error: that reads the file again."""
     data[stop] = NEWLINE
     stop += at < stop
     scratch, key = thread_scratch(), np.frombuffer(bytearray(options.text_field.encode()), np.uint8)

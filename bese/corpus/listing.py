@@ -82,7 +82,8 @@ def _choose(folder: str, files: list[StoredFile], any_suffix: bool) -> list[Stor
     ]
     if not chosen:
         raise InputError(
-            f"{folder}: it holds no .txt, .jsonl, .json or .parquet file. --format txt reads files of any name."
+            f"{folder}: it holds no .txt, .jsonl, .json or .parquet file. --format txt reads files of any "
+            "name."
         )
     if left_out := sorted({file.name for file in files} - {file.name for file in chosen}):
         logger.info(
@@ -110,9 +111,9 @@ def _list_remote(url: str, any_suffix: bool) -> list[StoredFile]:
         hidden = is_folder and any(map(_is_hidden, name.removeprefix(path).split("/")))
         if found[name]["type"] != "directory" and not hidden:
             # The URL's own beginning may name a host, which the listing leaves out.
-            base = os.path.commonprefix([path, name])
-            start = url.rstrip("/").removesuffix(path[len(base) :])
-            address = start + name[len(base) :]
+            tail = path.strip("/")
+            host = url.rstrip("/").removesuffix(tail) if url.rstrip("/").endswith(tail) else None
+            address = filesystem.unstrip_protocol(name) if host is None else host + name.lstrip("/")
             files.append(StoredFile(address, address, found[name]["size"]))
     if not files:
         raise InputError(f"{url}: no such file or folder. Check the URL.")

@@ -87,7 +87,8 @@ def _check_column(name: str, schema: Any, field: str) -> None:
             return
         found = f"holds {kind}, not strings"
     raise InputError(
-        f'{name}: the column "{field}" {found}; the columns are {list_names(schema.names)}. --text-field picks another.'
+        f'{name}: the column "{field}" {found}; the columns are {list_names(schema.names)}. --text-field '
+        "picks another."
     )
 
 

@@ -110,7 +110,8 @@ class Corpus:
         for index, item in enumerate(items):
             if isinstance(item, str) and index < NAMES_CHECKED and _names_a_file(item):
                 raise InputError(
-                    f"{item!r} names a file, but a str is taken as the text itself. Pass pathlib.Path({item!r})."
+                    f"{item!r} names a file, but a str is taken as the text itself. Pass "
+                    f"pathlib.Path({item!r})."
                 )
             if not isinstance(item, Location | os.PathLike):
                 yield item if isinstance(item, str) else as_bytes(item)
@@ -131,8 +132,8 @@ class Corpus:
                 yield from list_files(name, any_suffix=self.options.format == "txt")
 
     def _read(self, chunk_bytes: int) -> Iterator[Chunk]:
-        parts: Iterator[Any]
-        for kind, parts in itertools.groupby(self._unlisted if self.parts is None else self.parts, _kind_of):
+        every_part: Iterable[Any] = self._unlisted if self.parts is None else self.parts
+        for kind, parts in itertools.groupby(every_part, _kind_of):
             if kind is StoredFile:
                 yield from file_chunks(parts, self.options, chunk_bytes)
             elif kind is ShardCorpus:
@@ -150,7 +151,7 @@ class Corpus:
 
 
 class Pass:
-    """One reading of a corpus. The work may change on the way: each `map` goes on where the last one stopped."""
+    """One reading of a corpus. The work may change: each `map` goes on where the last one stopped."""
 
     def __init__(
         self,

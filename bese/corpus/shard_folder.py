@@ -78,7 +78,8 @@ class ShardCorpus:
         for stream in self._streams.values():
             if stream.tokens and tokenizer.bos_id not in stream.read(0, 1 << 22):
                 raise InputError(
-                    f"{stream.paths[0]}: it has no BOS (id {tokenizer.bos_id}), so it holds no documents of this "
+                    f"{stream.paths[0]}: it has no BOS (id {tokenizer.bos_id}), so it holds no documents "
+                    "of this "
                     "tokenizer. Check --source-tokenizer."
                 )
 
@@ -108,7 +109,8 @@ class DecodedBlock:
         ids, offsets, _ = self.block.documents(self.block.read(), bos)
         if (highest := ids.max(initial=0)) >= size:
             raise InputError(
-                f"{self.block.stream.paths[self.block.shard]}: it holds id {highest}, but the tokenizer has only "
+                f"{self.block.stream.paths[self.block.shard]}: it holds id {highest}, but the tokenizer "
+                "has only "
                 f"{size:,} ids. Check --source-tokenizer."
             )
         return self.tokenizer.decode_documents(*without_bos(ids, offsets, bos))

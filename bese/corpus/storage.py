@@ -68,7 +68,8 @@ class StoredFile:
         except Exception as error:
             cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
             raise InputError(
-                f"{self.name}: cannot read it: {cause.rstrip('.')}. If it is damaged or cut short, copy it again."
+                f"{self.name}: cannot read it: {cause.rstrip('.')}. If it is damaged or cut short, copy it "
+                "again."
             ) from None
 
 
@@ -116,7 +117,8 @@ class Content:
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{self.file.name}: at offset {offset - len(error.object) + error.start} it is not "
-                f"{encoding.upper()}. Name its encoding, as in --encoding cp1252; --encoding binary takes any bytes."
+                f"{encoding.upper()}. Name its encoding, as in --encoding cp1252; --encoding binary takes "
+                "any bytes."
             ) from None
 
     def _choose(self, given: str) -> str:

@@ -53,7 +53,7 @@ class TokenBlock:
         return self.stream.read(self.start, self.stop)
 
     def documents(self, tokens: np.ndarray, bos: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """From the block's own tokens: its documents' ids, their offsets, and the first one's place in the stream.
+        """Given the block's tokens: its documents' ids, their offsets, and where in the stream they begin.
 
         Each document opens with its BOS, except the stream's first if that has none.
         """
@@ -70,7 +70,8 @@ class TokenBlock:
         while at < self.stream.tokens:
             if at - self.stop > MAX_DOCUMENT_BYTES:
                 raise InputError(
-                    f"{self.stream.paths[self.shard]}: a document runs past {MAX_DOCUMENT_BYTES:,} tokens with "
+                    f"{self.stream.paths[self.shard]}: a document runs past {MAX_DOCUMENT_BYTES:,} tokens "
+                    "with "
                     f"no BOS (id {bos}). Check the tokenizer."
                 )
             tokens = self.stream.read(at, at + step)

@@ -51,7 +51,8 @@ def export(
     tokenizer, path = as_tokenizer(tokenizer), Path(out_dir)
     if tokenizer.vocab_size > MAX_VOCAB_SIZE:
         raise InputError(
-            f"the tokenizer has {tokenizer.vocab_size:,} ids, and uint16 shards hold at most {MAX_VOCAB_SIZE:,}. "
+            f"the tokenizer has {tokenizer.vocab_size:,} ids, and uint16 shards hold at most "
+            f"{MAX_VOCAB_SIZE:,}. "
             "Use a smaller one."
         )
     check_count("shard_tokens", shard_tokens, 1, MAX_SHARD_TOKENS)
@@ -125,5 +126,6 @@ def _warn_about(manifest: Manifest, plan: Plan) -> None:
         warn(f"scores on these shards will be wrong: {plan.tokenizer.defect}.")
     if manifest.unknown_tokens:
         warn(
-            f"{manifest.unknown_tokens:,} tokens are <unk>, for text that is outside the vocabulary and is lost."
+            f"{manifest.unknown_tokens:,} tokens are <unk>, for text that is outside the vocabulary and is "
+            "lost."
         )

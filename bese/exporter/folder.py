@@ -127,7 +127,8 @@ class ExportFolder:
             )
             if in_the_way or name == MANIFEST_NAME or SHARD_NAME.fullmatch(name):
                 raise InputError(
-                    f"{self.path / name}: `bese export` did not write this, and will not replace it or mix with "
+                    f"{self.path / name}: `bese export` did not write this, and will not replace it or mix "
+                    "with "
                     "it. Move it, or choose another folder."
                 )
 

@@ -154,7 +154,7 @@ class Writer:
 def _write(path: Path, offset: int, tokens: np.ndarray) -> int:
     """Returns the tokens' CRC-32."""
     try:
-        with open(
+        with os.fdopen(
             os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb"
         ) as stream:  # a mode alone would truncate
             stream.seek(offset)

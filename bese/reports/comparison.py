@@ -143,6 +143,7 @@ def _count_seen(name: str, tokenizer: Tokenizer, text: Batch) -> int | None:
     )
     if seen:
         warn(
-            f"{name} was trained on at least {count_of(seen, 'document')} of this text, which flatters it. Give held-out text."
+            f"{name} was trained on at least {count_of(seen, 'document')} of this text, which flatters it. "
+            "Give held-out text."
         )
     return seen

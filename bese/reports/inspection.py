@@ -66,7 +66,8 @@ def shards_as_text(facts: Facts) -> str:
     lines = ["no manifest: `bese verify` with their tokenizer counts these shards' documents and bytes"]
     if tokenizer := facts["tokenizer"]:
         lines = [
-            f"{tokenizer['file']}: {tokenizer['description']}, {'lossless' if tokenizer['lossless'] else 'LOSSY'}"
+            f"{tokenizer['file']}: {tokenizer['description']}, "
+            f"{'lossless' if tokenizer['lossless'] else 'LOSSY'}"
         ]
         if facts["lossy_source"]:
             lines.append(f"The text came through a LOSSY tokenizer ({facts['lossy_source']}).")

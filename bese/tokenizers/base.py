@@ -186,7 +186,8 @@ class Tokenizer(ABC):
             place = int(self.byte_table().base_bytes[ids[offsets[text] : unknown[0]]].sum())
             character = batch.text(text)[place : place + 4].decode(errors="replace")[:1]
             warn(
-                f"{len(unknown):,} bytes, starting with {character!r}, are outside the vocabulary. Each became "
+                f"{len(unknown):,} bytes, starting with {character!r}, are outside the vocabulary. Each "
+                "became "
                 "<unk> and cannot be decoded. Train on text that holds them, or use --model bpe."
             )
         return ids, offsets

@@ -122,7 +122,7 @@ class BpeTokenizer(Tokenizer):
 def foreign_bpe(
     ids: Sequence[int] | np.ndarray, merges: Merges, split: str, specials: Specials
 ) -> BpeTokenizer:
-    """A byte-level BPE that keeps a file's ids. For `ids` and `merges`, bytes are 0 to 255 and merge i is 256 + i."""
+    """A BPE that keeps a file's ids. Bytes are tokens 0 to 255, and merge i is token 256 + i."""
     model = Model(merges, FOREIGN_BYTES.spelling, split, ids)
     special_ids = list(specials.ids.values())
     if (

@@ -158,7 +158,7 @@ def write_hugging_face(tokenizer: BpeTokenizer) -> bytes:
         twice = next(name for token, name in names.items() if vocab[name] != token)
         raise ValueError(f"two of its tokens would both be named {twice!r}")
     if tokenizer.kind == "bpe":
-        model = {"type": "BPE", "vocab": vocab, "merges": merges}
+        model: dict[str, Any] = {"type": "BPE", "vocab": vocab, "merges": merges}
     elif tokenizer.split == "none":
         raise ValueError("the library's WordPiece needs a split")
     else:

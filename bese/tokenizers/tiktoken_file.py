@@ -19,7 +19,7 @@ MAX_TOKEN_BYTES = 2048  # finding a token's merge takes quadratic time
 
 def parse_tiktoken(content: bytes, split: str) -> BpeTokenizer:
     """Raises ValueError with the cause."""
-    ranks = {}
+    ranks: dict[bytes, int] = {}
     for number, line in enumerate(content.splitlines(), 1):
         if line.strip():
             fields = LINE.fullmatch(line.strip() + b"\n")

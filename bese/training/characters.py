@@ -33,7 +33,8 @@ def learn_characters(text: TrainingText, settings: Settings) -> CharacterTokeniz
     room = settings.size_before_specials - len(CONTROL_NAMES)
     if settings.vocab_size and len(found) > room:
         warn(
-            f"only the commonest {room:,} of {len(found):,} characters fit the vocabulary; the rest become <unk>."
+            f"only the commonest {room:,} of {len(found):,} characters fit the vocabulary; the rest become "
+            "<unk>."
         )
         found = np.sort(found[np.argsort(-counts[found], kind="stable")[:room]])
     return CharacterTokenizer("".join(map(chr, found.tolist())), settings.special_tokens)

@@ -12,6 +12,7 @@ import numpy as np
 from bese.tokenizers.wordpiece import MAX_PIECE_BYTES
 from bpe_fast import Batch, Spelling
 from bpe_fast.cells import Cells, lay_out
+from bpe_fast.intrinsics import as_variable
 from bpe_fast.jit import helper, kernel
 from bpe_fast.merge_step import (
     SEEN,
@@ -122,7 +123,7 @@ def _best_gain(
 @kernel
 def _merge(cells: Cells, index: PairIndex, work: Workspace, slot: int, token: int) -> tuple[int, int, int]:
     """Returns the pair, and how many occurrences of it were replaced."""
-    only_part, parts, merged = np.int64(0), np.int64(1), 0
+    only_part, parts, merged = as_variable(0), as_variable(1), 0
     left, right = pair_in(index, slot)
     plan_parts(cells, index, work, slot, token, parts)
     replace_pair(cells, index, work, slot, token, only_part)

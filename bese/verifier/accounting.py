@@ -36,8 +36,10 @@ def judge_against_source(claims: Claims, comparison: Comparison, report: Report)
         if tally.other_text and not transformed and not (tokenizer and tokenizer.defect):
             report.fail(
                 "wrong_text",
-                f"{tally.other_text:,} of {count_of(tally.documents, f'{tally.name} document')} decode to neither the "
-                "source nor its normalized form. The shards are of another corpus, order, split or tokenizer.",
+                f"{tally.other_text:,} of {count_of(tally.documents, f'{tally.name} document')} decode to "
+                "neither the "
+                "source nor its normalized form. The shards are of another corpus, order, split or "
+                "tokenizer.",
             )
     if transformed:
         report.warn(
@@ -89,7 +91,8 @@ def check_sidecar(tally: Tally, report: Report) -> None:
         by_sidecar = tally.counted_bytes - difference * (not tally.claim.counts_by_sidecar)
         report.warn(
             "table_and_sidecar_differ",
-            f"{tally.name} has {by_sidecar:,} bytes by its sidecar and {by_sidecar + difference:,} by the table"
+            f"{tally.name} has {by_sidecar:,} bytes by its sidecar and {by_sidecar + difference:,} by the "
+            "table"
             f"{_percent(by_sidecar + difference, by_sidecar)}. Make sure which of them the evaluator reads.",
         )
 
@@ -117,7 +120,8 @@ def _check_validation_set(comparison: Comparison, report: Report) -> bool:
     )
     report.fail(
         "wrong_validation_set",
-        f"the val shards hold {count_of(len(found), 'document')}, and the validation set has {len(wanted):,}.{how}",
+        f"the val shards hold {count_of(len(found), 'document')}, and the validation set has "
+        f"{len(wanted):,}.{how}",
     )
     return known
 
@@ -136,7 +140,8 @@ def _judge_round_trip(claims: Claims, comparison: Comparison, report: Report) ->
     )
     report.warn(
         "lossy_tokenizer",
-        f"the tokenizer is lossy: {exact:,} of {count_of(documents, 'document')} decode exactly. A model predicts an "
+        f"the tokenizer is lossy: {exact:,} of {count_of(documents, 'document')} decode exactly. A model "
+        "predicts an "
         f"easier text, so its score cannot be compared with a lossless one.{normalized}",
     )
     if claims.manifest and claims.manifest.tokenizer.lossless:
@@ -151,7 +156,10 @@ def _judge_round_trip(claims: Claims, comparison: Comparison, report: Report) ->
 def _miscount_message(tally: Tally, claims: Claims) -> str:
     total = f"{tally.counted_bytes:,} bytes counted for {tally.source_bytes:,}"
     total += _percent(tally.counted_bytes, tally.source_bytes) or "; the errors cancel in the total"
-    return f"{tally.miscounted:,} of {count_of(tally.documents, f'{tally.name} document')} are miscounted: {total}.{_cause(tally, claims)}"
+    return (
+        f"{tally.miscounted:,} of {count_of(tally.documents, f'{tally.name} document')} are miscounted: "
+        f"{total}.{_cause(tally, claims)}"
+    )
 
 
 def _percent(counted: int, true: int) -> str:

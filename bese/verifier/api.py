@@ -49,7 +49,11 @@ def verify(
     source = None if corpus is None else Corpus(corpus, _reader_options(claims, read))
     if val_docs is None:
         val_docs = (
-            claims.manifest.splits["val"].documents if claims.manifest else source and own_validation(source)
+            claims.manifest.splits["val"].documents
+            if claims.manifest
+            else own_validation(source)
+            if source
+            else None
         )
     tokens = sum(claim.stream.tokens for claim in claims.splits.values())
     with (
@@ -140,7 +144,8 @@ def _judge_validation(claims: Claims, comparison: Comparison, report: Report) ->
     if leaked := report.validation_in_tokenizer:
         report.warn(
             "validation_in_tokenizer",
-            f"the tokenizer was trained on at least {leaked:,} of the {documents}. Train it with the same --val-docs.",
+            f"the tokenizer was trained on at least {leaked:,} of the {documents}. Train it with the same "
+            "--val-docs.",
         )
     names = "validation_fingerprint", "validation_in_training", "validation_in_tokenizer"
     report.unchecked += [name for name in names if report[name] is None]
@@ -153,6 +158,7 @@ def _note_rest_of_corpus(comparison: Comparison, val_docs: int | None, report: R
     elif comparison.val.documents:
         report.warn(
             "validation_size_unknown",
-            f"the corpus goes on after the {count_of(comparison.val.documents, 'validation document')}. To rule out "
+            f"the corpus goes on after the {count_of(comparison.val.documents, 'validation document')}. To "
+            "rule out "
             "a set that was cut short, give its size with --val-docs.",
         )

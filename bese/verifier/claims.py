@@ -78,7 +78,8 @@ def open_claims(
         report.notes.append(f"Only the counts are checked. {error}")
     if not (tokenizer or table or any(sidecars.values())):
         raise InputError(
-            f"{folder}: these shards have no manifest. Name their --tokenizer, or their byte table with --lut."
+            f"{folder}: these shards have no manifest. Name their --tokenizer, or their byte table with "
+            "--lut."
         )
     if manifest:
         _check_small_files(folder, manifest, report)

@@ -75,7 +75,7 @@ def digest_block(claim: SplitClaim, keys: Keys, decode: bool, block: TokenBlock)
     else:
         ids, offsets, start = tokens, np.array([0, len(tokens)]), block.start
     highest = int(tokens.max())
-    stray_ids = np.count_nonzero(tokens >= claim.id_limit) if highest >= claim.id_limit else 0
+    stray_ids = int(np.count_nonzero(tokens >= claim.id_limit)) if highest >= claim.id_limit else 0
     checksum, rows = zlib_ng.crc32(tokens.data), np.zeros(len(offsets) - 1, SHARD_ROW)
     if len(rows) == 0:
         return BlockDigest(block, rows, checksum, stray_ids, highest, Counter(), 0)

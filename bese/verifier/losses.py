@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from bpe_fast.batch import Batch
-from bpe_fast.intrinsics import get, shift_right
+from bpe_fast.intrinsics import get, load_word, shift_right
 from bpe_fast.jit import helper, kernel
 from bpe_fast.piece_keys import mix
 
@@ -30,9 +30,11 @@ def estimate_lost_bits(source: Batch, kept: Batch, keeps_positions: bool) -> flo
     """The size of a code that would restore the source from the kept text."""
     shadow = _shadow(source, kept, keeps_positions)[: source.size]
     is_kept = shadow != GAP
-    symbols = source.data[: source.size] + 256 * ~is_kept  # so the code also says where the gaps are
-    coming = np.append(shadow[is_kept], [GAP, GAP]).astype(np.int64)
-    return _code_length(symbols.astype(np.int64), coming, np.zeros((1 << TABLE_BITS, 2), np.int32))
+    symbols = (
+        source.data[: source.size] | (~is_kept).astype(np.int16) << 8
+    )  # so the code also says where the gaps are
+    coming = np.pad(shadow[is_kept], (0, 8))
+    return _code_length(symbols, coming, np.zeros((1 << TABLE_BITS, 2), np.int32))
 
 
 def _shadow(source: Batch, kept: Batch, keeps_positions: bool) -> np.ndarray:
@@ -108,19 +110,20 @@ def _character_length(text: np.ndarray) -> int:
 def _code_length(symbols: np.ndarray, coming: np.ndarray, counts: np.ndarray) -> float:
     """Code each symbol, then learn it. Contexts of growing length are blended as Witten and Bell proposed.
 
-    They are the next kept byte; with the last source byte; with the last two and the second kept byte; and
-    with the last four. `counts` is hashed: total and distinct symbols for a context, or one symbol's count.
+    They are the next kept byte; that with the last source byte; with the last three; and, but inside a
+    word, with the next four kept bytes. Past letters show only their case. `counts` is hashed: it holds a
+    context's total and distinct symbols, or one symbol's count.
     """
     bits, history, kept = 0.0, 0, 0
     for symbol in symbols:
+        inside_word = history & 0x1FF == 0x61
+        ahead = 0 if inside_word else load_word(coming, kept) & 0xFFFFFFFF
         chance = 1 / SYMBOLS
-        for order in range(ORDERS):
-            seen = history & (1 << 9 * (order + (order == 3))) - 1
-            context = mix(seen, order << 16 | coming[kept] << 8 | (coming[kept + 1] if order >= 2 else 0))
-            row, entry = (
-                shift_right(context, 64 - TABLE_BITS),
-                shift_right(mix(context, symbol), 64 - TABLE_BITS),
-            )
+        for order in range(ORDERS - inside_word):
+            seen = history & (0, 0x1FF, 0x7FFFFFF, 0x7FFFFFF)[order]
+            context = mix(seen << 2 | order, ahead if order == 3 else get(coming, kept))
+            row = shift_right(context, 64 - TABLE_BITS)
+            entry = shift_right(mix(context, symbol), 64 - TABLE_BITS)
             total, distinct = counts[row, 0], counts[row, 1]
             if distinct:
                 chance = (min(counts[entry, 0], total) + distinct * chance) / (total + distinct)
@@ -128,6 +131,7 @@ def _code_length(symbols: np.ndarray, coming: np.ndarray, counts: np.ndarray) ->
             counts[row, 0] += 1
             counts[entry, 0] += 1
         bits -= math.log2(chance)
-        history = (history << 9 | symbol) & (1 << 36) - 1
+        is_letter = 0x61 <= symbol | 0x20 <= 0x7A
+        history = (history << 9 | (symbol & 0x60 | 1 if is_letter else symbol)) & 0x7FFFFFF
         kept += symbol < 256
     return bits

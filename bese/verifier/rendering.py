@@ -73,7 +73,7 @@ def _sections(report: Report) -> Iterator[Section]:
         ]
         yield "Tokens to blame", Table(["id", "piece", "claimed bytes", "true bytes", "occurrences"], rows)
     if report.differences:
-        yield "First documents that differ", [line for line in _differences(report)]
+        yield "First documents that differ", list(_differences(report))
     if loss := report.loss:
         kinds = ", ".join(
             f"{kind.replace('non_ascii', 'non-ASCII')} {count:,}" for kind, count in loss.lost_bytes.items()
@@ -82,7 +82,8 @@ def _sections(report: Report) -> Iterator[Section]:
             "What is lost",
             [
                 f"Bytes that do not come back: {kinds}.",
-                f"Estimate: that is worth {loss.estimated_bits_per_byte:.4f} bits per byte, which a score here omits.",
+                f"Estimate: that is worth {loss.estimated_bits_per_byte:.4f} bits per byte, which a score "
+                "here omits.",
                 f"Method, on the first {loss.sample_bytes:,} bytes: {ESTIMATE_METHOD}",
             ],
         )
@@ -96,7 +97,10 @@ def _differences(report: Report) -> Iterator[str]:
             f"{number(difference.counted_bytes)} counted"
         )
         if difference.offset is not None and difference.decoded is not None:
-            line += f"; near byte {difference.offset:,}, {quoted(difference.source)} became {quoted(difference.decoded)}"
+            line += (
+                f"; near byte {difference.offset:,}, {quoted(difference.source)} became "
+                f"{quoted(difference.decoded)}"
+            )
         yield line
 
 
@@ -109,7 +113,10 @@ def _checks(report: Report) -> Iterator[str]:
     yield f"All ids are in range: {'NO' if 'id_out_of_range' in codes else 'yes'}."
     if report.validation_token_fingerprint:
         in_model, in_tokenizer = report.validation_in_training, report.validation_in_tokenizer
-        yield f"Validation documents in the training shards: {'unknown' if in_model is None else number(in_model)}."
+        yield (
+            "Validation documents in the training shards: "
+            f"{'unknown' if in_model is None else number(in_model)}."
+        )
         seen = (
             "unknown"
             if in_tokenizer is None

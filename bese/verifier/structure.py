@@ -31,7 +31,8 @@ def check_structure(tally: Tally, report: Report) -> None:
         report.fail(
             "id_out_of_range",
             f"the {tally.name} shards hold {count_of(tally.stray_ids, 'id')} beyond the vocabulary of "
-            f"{claim.id_limit:,}, up to {tally.highest_id}. They are damaged, or another tokenizer made them.",
+            f"{claim.id_limit:,}, up to {tally.highest_id}. They are damaged, or another tokenizer made "
+            "them.",
         )
 
 
@@ -66,8 +67,7 @@ def check_encoding(tally: Tally, report: Report) -> None:
     if (
         not claim.tokenizer
         or claim.tokenizer.defect
-        or (not claim.tokenizer.lossless
-        and claim.tokenizer.keeps_positions)
+        or (not claim.tokenizer.lossless and claim.tokenizer.keeps_positions)
     ):
         return
     ids = claim.stream.read(0, PROBE_TOKENS)

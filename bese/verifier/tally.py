@@ -1,7 +1,6 @@
 """One split's running totals, as its blocks arrive and are laid beside the source."""
 
 import hashlib
-import os
 from collections import Counter
 
 import numpy as np
@@ -109,11 +108,17 @@ class Tally:
         decoded, kept = self._decode(found), self._kept(text)
         if not self.faults:  # after the first fault, documents may no longer be in step
             self.joins_documents |= len(decoded) > len(kept) > 0 and decoded.startswith(kept)
-        offset = len(os.path.commonprefix([text, decoded]))
+        offset = _first_difference(text, decoded)
         excerpts = _excerpt(text, offset), _excerpt(decoded, offset)
         return Difference(
             self.name, document, len(text), counted, None if text == decoded else offset, *excerpts
         )
+
+
+def _first_difference(first: bytes, second: bytes) -> int:
+    shorter = min(len(first), len(second))
+    differs = np.frombuffer(first, np.uint8, shorter) != np.frombuffer(second, np.uint8, shorter)
+    return int(differs.argmax()) if differs.any() else shorter
 
 
 def _excerpt(text: bytes, offset: int) -> str:

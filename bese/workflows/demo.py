@@ -44,7 +44,8 @@ def run_demo(corpus: Sequence[bese.Location], folder: Path, echo: Echo) -> bool:
 
 
 def _compare_alphabets(corpus: list[bese.Location], folder: Path, echo: Echo) -> list[bese.Report]:
-    reports, rows = [], []
+    reports: list[bese.Report] = []
+    rows = []
     for alphabet in ALPHABETS:
         with warnings.catch_warnings():
             if reports:  # whatever there is to say about the corpus has been said
@@ -80,7 +81,8 @@ def _train_model(folder: Path, train_tokens: int, echo: Echo) -> None:
         plot_curves([run], folder / "loss.png")
     echo(f"\nShards, run and curves are in {folder}.")
     echo(
-        f"\nval_bpb {result.val_bpb:.4f} for the GPT, {gpt.bigram_bpb(shards):.4f} for counted bigrams; {result.label}"
+        f"\nval_bpb {result.val_bpb:.4f} for the GPT, {gpt.bigram_bpb(shards):.4f} for counted bigrams; "
+        f"{result.label}"
     )
     sample = " ".join(sample_text(gpt.load_run(run), tokens=160).split())
     echo(textwrap.fill(f"Sample: {visible(sample)}", 100))

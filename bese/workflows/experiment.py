@@ -77,7 +77,8 @@ class Experiment:
         width = step * round((config.mlp_mult * config.model_dim + saved_per_matrix) / step)
         if width < step:
             raise InputError(
-                f"the embedding of {vocab_size:,} ids leaves this model no MLP. Raise the budget with --set MLP_MULT=N."
+                f"the embedding of {vocab_size:,} ids leaves this model no MLP. Raise the budget with "
+                "--set MLP_MULT=N."
             )
         return width
 
@@ -104,7 +105,8 @@ class Experiment:
         )
         if epochs > 1:
             warn(
-                f"{name}: each run reads its training text {epochs:.2f} times. Give more text for a fair comparison."
+                f"{name}: each run reads its training text {epochs:.2f} times. Give more text for a fair "
+                "comparison."
             )
         write_atomically(
             self.folder / name / ACCOUNTING_NAME, json.dumps(report.to_dict(), indent=2).encode()

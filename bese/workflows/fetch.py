@@ -111,7 +111,8 @@ class Fetcher:
     def _describe(self, name: str, sha256: str = "") -> RemoteFile:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise InputError(
-                f"{self._repository}: its manifest names {name!r}, outside the folder. Try another --revision."
+                f"{self._repository}: its manifest names {name!r}, outside the folder. Try another "
+                "--revision."
             )
         with self._explaining_failure(name):
             url = hub.hf_hub_url(
@@ -136,7 +137,8 @@ class Fetcher:
         except Exception as error:  # the client passes on those of its HTTP and storage libraries
             cause = (str(error).strip().split("\n")[0] or type(error).__name__).rstrip(".")
             raise InputError(
-                f"{self._repository}: cannot fetch {name}: {cause}. Check the network, and run the command again."
+                f"{self._repository}: cannot fetch {name}: {cause}. Check the network, and run the command "
+                "again."
             ) from None
 
 
