@@ -83,11 +83,6 @@ class Corpus:
             self._spool, self.one_shot = spool, False
             weakref.finalize(self, spool.close)
 
-    def map(self, work: Callable[[Batch], Result], workers: Workers, label: str) -> Iterator[Result]:
-        """One pass of `work` over every batch, in order."""
-        with self.start_pass(workers, label) as reading:
-            yield from (result for _, result in reading.map(work))
-
     @contextlib.contextmanager
     def start_pass(self, workers: Workers, label: str | None) -> Iterator["Pass"]:
         with progress.task(label, self.stored_bytes) as advance:

@@ -11,7 +11,8 @@ from bese.formats import dataset as dataset_module
 from bese.formats.byte_table import ByteTable
 from bese.formats.dataset import count_target_bytes, open_dataset
 from bese.formats.manifest import Manifest, ShardEntry, SplitEntry, TableEntry, TokenizerEntry
-from tests.gpt.toy import TOKEN_BYTES, TOKENIZER, read_shard, write_dataset, write_shard
+from tests.gpt.toy import TOKEN_BYTES, TOKENIZER, write_dataset
+from tests.support import read_shard, write_shard
 
 VAL = "fineweb_val_000000.bin"
 

@@ -8,7 +8,8 @@ import torch
 from bese.gpt import bigram, bigram_bpb
 from bese.gpt.evaluation import Evaluator
 from bese.gpt.runtime import Runtime
-from tests.gpt.toy import TOKEN_BYTES, VOCAB_SIZE, random_model, read_shard, stutter, tiny_config
+from tests.gpt.toy import TOKEN_BYTES, VOCAB_SIZE, random_model, stutter, tiny_config
+from tests.support import read_shard
 
 CPU = Runtime(torch.device("cpu"), torch.float32)
 

@@ -6,7 +6,8 @@ import torch
 
 from bese.gpt.loader import TrainingBatches, split_batch
 from bese.gpt.runtime import Runtime
-from tests.gpt.toy import tiny_config, write_shard
+from tests.gpt.toy import tiny_config
+from tests.support import write_shard
 
 
 @pytest.fixture

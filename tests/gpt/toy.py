@@ -2,7 +2,6 @@
 
 import json
 import os
-import struct
 import subprocess
 import sys
 from dataclasses import fields
@@ -13,6 +12,7 @@ import torch
 
 from bese.gpt import Config, make_config, train
 from bese.gpt.model import GPT
+from tests.support import write_shard
 
 ROOT = Path(__file__).parents[2]
 FROZEN = ROOT / "tests/fixtures/gpt"
@@ -41,16 +41,6 @@ TINY = {
     "iterations": 12,
     "keep_float_max_numel": 0,
 }
-
-
-def write_shard(path, tokens):
-    header = struct.pack("<256i", 20240520, 1, len(tokens), *[0] * 253)
-    path.write_bytes(header + np.asarray(tokens, "<u2").tobytes())
-    return path
-
-
-def read_shard(path):
-    return np.fromfile(path, "<u2", offset=1024).astype(np.int64)
 
 
 def stutter(count, seed):

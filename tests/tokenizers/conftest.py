@@ -1,0 +1,19 @@
+import pytest
+
+import bese
+from tests.support import prose
+
+KINDS = {
+    "bpe": {},
+    "bese-lossless": {"alphabet": "bese-lossless"},
+    "chars": {"model": "chars", "vocab_size": None},
+    "wordpiece": {"model": "wordpiece"},
+    "unigram": {"model": "unigram"},
+    "sp-bpe": {"model": "sp-bpe"},
+}
+
+
+@pytest.fixture(scope="session", params=KINDS)
+def any_kind(request):
+    """Each kind of tokenizer, with a special token. All keep the whole of `prose`."""
+    return bese.train(prose(60), **{"vocab_size": 318, "special_tokens": ["<|user|>"]} | KINDS[request.param])

@@ -1,0 +1,131 @@
+import base64
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import sentencepiece
+import tiktoken
+
+import bese
+from bese.tokenizers.conversion import convert
+from bese.tokenizers.tiktoken_file import TIKTOKEN_PATTERNS
+from tests.support import prose, read_split, unpack
+
+EDGES = ["1234567 \n", "a \n \n", "  \n x", "it'S<bos> <|endoftext|>", ""]
+LIBRARY = """
+import json, sys, tokenizers
+assert tokenizers.__version__.startswith(sys.argv[2]), tokenizers.__version__
+tokenizer = tokenizers.Tokenizer.from_file(sys.argv[1])
+tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+print(json.dumps([list(map(int, row.ids)) for row in tokenizer.encode_batch(json.load(sys.stdin))]))
+"""
+
+
+@pytest.fixture(scope="module")
+def corpus(web, multilingual):
+    return web + multilingual + EDGES
+
+
+@pytest.fixture(scope="module", params=["bpe gpt2", "bpe cl100k", "bpe none", "wordpiece gpt2"])
+def trained(request, web, multilingual):
+    model, split = request.param.split()
+    return bese.train(web[:300] + multilingual[::9], 2000, split=split, model=model, special_tokens=["<|user|>"])
+
+
+def library_ids(file, texts, version):
+    environment = dict(os.environ)
+    if version == "0.23":
+        environment["PYTHONPATH"] = os.environ.get("BESE_TEST_OLD_TOKENIZERS") or pytest.skip(
+            "set BESE_TEST_OLD_TOKENIZERS to a folder that holds tokenizers 0.23, as `make test` does"
+        )
+    command = [sys.executable, "-c", LIBRARY, file, version]
+    done = subprocess.run(command, input=json.dumps(texts), env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("version", ["1.0", "0.23"])
+def test_hugging_face_gives_the_same_ids(trained, corpus, tmp_path, version):
+    file = tmp_path / "tokenizer.json"
+    file.write_bytes(convert(trained, "hf", "ours"))
+    ours = unpack(*trained.encode_batch(corpus))
+    assert library_ids(file, corpus, version) == ours
+    if trained.kind == "bpe":
+        assert unpack(*bese.load(file).encode_batch(corpus)) == ours
+
+
+@pytest.mark.parametrize("split", ["gpt2", "cl100k", "none"])
+def test_tiktoken_gives_the_same_ids(corpus, tmp_path, split):
+    ours, file = bese.train(corpus[::10], 2000, split=split), tmp_path / "ours.tiktoken"
+    file.write_bytes(convert(ours, "tiktoken", "ours"))
+    ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, file.read_bytes().splitlines())}
+    peer = tiktoken.Encoding("ours", pat_str=TIKTOKEN_PATTERNS[split], mergeable_ranks=ranks, special_tokens={})
+    expected, loaded = peer.encode_ordinary_batch(corpus, num_threads=2), bese.load(file, split=split)
+    assert unpack(*ours.encode_batch(corpus)) == unpack(*loaded.encode_batch(corpus)) == expected
+    bese.export(corpus[:50], loaded, tmp_path / "shards")
+    assert loaded.bos_id == 1
+    assert bese.load(next(tmp_path.glob("shards/tokenizer*"))).split == split
+
+
+def test_gpt2_keeps_its_ids_and_opens_each_document(corpus, tmp_path):
+    file = os.environ.get("BESE_TEST_GPT2") or pytest.skip("set BESE_TEST_GPT2 to GPT-2's tokenizer.json")
+    texts = corpus[: -len(EDGES)]
+    bese.export(texts, file, tmp_path)
+    assert read_split(tmp_path, "train") == [token for ids in library_ids(file, texts, "1.0") for token in (50256, *ids)]
+    assert bese.verify(tmp_path, texts).lossless
+
+
+@pytest.mark.parametrize(
+    ("edit", "feature"),
+    [
+        (lambda record: record.update(normalizer={"type": "NFC"}), "normalizer .NFC"),
+        (lambda record: record["model"].update(dropout=0.1), "dropout"),
+        (lambda record: record["model"].update(type="Unigram"), "Unigram"),
+        (lambda record: record["model"].update(ignore_merges=True), "ignore_merges"),
+        (lambda record: record["model"]["merges"].reverse(), "earlier tokens"),
+        (lambda record: record["pre_tokenizer"].update(add_prefix_space=True), "add_prefix_space"),
+        (lambda record: record.update(pre_tokenizer={"type": "Metaspace"}), "Metaspace"),
+    ],
+)
+def test_an_unsupported_feature_is_refused_by_name(tokenizer, tmp_path, edit, feature):
+    record = json.loads(convert(tokenizer, "hf", "ours"))
+    edit(record)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(record))
+    with pytest.raises(bese.InputError, match=feature):
+        bese.load(tmp_path / "tokenizer.json")
+
+
+@pytest.mark.parametrize(
+    ("options", "target", "reason"),
+    [
+        ({"alphabet": "bese"}, "hf", "cannot express the bese alphabet"),
+        ({"model": "wordpiece"}, "tiktoken", "longest match"),
+        ({"model": "sp-bpe"}, "hf", "only BPE and WordPiece"),
+        ({}, "sentencepiece", "did not train it"),
+    ],
+)
+def test_what_a_format_cannot_express_is_refused(options, target, reason):
+    with pytest.raises(bese.InputError, match=reason):
+        convert(bese.train(prose(20), 310, **options), target, "ours")
+
+
+def test_the_lut_has_the_challenges_layout(tokenizer):
+    lut = np.load(io.BytesIO(convert(tokenizer, "lut", "ours.json")))
+    assert (lut["format_version"], lut["vocab_size"], lut["source_model_name"]) == (1, 320, "ours.json")
+    assert [lut[name].dtype for name in ("base_bytes", "has_leading_space", "is_boundary_token")] == ["i2", "?", "?"]
+    assert lut["base_bytes"].tolist() == [len(tokenizer.decode_bytes([token])) for token in range(320)]
+    with pytest.raises(bese.InputError, match="int16"):
+        convert(bese.train("a" * 2**16, 276), "lut", "run.json")
+
+
+def test_the_challenges_recipe_gives_a_model_that_its_scripts_read():
+    ours = bese.train(prose(40), 330, model="sp-bpe", recipe="challenge")
+    model = sentencepiece.SentencePieceProcessor(model_proto=convert(ours, "sentencepiece", "ours"))
+    assert model.encode("The\n\nnation 1961") == ours.encode("The\n\nnation 1961")
+    assert ours.decode(ours.encode("The\n\nnation")) == "The nation"
+    assert "19" not in "|".join(ours.vocab[260:])
+    assert not ours.lossless

@@ -1,0 +1,85 @@
+import contextlib
+import json
+import random
+
+import pytest
+
+import bese
+from bese.tokenizers.conversion import convert
+
+
+def load_edited(tokenizer, tmp_path, **fields):
+    record = json.loads(tokenizer.file_content) | fields
+    record["vocab_size"] = fields.get("vocab_size", 260 + len(record["merges"]))
+    (tmp_path / "edited.json").write_text(json.dumps(record))
+    return bese.load(tmp_path / "edited.json")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"merges": [[260, 5]]}, "not earlier tokens"),
+        ({"merges": [[5, 10**9]]}, "not earlier tokens"),
+        ({"merges": [[1, 5]]}, "control token"),
+        ({"merges": [[5, "5"]]}, "two ids"),
+        ({"version": 2}, "format version 2"),
+        ({"vocab_size": 5}, "vocab_size"),
+        ({"alphabet": "greek"}, "no alphabet"),
+        ({"merges": [[5, 5]] + [[token, token] for token in range(260, 360)]}, "longer than the limit"),
+    ],
+)
+def test_a_damaged_file_names_its_fault(tokenizer, tmp_path, fields, cause):
+    with pytest.raises(bese.InputError, match=f"edited.json.*{cause}"):
+        load_edited(tokenizer, tmp_path, **fields)
+
+
+def test_doubling_merges_take_no_memory_until_decoded(tokenizer, tmp_path):
+    doubling = load_edited(tokenizer, tmp_path, merges=[[101, 101]] + [[token, token] for token in range(260, 284)])
+    assert doubling.encode("a" * 1025) == [269, 101]
+    assert "more symbols" in doubling.vocab[-1]
+    with pytest.raises(bese.InputError, match="Decode fewer"):
+        doubling.decode([284] * 1000)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved(tokenizer, tmp_path, encoding):
+    (tmp_path / "saved.json").write_text(tokenizer.file_content.decode(), encoding, newline="\r\n")
+    assert bese.load(tmp_path / "saved.json").merges == tokenizer.merges
+
+
+def mutations(content, count):
+    rng = random.Random(0)
+    for _ in range(count):
+        at = rng.choice([rng.randrange(len(content)), rng.randrange(min(len(content), 500))])
+        inserted = rng.choice([b"", b"9", b"99999999999999999999", b"-", b'"', b"null", b"[", b"1.5", b"\xff", b"A"])
+        yield content[:at] + inserted + content[at + rng.choice([0, 1, 1, 4, len(content)]) :]
+
+
+def check_fuzzed(content, path, count):
+    refused = 0
+    for mutated in mutations(content, count):
+        path.write_bytes(mutated)
+        try:
+            loaded = bese.load(path)
+        except bese.InputError as error:
+            assert path.name in str(error)
+            refused += 1
+            continue
+        with contextlib.suppress(bese.InputError):
+            loaded.decode(loaded.encode("The nation 語"))
+    assert refused > count / 10
+
+
+@pytest.mark.filterwarnings("ignore::bese.BeseWarning")
+def test_a_fuzzed_file_loads_or_is_refused(any_kind, tmp_path):
+    check_fuzzed(any_kind.file_content, tmp_path / "fuzzed", 100)
+
+
+@pytest.mark.parametrize("target", ["hf", "tiktoken"])
+def test_a_fuzzed_foreign_file_loads_or_is_refused(tokenizer, tmp_path, target):
+    check_fuzzed(convert(tokenizer, target, "ours"), tmp_path / "fuzzed", 200)
+
+
+@pytest.mark.parametrize("name", ["bese/published_38.json", "sentencepiece/fineweb_1024_bpe.model"])
+def test_a_fuzzed_published_file_loads_or_is_refused(test_data, tmp_path, name):
+    check_fuzzed((test_data / name).read_bytes(), tmp_path / "fuzzed", 100)
