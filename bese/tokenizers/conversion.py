@@ -22,7 +22,7 @@ def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
         if target == "sentencepiece":
             return _write_sentencepiece(tokenizer)
         if not isinstance(tokenizer, BpeTokenizer):
-            raise ValueError("only BPE and WordPiece can be written there with the same ids")
+            raise ValueError("only a byte-level BPE can be written there with the same ids")
         if tokenizer.alphabet.name != "bytes":
             raise ValueError(
                 f"that format merges raw bytes, and cannot express the {tokenizer.alphabet.name} alphabet"

@@ -30,7 +30,6 @@ ROLE_NAMES = {
     "eos": ("<eos>", "</s>", "<|eos|>", "<|end_of_text|>", "[EOS]", "<|endoftext|>"),
     "pad": ("<pad>", "<|pad|>", "[PAD]"),
 }
-WORDPIECE_LONGEST_WORD = 2**31  # the library gives <unk> for any longer piece
 
 
 def parse_hugging_face(record: dict[str, Any]) -> BpeTokenizer:
@@ -147,6 +146,8 @@ def _parse_specials(record: dict[str, Any], leftovers: dict[str, int], last_id: 
 
 def write_hugging_face(tokenizer: BpeTokenizer) -> bytes:
     """Control tokens go in the vocabulary only, so that the library too reads their text as text."""
+    if tokenizer.kind != "bpe":
+        raise ValueError("the library's WordPiece works on characters, and from 1.0 on refuses bytes")
     names = {
         token: text.decode("latin-1").translate(BYTE_CHARACTERS)
         for token, text in tokenizer.token_bytes().items()
@@ -157,13 +158,6 @@ def write_hugging_face(tokenizer: BpeTokenizer) -> bytes:
     if len(vocab) < len(names):
         twice = next(name for token, name in names.items() if vocab[name] != token)
         raise ValueError(f"two of its tokens would both be named {twice!r}")
-    if tokenizer.kind == "bpe":
-        model: dict[str, Any] = {"type": "BPE", "vocab": vocab, "merges": merges}
-    elif tokenizer.split == "none":
-        raise ValueError("the library's WordPiece needs a split")
-    else:
-        model = {"type": "WordPiece", "vocab": vocab, "unk_token": "<unk>", "continuing_subword_prefix": ""}
-        model["max_input_chars_per_word"] = WORDPIECE_LONGEST_WORD
 
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     pre_tokenizer: dict[str, Any] = byte_level | {"use_regex": tokenizer.split == "gpt2"}
@@ -184,6 +178,6 @@ def write_hugging_face(tokenizer: BpeTokenizer) -> bytes:
         ],
         "pre_tokenizer": pre_tokenizer,
         "decoder": byte_level | {"use_regex": False},
-        "model": model,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
     }
     return json.dumps(record, ensure_ascii=False).encode()

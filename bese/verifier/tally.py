@@ -49,7 +49,6 @@ class Tally:
         self.source_documents += len(wanted)
         self.source_bytes += int(wanted["length"].sum())
         self.kept_bytes += int(wanted["kept_length"].sum())
-        self.losses += wanted["losses"].sum(axis=0)
         if self.name == "val":
             self.fingerprint.update(wanted["sha256"].tobytes())
 
@@ -63,9 +62,11 @@ class Tally:
         other_text = ~exact & (found["hash"] != wanted["kept_hash"]) & ~found["has_unknown"]
         if not self.claim.tokenizer:
             exact = other_text = np.zeros(len(found), bool)
-        elif self.claim.tokenizer.loses_only_unknowns:  # its normalization already says where <unk> goes
+        elif self.claim.tokenizer.loses_only_unknowns and not self.claim.tokenizer.specials.tokens:
+            # Its normalization already says where <unk> goes.
             other_text = ~exact & (found["hash"] != wanted["kept_hash"])
         self.exact += int(exact.sum())
+        self.losses += wanted["losses"][~exact].sum(axis=0)
         self.miscounted += int(miscounted.sum())
         self.other_text += int(other_text.sum())
         self.with_unknowns += int(found["has_unknown"].sum())

@@ -34,8 +34,8 @@ def parquet(column=DOCUMENTS, **options):
 
 def with_long_window(frame):
     """The same frame, declaring the 128 MB window of `zstd --long`."""
-    assert frame[4] == 0xA0  # a single segment, with a four-byte size
-    return frame[:4] + bytes([0x80, 17 << 3]) + frame[5:]
+    assert frame[4] == 0x80  # so the next byte is the window
+    return frame[:5] + bytes([17 << 3]) + frame[6:]
 
 
 FILES = {

@@ -30,10 +30,9 @@ def corpus(web, multilingual):
     return web + multilingual + EDGES
 
 
-@pytest.fixture(scope="module", params=["bpe gpt2", "bpe cl100k", "bpe none", "wordpiece gpt2"])
+@pytest.fixture(scope="module", params=["gpt2", "cl100k", "none"])
 def trained(request, web, multilingual):
-    model, split = request.param.split()
-    return bese.train(web[:300] + multilingual[::9], 2000, split=split, model=model, special_tokens=["<|user|>"])
+    return bese.train(web[:300] + multilingual[::9], 2000, split=request.param, special_tokens=["<|user|>"])
 
 
 def library_ids(file, texts, version):
@@ -54,8 +53,7 @@ def test_hugging_face_gives_the_same_ids(trained, corpus, tmp_path, version):
     file.write_bytes(convert(trained, "hf", "ours"))
     ours = unpack(*trained.encode_batch(corpus))
     assert library_ids(file, corpus, version) == ours
-    if trained.kind == "bpe":
-        assert unpack(*bese.load(file).encode_batch(corpus)) == ours
+    assert unpack(*bese.load(file).encode_batch(corpus)) == ours
 
 
 @pytest.mark.parametrize("split", ["gpt2", "cl100k", "none"])
@@ -104,7 +102,8 @@ def test_an_unsupported_feature_is_refused_by_name(tokenizer, tmp_path, edit, fe
     [
         ({"alphabet": "bese"}, "hf", "cannot express the bese alphabet"),
         ({"model": "wordpiece"}, "tiktoken", "longest match"),
-        ({"model": "sp-bpe"}, "hf", "only BPE and WordPiece"),
+        ({"model": "sp-bpe"}, "hf", "only a byte-level BPE"),
+        ({"model": "wordpiece"}, "hf", "refuses bytes"),
         ({}, "sentencepiece", "did not train it"),
     ],
 )
