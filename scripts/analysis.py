@@ -34,7 +34,10 @@ def main(ours_file: str = "", gpt2_file: str = "") -> None:
     ours = bese.load(ours_file) if ours_file else bese.train(EMBEDDED_CORPUS, VOCAB_SIZE)
     gpt2 = bese.load(gpt2_file or hf_hub_download("openai-community/gpt2", "tokenizer.json"))
     rows = [
-        [str(number), *(cell for each in (ours, gpt2) for cell in (str(len(each.encode(text))), pieces(each, text)))]
+        [
+            str(number),
+            *(cell for each in (ours, gpt2) for cell in (str(len(each.encode(text))), pieces(each, text))),
+        ]
         for number, text in enumerate(SENTENCES, 1)
     ]
     print(Table(["", "tokens", "ours", "tokens", "GPT-2"], rows).to_markdown())

@@ -20,14 +20,42 @@ SPLIT_NAMES = ["none", "gpt2", "cl100k"]
 
 # Few enough that pairs repeat and tie, and chosen to meet each rule of the splits.
 FRAGMENTS = [
-    *(text.encode() for text in ["a", "a", "aaaa", "b", "h", "H", "e", " ", " ", "  ", "\n", "\r\n", "\t", "7", "2024"]),
-    *(text.encode() for text in ["'", "'s", "'LL", "'ſ", ".", "!?", "é", "語", "٣", "\u00a0", "\u2028", "😀", "\0"]),
+    *(
+        text.encode()
+        for text in ["a", "a", "aaaa", "b", "h", "H", "e", " ", " ", "  ", "\n", "\r\n", "\t", "7", "2024"]
+    ),
+    *(
+        text.encode()
+        for text in ["'", "'s", "'LL", "'ſ", ".", "!?", "é", "語", "٣", "\u00a0", "\u2028", "😀", "\0"]
+    ),
     *(b"\xff", b"\xe8", b"\x80"),
 ]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=50).map(b"".join)
 corpora = st.lists(texts, max_size=8)
 
-WORDS = "the The nation of and to people a we in Union must peace 1961 42 work naïve 語 year's (new) 😀".split()
+WORDS = [
+    "the",
+    "The",
+    "nation",
+    "of",
+    "and",
+    "to",
+    "people",
+    "a",
+    "we",
+    "in",
+    "Union",
+    "must",
+    "peace",
+    "1961",
+    "42",
+    "work",
+    "naïve",
+    "語",
+    "year's",
+    "(new)",
+    "😀",
+]
 
 
 def prose(documents, seed=0, words=60):
@@ -40,7 +68,9 @@ def prose(documents, seed=0, words=60):
 
 
 def write_jsonl(path, documents):
-    path.write_bytes(b"".join(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n" for text in documents))
+    path.write_bytes(
+        b"".join(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n" for text in documents)
+    )
     return path
 
 
@@ -78,10 +108,15 @@ def files_in(folder):
 
 def read_corpus(corpus, **options):
     """The documents, through the project's reader."""
-    with start_workers(2) as workers, Corpus(corpus, ReadOptions(**options)).start_pass(workers, None) as reading:
+    with (
+        start_workers(2) as workers,
+        Corpus(corpus, ReadOptions(**options)).start_pass(workers, None) as reading,
+    ):
         return [text for _, batch in reading.map(Batch.to_list) for text in batch]
 
 
 def run_bese(*arguments, **options):
     """The command in a process of its own."""
-    return subprocess.run([sys.executable, "-m", "bese", *map(str, arguments)], capture_output=True, **options)
+    return subprocess.run(
+        [sys.executable, "-m", "bese", *map(str, arguments)], capture_output=True, **options
+    )

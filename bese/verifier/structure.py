@@ -77,9 +77,11 @@ def check_encoding(tally: Tally, report: Report) -> None:
     again, _ = claim.tokenizer.encode_documents(
         decode_documents(claim, in_range(ids, claim), offsets), "token"
     )
-    if abs(len(again) - len(ids)) > USUAL_SLACK * len(ids):
+    size = max(claim.tokenizer.vocab_size, int(ids.max()) + 1)
+    surplus = np.bincount(ids, minlength=size) - np.bincount(again, minlength=size)
+    if (share := surplus.clip(0).sum() / len(ids)) > USUAL_SLACK:
         report.fail(
             "wrong_tokenizer",
-            f"the first {len(ids):,} {tally.name} tokens decode to a text that this tokenizer writes in "
-            f"{len(again):,}. Another tokenizer made these shards.",
+            f"of the first {len(ids):,} {tally.name} tokens, {share:.0%} are not what this tokenizer writes "
+            "for the text that they decode to. Another tokenizer made these shards.",
         )

@@ -16,7 +16,9 @@ from tests.support import ALPHABET_NAMES, SPLIT_NAMES, corpora, prose, unpack
 def expected_ids(model, text):
     merges, spelling = [tuple(merge) for merge in model.merges.tolist()], model.spelling
     pieces = map(spelling.spell, reference.split(text, model.split))
-    return [int(model.ids[token]) for piece in pieces for token in reference.encode(piece, merges, spelling.size)]
+    return [
+        int(model.ids[token]) for piece in pieces for token in reference.encode(piece, merges, spelling.size)
+    ]
 
 
 def check_both_encoders(model, texts):
@@ -25,7 +27,9 @@ def check_both_encoders(model, texts):
         assert unpack(*encoder.encode(Batch.of(texts))) == expected
     if model.split == "none" and encoder.dtype == np.uint16 and (automaton := build_automaton(model)):
         assert unpack(*run_automaton(automaton, Batch.of(texts), -1, Scratch())) == expected
-        assert unpack(*run_automaton(automaton, Batch.of(texts), 999, Scratch())) == [[999, *ids] for ids in expected]
+        assert unpack(*run_automaton(automaton, Batch.of(texts), 999, Scratch())) == [
+            [999, *ids] for ids in expected
+        ]
 
 
 @st.composite
@@ -54,12 +58,16 @@ def test_any_merge_list_gives_the_references_ids(merges, texts, wide_ids):
     assert Decoder(model).decode(*Encoder(model).encode(Batch.of(texts))).to_list() == texts
 
 
-@pytest.mark.parametrize(("alphabet", "split"), [("bese-lossless", "none"), ("bytes", "none"), ("bytes", "gpt2")])
+@pytest.mark.parametrize(
+    ("alphabet", "split"), [("bese-lossless", "none"), ("bytes", "none"), ("bytes", "gpt2")]
+)
 def test_texts_longer_than_any_block_or_section(alphabet, split):
     rng, spelling = random.Random(0), ALPHABETS[alphabet].spelling
     new_words = " ".join("".join(rng.choices("aeht", k=rng.randint(1, 18))) for _ in range(2000))
     texts = [text.encode() for text in ("".join(prose(200)), "", new_words, "e" * 5000, *prose(20))]
-    check_both_encoders(Model(train([Batch.of(texts)], spelling.size + 30, spelling, split), spelling, split), texts)
+    check_both_encoders(
+        Model(train([Batch.of(texts)], spelling.size + 30, spelling, split), spelling, split), texts
+    )
 
 
 @pytest.mark.parametrize("merges", [[(256, 1)], [(1, 257), (1, 1)], [(-1, 1)], [(1.5, 1)]])
@@ -68,7 +76,9 @@ def test_bad_merges_never_reach_a_kernel(merges):
         Model(merges)
 
 
-@pytest.mark.parametrize(("ids", "offsets"), [([256], [0, 1]), ([-1], [0, 1]), ([1], [0, 2]), ([1, 1], [0, 2, 1])])
+@pytest.mark.parametrize(
+    ("ids", "offsets"), [([256], [0, 1]), ([-1], [0, 1]), ([1], [0, 2]), ([1, 1], [0, 2, 1])]
+)
 def test_bad_ids_never_reach_a_kernel(ids, offsets):
     with pytest.raises(ValueError, match="outside|offsets"):
         Decoder(Model([])).decode(np.array(ids), np.array(offsets))

@@ -31,7 +31,9 @@ def test_pieces_equal_tiktokens(name, multilingual):
     tokens = dict.fromkeys([*(bytes([byte]) for byte in range(256)), *pieces])
     ranks = {token: rank for rank, token in enumerate(tokens)}
     peer = tiktoken.Encoding(name, pat_str=TIKTOKEN_PATTERNS[name], mergeable_ranks=ranks, special_tokens={})
-    assert [token for text in multilingual for token in peer.encode_ordinary(text)] == [ranks[piece] for piece in pieces]
+    assert [token for text in multilingual for token in peer.encode_ordinary(text)] == [
+        ranks[piece] for piece in pieces
+    ]
 
 
 def test_letters_are_those_of_unicode_16():

@@ -23,7 +23,9 @@ def test_a_hand_worked_example():
 @pytest.mark.parametrize("split", SPLIT_NAMES)
 @pytest.mark.parametrize("alphabet", ALPHABET_NAMES)
 @settings(max_examples=40)
-@given(texts=corpora, merges=st.integers(0, 40), threads=st.integers(1, 4), margin=st.sampled_from([0.05, 512]))
+@given(
+    texts=corpora, merges=st.integers(0, 40), threads=st.integers(1, 4), margin=st.sampled_from([0.05, 512])
+)
 def test_merges_equal_the_reference(alphabet, split, texts, merges, threads, margin):
     spelling = ALPHABETS[alphabet].spelling
     pieces = [spelling.spell(piece) for text in texts for piece in reference.split(text, split)]
@@ -42,7 +44,9 @@ def test_long_runs_equal_the_reference(letters):
 
 
 def test_counts_have_64_bits():
-    merges = trainer.learn_merges([Batch.of([b"cd", b"ab"])], np.array([9, 2**32 + 1]), Spelling.identity(), 257)
+    merges = trainer.learn_merges(
+        [Batch.of([b"cd", b"ab"])], np.array([9, 2**32 + 1]), Spelling.identity(), 257
+    )
     assert merges == [(ord("a"), ord("b"))]
 
 

@@ -33,12 +33,25 @@ def test_help_imports_nothing_heavy():
 def test_train_and_export_pick_the_same_validation_share(command, folder):
     _, _, trained = command("train", "a.jsonl", "--alphabet", "bese", "-o", "bese.json")
     status, out, exported = command("export", "a.jsonl", "--tokenizer", "bese.json", "-o", "out")
-    notices = [[line for line in err.splitlines() if line.startswith("validation:")] for err in (trained, exported)]
+    notices = [
+        [line for line in err.splitlines() if line.startswith("validation:")] for err in (trained, exported)
+    ]
     assert status == 0 and "LOSSY" in out and notices[0] == notices[1] != []
     status, out, _ = command("verify", "out", "--corpus", "a.jsonl", "--json")
     report = json.loads(out)
-    assert (status, report["ok"], report["lossless"], report["validation_in_tokenizer"]) == (0, True, False, 0)
-    assert list(report["splits"]["val"]) == ["documents", "tokens", "source_bytes", "counted_bytes", "exact_documents"]
+    assert (status, report["ok"], report["lossless"], report["validation_in_tokenizer"]) == (
+        0,
+        True,
+        False,
+        0,
+    )
+    assert list(report["splits"]["val"]) == [
+        "documents",
+        "tokens",
+        "source_bytes",
+        "counted_bytes",
+        "exact_documents",
+    ]
     assert command("verify", "out", "--corpus", "a.jsonl", "--strict")[0] == 1
     assert "| val |" in command("verify", "out", "--corpus", "a.jsonl", "--markdown")[1]
 
@@ -47,7 +60,12 @@ def test_verify_reads_the_corpus_as_export_did(command, folder):
     (folder / "b.txt").write_bytes("één\r\n--\r\ntwee\r\n--\r\ndrie".encode("cp1252"))
     flags = ["--encoding", "cp1252", "--newlines", "lf", "--separator", r"\n--\n"]
     assert command("export", "b.txt", *flags, "--tokenizer", "tokenizer.json", "-o", "out")[0] == 0
-    assert json.loads(command("verify", "out", "--corpus", "b.txt", "--json")[1])["splits"]["train"]["source_bytes"] == 8
+    assert (
+        json.loads(command("verify", "out", "--corpus", "b.txt", "--json")[1])["splits"]["train"][
+            "source_bytes"
+        ]
+        == 8
+    )
 
 
 def test_any_bytes_go_through_encode_and_decode(folder):

@@ -24,7 +24,10 @@ def run(tokenizer, tmp_path_factory):
     return train_run(tmp_path_factory.mktemp("compress"), tokenizer)
 
 
-@pytest.mark.parametrize("settings", [{"num_layers": 1}, {"num_layers": 5, "num_heads": 4, "num_kv_heads": 2}, {"tie_embeddings": False}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"num_layers": 1}, {"num_layers": 5, "num_heads": 4, "num_kv_heads": 2}, {"tie_embeddings": False}],
+)
 def test_the_predictor_is_the_model(tokenizer, tmp_path, settings):
     run = train_run(tmp_path, tokenizer, **settings)
     torch.manual_seed(0)
@@ -32,13 +35,17 @@ def test_the_predictor_is_the_model(tokenizer, tmp_path, settings):
         weights.normal_(std=0.5)
     ids, predictor = [1, *tokenizer.encode(TEXT)[:15]], Predictor(run, 0)
     chances = np.array([predictor.after(token).copy() for token in ids])
-    assert np.log(chances) == pytest.approx(run.model.logits(torch.tensor([ids]))[0].log_softmax(-1).numpy(), abs=1e-3)
+    assert np.log(chances) == pytest.approx(
+        run.model.logits(torch.tensor([ids]))[0].log_softmax(-1).numpy(), abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("stride", [0, 5])
 def test_the_size_is_the_evaluators_score(run, tokenizer, stride):
     content = compress(run, TEXT, stride)
-    assert 8 * len(content) / len(TEXT) == pytest.approx(run.score([1, *tokenizer.encode(TEXT)], stride=stride).val_bpb, rel=0.01)
+    assert 8 * len(content) / len(TEXT) == pytest.approx(
+        run.score([1, *tokenizer.encode(TEXT)], stride=stride).val_bpb, rel=0.01
+    )
     assert decompress(run, content, "file") == TEXT
 
 

@@ -132,7 +132,12 @@ def test_folders_and_globs_are_read_in_name_order(tmp_path, caplog):
     with caplog.at_level("INFO"):
         assert read_corpus(tmp_path) == [b"a.txt", b"b/a.TXT", b"x", b"y", b"c.txt"]
     assert "README.md" in caplog.text
-    assert read_corpus([tmp_path / "*.txt", "text", tmp_path / "README.md"]) == [b"a.txt", b"c.txt", b"text", b"README.md"]
+    assert read_corpus([tmp_path / "*.txt", "text", tmp_path / "README.md"]) == [
+        b"a.txt",
+        b"c.txt",
+        b"text",
+        b"README.md",
+    ]
     with pytest.raises(bese.InputError, match="no such file"):
         read_corpus([tmp_path, tmp_path / "*.jsonl"])
 
@@ -144,7 +149,9 @@ def test_stdin(tmp_path, name):
     assert (tmp_path / "out.json").read_bytes() == bese.train(DOCUMENTS, 300, val_docs=None).file_content
 
 
-@pytest.mark.parametrize("url", ["memory://bucket/data", "memory://bucket/data/", "memory://bucket/*/*", "file://{}"])
+@pytest.mark.parametrize(
+    "url", ["memory://bucket/data", "memory://bucket/data/", "memory://bucket/*/*", "file://{}"]
+)
 def test_fsspec_folders_and_globs(tmp_path, url):
     for name in "a.jsonl", "groups.parquet", "members.jsonl.gz":
         fsspec.filesystem("memory").pipe(f"/bucket/data/{name}", FILES[name]())

@@ -20,7 +20,17 @@ TEXTS = ["plain", "", 'a "quote" \\ /', "é 語 😀", "kept \u2028 \u0085 \0 \r
 JUNK = [
     *b'"\\{}[],: \t\r\x00\x1f01-+.eEu'.decode(),
     *("null", "true", "false", "1e999", "1e-5", "-0.5", "NaN", '"text"', '"text":', '"te\\u0078t":"x",'),
-    *("\\ud83d", "\\ude00", "\\u00e9", "\\u12", "\\x", "\udcff", "\udce8", "\udced\udca0\udc80", "\udcc0\udc80"),
+    *(
+        "\\ud83d",
+        "\\ude00",
+        "\\u00e9",
+        "\\u12",
+        "\\x",
+        "\udcff",
+        "\udce8",
+        "\udced\udca0\udc80",
+        "\udcc0\udc80",
+    ),
 ]
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -34,7 +44,9 @@ def lines(draw):
     pairs = draw(st.lists(st.tuples(st.sampled_from(["id", "tex", "texts", "text"]), values), max_size=2))
     pairs.insert(draw(st.integers(0, 2)), ("text", draw(st.text()) * draw(st.sampled_from([1, 30]))))
     ascii_only = draw(st.booleans())
-    line = "{" + ",".join(f'"{key}": {json.dumps(value, ensure_ascii=ascii_only)}' for key, value in pairs) + "}"
+    line = (
+        "{" + ",".join(f'"{key}": {json.dumps(value, ensure_ascii=ascii_only)}' for key, value in pairs) + "}"
+    )
     for _ in range(draw(st.integers(0, 2))):
         at = draw(st.integers(0, len(line)))
         line = line[:at] + draw(st.sampled_from(["", *JUNK])) + line[at + draw(st.integers(0, 2)) :]
@@ -60,17 +72,25 @@ def test_the_fast_path_agrees_with_orjson(given_lines):
 
 def test_ordinary_lines_never_leave_the_fast_path(tmp_path):
     record = {"id": [1, -2.5e-7, {"text": None}, [], {}], "ok": True, "text": "".join(TEXTS), "no": False}
-    (tmp_path / "a.jsonl").write_text(f"{json.dumps(record)}\r\n\n{json.dumps(record, ensure_ascii=False)}", "utf-8")
+    (tmp_path / "a.jsonl").write_text(
+        f"{json.dumps(record)}\r\n\n{json.dumps(record, ensure_ascii=False)}", "utf-8"
+    )
     with mock.patch.object(jsonl, "parse_line", side_effect=AssertionError):
         assert read_corpus(tmp_path) == [record["text"].encode()] * 2
 
 
 @settings(max_examples=500)
-@given(st.integers(0, 130), st.lists(st.sampled_from(b"a\x80\x8f\x90\x9f\xa0\xbf\xc1\xc2\xe0\xe1\xed\xf0\xf4\xf5"), max_size=4), st.text())
+@given(
+    st.integers(0, 130),
+    st.lists(st.sampled_from(b"a\x80\x8f\x90\x9f\xa0\xbf\xc1\xc2\xe0\xe1\xed\xf0\xf4\xf5"), max_size=4),
+    st.text(),
+)
 def test_the_utf8_check_agrees_with_python(lead, middle, tail):
     text = b"a" * lead + bytes(middle) + tail.encode()
     data = np.concatenate([Batch.of([text]).data[: len(text)], np.full(64, 0x80, np.uint8)])
-    assert (valid_utf8_until(data, 0, len(text)) == len(text)) == (text.decode(errors="ignore").encode() == text)
+    assert (valid_utf8_until(data, 0, len(text)) == len(text)) == (
+        text.decode(errors="ignore").encode() == text
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,7 +105,9 @@ def test_the_utf8_check_agrees_with_python(lead, middle, tail):
 )
 @pytest.mark.parametrize("ascii_only", [True, False])
 def test_an_untidy_file_gives_the_clean_documents(tmp_path, write, ascii_only):
-    (tmp_path / "a.jsonl").write_bytes(write([json.dumps({"text": text}, ensure_ascii=ascii_only) for text in TEXTS]))
+    (tmp_path / "a.jsonl").write_bytes(
+        write([json.dumps({"text": text}, ensure_ascii=ascii_only) for text in TEXTS])
+    )
     assert read_corpus(tmp_path) == [text.encode() for text in TEXTS]
 
 
@@ -125,5 +147,7 @@ def test_a_bad_line_is_named_or_skipped(tmp_path, line, cause, pack):
 
 
 def test_another_field_and_deep_nesting(tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(b'{"text": 1, "deep": ' + b"[" * 500 + b"]" * 500 + ', "é": "x"}'.encode())
+    (tmp_path / "a.jsonl").write_bytes(
+        b'{"text": 1, "deep": ' + b"[" * 500 + b"]" * 500 + ', "é": "x"}'.encode()
+    )
     assert read_corpus(tmp_path, text_field="é") == [b"x"]

@@ -11,7 +11,11 @@ from tests.support import files_in, read_corpus, read_shard, write_shard
 def test_every_document_comes_back_across_shards(tokenizer, documents, tmp_path, chunk_bytes):
     corpus = ["", *documents[:6], "", "last"]
     bese.export(corpus, tokenizer, tmp_path, val_docs=3, shard_tokens=70)
-    assert [text.decode() for chunk in Corpus(tmp_path).chunks(chunk_bytes) for text in chunk.load(Notes()).to_list()] == corpus
+    assert [
+        text.decode()
+        for chunk in Corpus(tmp_path).chunks(chunk_bytes)
+        for text in chunk.load(Notes()).to_list()
+    ] == corpus
 
 
 def test_retokenizing_keeps_the_split(tokenizer, documents, tmp_path):
@@ -33,11 +37,17 @@ def test_the_challenges_shards_pass_on_that_they_are_lossy(test_data, tokenizer,
         read_corpus(source)
     read = bese.ReadOptions(source_tokenizer=str(test_data / "sentencepiece/fineweb_1024_bpe.model"))
     manifest = bese.export(source, tokenizer, tmp_path / "ours", read=read)
-    assert (manifest["splits"]["val"]["documents"], manifest["splits"]["val"]["source_bytes"]) == (108, 313_038)
+    assert (manifest["splits"]["val"]["documents"], manifest["splits"]["val"]["source_bytes"]) == (
+        108,
+        313_038,
+    )
     assert "through a LOSSY tokenizer" in open_dataset(tmp_path / "ours").label
     report = bese.verify(tmp_path / "ours", source, read=read)
     assert report.ok and "lossy_source" in [problem.code for problem in report.problems]
-    assert bese.export(tmp_path / "ours", tokenizer, tmp_path / "again")["lossy_source"] == manifest["lossy_source"]
+    assert (
+        bese.export(tmp_path / "ours", tokenizer, tmp_path / "again")["lossy_source"]
+        == manifest["lossy_source"]
+    )
 
 
 @pytest.mark.parametrize("damage", [lambda content: content[:-2], lambda content: content[:-1] + b"\1", None])

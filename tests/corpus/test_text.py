@@ -52,7 +52,9 @@ def test_binary_takes_any_bytes(file, start):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize(("unit", "gap"), [("line", "\n"), ("line", "\n\n"), ("paragraph", "\n\n"), ("paragraph", "\n \n\n")])
+@pytest.mark.parametrize(
+    ("unit", "gap"), [("line", "\n"), ("line", "\n\n"), ("paragraph", "\n\n"), ("paragraph", "\n \n\n")]
+)
 def test_lines_and_paragraphs(file, newline, unit, gap):
     documents = [f" text {number} " * 20 for number in range(6000)]
     file.write_text("\n" + gap.join(documents) + "\n", newline=newline)
@@ -65,7 +67,9 @@ def test_a_separator_parts_documents(file):
     assert read_corpus(file, separator="<|end|>") == [text.encode() for text in documents]
 
 
-@pytest.mark.parametrize(("piece", "ending"), [("one.\ntwo.\n\n", b"\n\n"), ("one line\n", b"\n"), ("語", "語".encode())])
+@pytest.mark.parametrize(
+    ("piece", "ending"), [("one.\ntwo.\n\n", b"\n\n"), ("one line\n", b"\n"), ("語", "語".encode())]
+)
 @pytest.mark.parametrize("repeats", [500, 300_000])
 def test_a_lone_text_is_cut_for_validation_and_keeps_every_byte(file, piece, ending, repeats):
     file.write_text(piece * repeats, "utf-8")
@@ -81,7 +85,12 @@ def test_the_default_share_is_capped_and_leaves_training_text(tmp_path):
     def share(documents):
         return choose_validation(Corpus(write_jsonl(tmp_path / "a.jsonl", documents)), None)
 
-    assert [share(["x" * 100] * 200), share(["x" * 100_000] * 300), share(["a", "b" * 999]), share(["a"])] == [10, 10, 1, 0]
+    assert [
+        share(["x" * 100] * 200),
+        share(["x" * 100_000] * 300),
+        share(["a", "b" * 999]),
+        share(["a"]),
+    ] == [10, 10, 1, 0]
 
 
 def test_a_document_past_the_limit_is_refused(file):

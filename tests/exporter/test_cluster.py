@@ -22,7 +22,10 @@ def cluster(tmp_path):
         command += ["--dashboard-address", "127.0.0.1:0", "--scheduler-file", tmp_path / "scheduler.json"]
         return subprocess.Popen(command, stderr=subprocess.DEVNULL)
 
-    processes = [start("scheduler", "--port", "0"), *(start("worker", "--nthreads", "1", "--no-nanny") for _ in "12")]
+    processes = [
+        start("scheduler", "--port", "0"),
+        *(start("worker", "--nthreads", "1", "--no-nanny") for _ in "12"),
+    ]
     try:
         while not (tmp_path / "scheduler.json").exists():
             assert processes[0].poll() is None

@@ -85,7 +85,9 @@ def test_another_export_is_refused_or_replaced(tokenizer, tmp_path, change, diff
     assert files_in(tmp_path / "out") == files_in(tmp_path / "fresh") | {"notes.txt": b"mine"}
 
 
-@pytest.mark.parametrize("name", ["fineweb_train_000000.bin", "other_val_000000.bin", "manifest.json", "tokenizer.json"])
+@pytest.mark.parametrize(
+    "name", ["fineweb_train_000000.bin", "other_val_000000.bin", "manifest.json", "tokenizer.json"]
+)
 def test_other_peoples_files_are_never_replaced(tokenizer, tmp_path, name):
     write_shard(tmp_path / name, [1]) if name.endswith(".bin") else (tmp_path / name).write_text("{}")
     before = files_in(tmp_path)

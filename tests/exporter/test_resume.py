@@ -54,7 +54,9 @@ def interrupt(corpus, tokenizer, folder):
 
 
 @pytest.mark.parametrize(("owner", "name"), [(writer, "_write"), (Path, "replace")])
-def test_an_interrupt_at_any_write_or_rename_is_made_good(corpus, tokenizer, uninterrupted, tmp_path, owner, name):
+def test_an_interrupt_at_any_write_or_rename_is_made_good(
+    corpus, tokenizer, uninterrupted, tmp_path, owner, name
+):
     for call in itertools.count():
         folder = tmp_path / str(call)
         with failing(owner, name, call) as failed:
@@ -102,7 +104,16 @@ def test_work_that_did_not_reach_the_disk_is_done_again(corpus, tokenizer, unint
 @pytest.fixture
 def arguments(tokenizer, tmp_path):
     tokenizer.save(tmp_path / "tokenizer.json")
-    return ["--tokenizer", tmp_path / "tokenizer.json", "-o", tmp_path / "out", "--val-docs", "3000", "--shard-tokens", "400k"]
+    return [
+        "--tokenizer",
+        tmp_path / "tokenizer.json",
+        "-o",
+        tmp_path / "out",
+        "--val-docs",
+        "3000",
+        "--shard-tokens",
+        "400k",
+    ]
 
 
 def test_a_full_disk(corpus, uninterrupted, arguments, tmp_path):
@@ -128,5 +139,8 @@ def test_a_real_signal_while_waiting_for_input(corpus, uninterrupted, arguments,
         assert process.wait() == status
     assert run_bese("export", "-", *arguments, input=corpus.read_bytes()).returncode == 0
     found = files_in(tmp_path / "out")
-    assert json.loads(found.pop("manifest.json"))["splits"] == json.loads(uninterrupted["manifest.json"])["splits"]
+    assert (
+        json.loads(found.pop("manifest.json"))["splits"]
+        == json.loads(uninterrupted["manifest.json"])["splits"]
+    )
     assert found.items() < uninterrupted.items()

@@ -31,7 +31,9 @@ def test_text_that_was_trained_on_is_reported(command, documents, tmp_path):
 @pytest.mark.parametrize("model", ["bpe", "wordpiece", "sp-bpe"])
 def test_a_sweep_gives_the_tokenizers_that_training_would(command, tmp_path, model):
     corpus = write_jsonl(tmp_path / "a.jsonl", prose(60))
-    assert command("sweep", corpus, "--vocab-sizes", "330,310", "--model", model, "-o", tmp_path / "out")[0] == 0
+    assert (
+        command("sweep", corpus, "--vocab-sizes", "330,310", "--model", model, "-o", tmp_path / "out")[0] == 0
+    )
     for size in 310, 330:
         expected = bese.train(corpus, size, model=model, val_docs=None).file_content
         assert (tmp_path / f"out/tokenizer_{size}.json").read_bytes() == expected

@@ -60,8 +60,12 @@ def test_hugging_face_gives_the_same_ids(trained, corpus, tmp_path, version):
 def test_tiktoken_gives_the_same_ids(corpus, tmp_path, split):
     ours, file = bese.train(corpus[::10], 2000, split=split), tmp_path / "ours.tiktoken"
     file.write_bytes(convert(ours, "tiktoken", "ours"))
-    ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, file.read_bytes().splitlines())}
-    peer = tiktoken.Encoding("ours", pat_str=TIKTOKEN_PATTERNS[split], mergeable_ranks=ranks, special_tokens={})
+    ranks = {
+        base64.b64decode(token): int(rank) for token, rank in map(bytes.split, file.read_bytes().splitlines())
+    }
+    peer = tiktoken.Encoding(
+        "ours", pat_str=TIKTOKEN_PATTERNS[split], mergeable_ranks=ranks, special_tokens={}
+    )
     expected, loaded = peer.encode_ordinary_batch(corpus, num_threads=2), bese.load(file, split=split)
     assert unpack(*ours.encode_batch(corpus)) == unpack(*loaded.encode_batch(corpus)) == expected
     bese.export(corpus[:50], loaded, tmp_path / "shards")
@@ -73,7 +77,9 @@ def test_gpt2_keeps_its_ids_and_opens_each_document(corpus, tmp_path):
     file = os.environ.get("BESE_TEST_GPT2") or pytest.skip("set BESE_TEST_GPT2 to GPT-2's tokenizer.json")
     texts = corpus[: -len(EDGES)]
     bese.export(texts, file, tmp_path)
-    assert read_split(tmp_path, "train") == [token for ids in library_ids(file, texts, "1.0") for token in (50256, *ids)]
+    assert read_split(tmp_path, "train") == [
+        token for ids in library_ids(file, texts, "1.0") for token in (50256, *ids)
+    ]
     assert bese.verify(tmp_path, texts).lossless
 
 
@@ -115,7 +121,11 @@ def test_what_a_format_cannot_express_is_refused(options, target, reason):
 def test_the_lut_has_the_challenges_layout(tokenizer):
     lut = np.load(io.BytesIO(convert(tokenizer, "lut", "ours.json")))
     assert (lut["format_version"], lut["vocab_size"], lut["source_model_name"]) == (1, 320, "ours.json")
-    assert [lut[name].dtype for name in ("base_bytes", "has_leading_space", "is_boundary_token")] == ["i2", "?", "?"]
+    assert [lut[name].dtype for name in ("base_bytes", "has_leading_space", "is_boundary_token")] == [
+        "i2",
+        "?",
+        "?",
+    ]
     assert lut["base_bytes"].tolist() == [len(tokenizer.decode_bytes([token])) for token in range(320)]
     with pytest.raises(bese.InputError, match="int16"):
         convert(bese.train("a" * 2**16, 276), "lut", "run.json")

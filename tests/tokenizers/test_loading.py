@@ -34,7 +34,9 @@ def test_a_damaged_file_names_its_fault(tokenizer, tmp_path, fields, cause):
 
 
 def test_doubling_merges_take_no_memory_until_decoded(tokenizer, tmp_path):
-    doubling = load_edited(tokenizer, tmp_path, merges=[[101, 101]] + [[token, token] for token in range(260, 284)])
+    doubling = load_edited(
+        tokenizer, tmp_path, merges=[[101, 101]] + [[token, token] for token in range(260, 284)]
+    )
     assert doubling.encode("a" * 1025) == [269, 101]
     assert "more symbols" in doubling.vocab[-1]
     with pytest.raises(bese.InputError, match="Decode fewer"):
@@ -51,7 +53,9 @@ def mutations(content, count):
     rng = random.Random(0)
     for _ in range(count):
         at = rng.choice([rng.randrange(len(content)), rng.randrange(min(len(content), 500))])
-        inserted = rng.choice([b"", b"9", b"99999999999999999999", b"-", b'"', b"null", b"[", b"1.5", b"\xff", b"A"])
+        inserted = rng.choice(
+            [b"", b"9", b"99999999999999999999", b"-", b'"', b"null", b"[", b"1.5", b"\xff", b"A"]
+        )
         yield content[:at] + inserted + content[at + rng.choice([0, 1, 1, 4, len(content)]) :]
 
 

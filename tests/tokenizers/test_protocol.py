@@ -9,7 +9,17 @@ import bese
 from bese.formats.dataset import open_dataset
 from tests.support import texts, unpack
 
-AWKWARD = ["", " ", " two  spaces ", "a<|endoftext|>b", "<s>", "<bos>", "<|user|>", "\u2581", "[bold]\x1b[0m\r\n"]
+AWKWARD = [
+    "",
+    " ",
+    " two  spaces ",
+    "a<|endoftext|>b",
+    "<s>",
+    "<bos>",
+    "<|user|>",
+    "\u2581",
+    "[bold]\x1b[0m\r\n",
+]
 
 
 def test_text_comes_back(any_kind, documents):
@@ -38,7 +48,11 @@ def test_it_survives_a_file_a_pickle_and_threads(any_kind, documents, tmp_path):
     any_kind.save(tmp_path / "any.name")
     expected = [any_kind.encode(text) for text in documents]
     for copy in bese.load(tmp_path / "any.name"), pickle.loads(pickle.dumps(any_kind)):
-        assert (copy.vocab, copy.merges, copy.lossless) == (any_kind.vocab, any_kind.merges, any_kind.lossless)
+        assert (copy.vocab, copy.merges, copy.lossless) == (
+            any_kind.vocab,
+            any_kind.merges,
+            any_kind.lossless,
+        )
         assert len(copy.vocab) == copy.vocab_size
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(copy.encode, documents)) == expected

@@ -18,7 +18,14 @@ def test_defaults():
 
 def test_every_form_of_a_corpus_gives_the_same_file(documents, tmp_path):
     file = write_jsonl(tmp_path / "corpus.jsonl", documents)
-    forms = [documents, iter(documents), [text.encode() for text in documents], file, tmp_path, bese.Location(f"{tmp_path}/*")]
+    forms = [
+        documents,
+        iter(documents),
+        [text.encode() for text in documents],
+        file,
+        tmp_path,
+        bese.Location(f"{tmp_path}/*"),
+    ]
     assert len({bese.train(form, 300).file_content for form in forms}) == 1
 
 

@@ -43,7 +43,9 @@ def gains(pieces):
     """Each pair's gain, from the likelihood of the whole corpus before and after."""
     tokens = Counter(token for piece in pieces for token in piece)
     result = {}
-    for (left, right), count in Counter(pair for piece in pieces for pair in itertools.pairwise(piece)).items():
+    for (left, right), count in Counter(
+        pair for piece in pieces for pair in itertools.pairwise(piece)
+    ).items():
         count = min(count, tokens[left] // 2) if left == right else count
         after = tokens.copy()
         after[left] -= count
@@ -92,5 +94,8 @@ def test_sentencepiece_learns_from_the_end_of_a_long_document(model):
 @pytest.mark.parametrize("model", ["bpe", "chars", "wordpiece", "unigram", "sp-bpe"])
 def test_the_file_depends_on_neither_threads_nor_order(model):
     documents = prose(60)
-    first, second = (bese.train(*given, model=model) for given in ((documents, 330, "bytes", None, 1), (documents[::-1], 330, "bytes", None, 3)))
+    first, second = (
+        bese.train(*given, model=model)
+        for given in ((documents, 330, "bytes", None, 1), (documents[::-1], 330, "bytes", None, 3))
+    )
     assert first.file_content == second.file_content

@@ -20,9 +20,17 @@ def test_every_alphabet_counts_fineweb_exactly(alphabet, fineweb, tmp_path):
     bese.export(fineweb, bese.train(fineweb, alphabet=alphabet, val_docs=20), tmp_path, val_docs=20)
     report, lossless = bese.verify(tmp_path, fineweb), alphabet in ("bytes", "bese-lossless")
     splits = report.splits.values()
-    assert sum(split.counted_bytes for split in splits) == sum(split.source_bytes for split in splits) == 1_489_515
+    assert (
+        sum(split.counted_bytes for split in splits)
+        == sum(split.source_bytes for split in splits)
+        == 1_489_515
+    )
     assert sum(split.exact_documents for split in splits) == 200 * lossless
-    assert (report.ok, report.lossless, codes(report)) == (True, lossless, set() if lossless else {"lossy_tokenizer"})
+    assert (report.ok, report.lossless, codes(report)) == (
+        True,
+        lossless,
+        set() if lossless else {"lossy_tokenizer"},
+    )
     assert bese.verify(tmp_path, fineweb, strict=True).ok == lossless
 
 
@@ -41,12 +49,16 @@ def test_no_piece_for_a_lone_space(test_data, fineweb, tmp_path):
     for report in bese.verify(tmp_path, fineweb), bese.verify(tmp_path):
         assert not report.ok
         assert report.splits["val"].counted_bytes == 1_814_040
-        assert "21.8% too many" in message(report, "wrong_count") and "U+2581" in message(report, "wrong_count")
+        assert "21.8% too many" in message(report, "wrong_count") and "U+2581" in message(
+            report, "wrong_count"
+        )
         assert report.correction_factor == pytest.approx(1.218, abs=0.001)
 
 
 def test_the_baselines_shard_with_no_source(test_data):
-    report = bese.verify(test_data / "baseline", tokenizer=test_data / "sentencepiece/fineweb_1024_bpe.model", strict=True)
+    report = bese.verify(
+        test_data / "baseline", tokenizer=test_data / "sentencepiece/fineweb_1024_bpe.model", strict=True
+    )
     assert list(vars(report.splits["val"]).values()) == [108, 130_092, None, 313_038, None]
     assert report.ok and report.lossless is None
     assert {"source_bytes", "lossless"} <= set(report.unchecked)
@@ -64,56 +76,79 @@ def test_an_honest_table_passes_with_or_without_its_tokenizer(entry, tokenizer, 
 
 
 def test_one_wrong_entry_fails_and_is_blamed(entry, tokenizer, documents, tmp_path):
-    lengths, token = true_lengths(tokenizer), tokenizer.encode(" the")[0]
+    lengths, token = true_lengths(tokenizer), tokenizer.encode(" t")[0]
     lengths[token] += 1
     lut, ids = write_lut(tmp_path / "lut.npz", lengths), with_bos(tokenizer, documents)
     for corpus in documents, None:
         report = bese.verify(entry, corpus, tokenizer=tokenizer, lut=lut)
         assert codes(report) == {"wrong_count"}
-        assert [list(vars(blamed).values()) for blamed in report.blame] == [[token, " the", 5, 4, ids.count(token)]]
+        assert [list(vars(blamed).values()) for blamed in report.blame] == [
+            [token, " t", 3, 2, ids.count(token)]
+        ]
     assert not bese.verify(entry, documents, lut=lut).ok
 
 
 def test_a_wrong_entry_that_never_occurs_fails_too(entry, tokenizer, documents, tmp_path):
     lengths = true_lengths(tokenizer)
     lengths[4] = 2
-    assert codes(bese.verify(entry, documents, tokenizer=tokenizer, lut=write_lut(tmp_path / "lut.npz", lengths))) == {"wrong_table"}
+    assert codes(
+        bese.verify(entry, documents, tokenizer=tokenizer, lut=write_lut(tmp_path / "lut.npz", lengths))
+    ) == {"wrong_table"}
 
 
 def test_errors_that_cancel_in_the_total(tokenizer, tmp_path):
     lengths = true_lengths(tokenizer)
     lengths[tokenizer.encode("#$")] = 2, 0
-    entry, lut = write_entry(tmp_path / "entry", tokenizer, ["#", "$"]), write_lut(tmp_path / "lut.npz", lengths)
+    entry, lut = (
+        write_entry(tmp_path / "entry", tokenizer, ["#", "$"]),
+        write_lut(tmp_path / "lut.npz", lengths),
+    )
     report = bese.verify(entry, ["#", "$"], lut=lut)
     assert "cancel" in message(report, "wrong_count")
-    assert [(item.document, item.source_bytes, item.counted_bytes) for item in report.differences] == [(0, 1, 2), (1, 1, 0)]
+    assert [(item.document, item.source_bytes, item.counted_bytes) for item in report.differences] == [
+        (0, 1, 2),
+        (1, 1, 0),
+    ]
 
 
 def test_a_leading_space_counted_twice(entry, tokenizer, documents, tmp_path):
     leading = np.array([piece.startswith(" ") for piece in tokenizer.vocab])
-    honest, twice = (write_lut(tmp_path / f"{extra}.npz", true_lengths(tokenizer) - leading + extra * leading, leading) for extra in (0, 1))
+    honest, twice = (
+        write_lut(tmp_path / f"{extra}.npz", true_lengths(tokenizer) - leading + extra * leading, leading)
+        for extra in (0, 1)
+    )
     assert bese.verify(entry, documents, tokenizer=tokenizer, lut=honest, strict=True).ok
     report = bese.verify(entry, documents, tokenizer=tokenizer, lut=twice)
     assert "added again" in message(report, "wrong_count")
-    assert report.correction_factor == report.splits["val"].counted_bytes / report.splits["val"].source_bytes > 1.1
+    assert (
+        report.correction_factor
+        == report.splits["val"].counted_bytes / report.splits["val"].source_bytes
+        > 1.1
+    )
 
 
 def test_part_of_a_character_counted_as_the_replacement_character(entry, tokenizer, documents, tmp_path):
     lut = write_lut(tmp_path / "lut.npz", [len(tokenizer.decode([token]).encode()) for token in range(320)])
     corpus = [*documents[:9], "Ωμέγα"]
     write_entry(entry, tokenizer, corpus)
-    assert "U+FFFD" in message(bese.verify(entry, corpus + documents[10:], tokenizer=tokenizer, lut=lut), "wrong_count")
+    assert "U+FFFD" in message(
+        bese.verify(entry, corpus + documents[10:], tokenizer=tokenizer, lut=lut), "wrong_count"
+    )
 
 
 def test_a_byte_piece_counted_as_its_name(documents, tmp_path):
     tokenizer, corpus = bese.train(documents, 330, model="sp-bpe"), ["the Ωμέγα"]
     lut = write_lut(tmp_path / "lut.npz", [0] * 4 + [len(piece.encode()) for piece in tokenizer.vocab[4:]])
-    report = bese.verify(write_entry(tmp_path / "entry", tokenizer, corpus), corpus, tokenizer=tokenizer, lut=lut)
+    report = bese.verify(
+        write_entry(tmp_path / "entry", tokenizer, corpus), corpus, tokenizer=tokenizer, lut=lut
+    )
     assert "six-letter name" in message(report, "wrong_count")
 
 
 def test_a_case_transforms_markers_and_its_sidecar(tokenizer, documents, tmp_path):
-    marked = ["".join(f"^{letter.lower()}" if letter.isupper() else letter for letter in text) for text in documents]
+    marked = [
+        "".join(f"^{letter.lower()}" if letter.isupper() else letter for letter in text) for text in documents
+    ]
     entry = write_entry(tmp_path / "entry", tokenizer, marked[:10], marked[10:])
     assert "markers" in message(bese.verify(entry, documents, tokenizer=tokenizer), "wrong_count")
 
@@ -143,7 +178,10 @@ def test_what_a_lossy_tokenizer_loses_is_counted_by_kind(tmp_path):
 def test_the_estimate_finds_a_known_entropy():
     text = "".join(prose(300)).lower().encode("ascii", "ignore")
     coins = np.random.default_rng(0).integers(0, 2, len(text))
-    tossed = bytes(byte - 32 * coin if 97 <= byte <= 122 else byte for byte, coin in zip(text, coins.tolist(), strict=True))
+    tossed = bytes(
+        byte - 32 * coin if 97 <= byte <= 122 else byte
+        for byte, coin in zip(text, coins.tolist(), strict=True)
+    )
     letters = sum(97 <= byte <= 122 for byte in text)
     assert 1 < estimate_lost_bits(Batch.of([tossed]), Batch.of([text]), True) / letters < 1.1
     assert estimate_lost_bits(Batch.of([text.title()]), Batch.of([text]), True) / letters < 0.02

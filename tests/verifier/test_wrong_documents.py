@@ -30,7 +30,9 @@ def test_an_honest_export_and_its_fingerprint(exported, documents):
 @pytest.mark.parametrize("kept", [slice(0), slice(1, None), slice(0, None, 2)], ids=["all", "first", "some"])
 def test_bos_missing(tokenizer, documents, tmp_path, kept):
     opened = range(len(documents))[kept]
-    tokens = [token for at, text in enumerate(documents) for token in [1] * (at in opened) + tokenizer.encode(text)]
+    tokens = [
+        token for at, text in enumerate(documents) for token in [1] * (at in opened) + tokenizer.encode(text)
+    ]
     write_shard(tmp_path / "fineweb_val_000000.bin", tokens)
     report = bese.verify(tmp_path, documents, tokenizer=tokenizer)
     assert not report.ok and "missing_bos" in codes(report)
@@ -84,13 +86,24 @@ def test_validation_documents_in_the_training_shards(tokenizer, documents, tmp_p
     corpus = ["", *documents, *documents[2:5], ""]
     bese.export(corpus, tokenizer, tmp_path, val_docs=10)
     for report in bese.verify(tmp_path, corpus), bese.verify(tmp_path):
-        assert (report.ok, report.validation_in_training, codes(report)) == (True, 3, {"validation_in_training"})
+        assert (report.ok, report.validation_in_training, codes(report)) == (
+            True,
+            3,
+            {"validation_in_training"},
+        )
     assert not bese.verify(tmp_path, corpus, strict=True).ok
 
 
 @pytest.mark.parametrize(
     ("trained_on", "held_out", "seen"),
-    [(slice(None), 10, 0), (slice(None), 12, 0), (slice(None), 0, 10), (slice(None), 4, 6), (slice(10, None), 0, 0), (slice(20, 30), 0, None)],
+    [
+        (slice(None), 10, 0),
+        (slice(None), 12, 0),
+        (slice(None), 0, 10),
+        (slice(None), 4, 6),
+        (slice(10, None), 0, 0),
+        (slice(20, 30), 0, None),
+    ],
 )
 def test_validation_documents_in_the_tokenizers_text(documents, tmp_path, trained_on, held_out, seen):
     bese.export(documents, bese.train(documents[trained_on], 270, val_docs=held_out), tmp_path, val_docs=10)
@@ -106,7 +119,9 @@ def test_documents_stay_in_step_over_many_chunks(tokenizer, tmp_path):
     assert (report.lossless, report.validation_in_training) == (True, 3000)
 
 
-@pytest.mark.parametrize(("token", "code"), [(320, "id_out_of_range"), (65535, "id_out_of_range"), (4, "wrong_checksum")])
+@pytest.mark.parametrize(
+    ("token", "code"), [(320, "id_out_of_range"), (65535, "id_out_of_range"), (4, "wrong_checksum")]
+)
 def test_an_altered_shard(exported, documents, token, code):
     shard = exported / "fineweb_train_000001.bin"
     write_shard(shard, [*read_shard(shard)[:-1], token])
@@ -129,10 +144,14 @@ def test_a_manifest_that_lies(documents, tmp_path):
     manifest["tokenizer"]["lossless"] = True
     manifest["splits"]["train"]["source_bytes"] += 1
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    assert [problem.code for problem in bese.verify(tmp_path, documents).problems].count("wrong_manifest") == 2
+    assert [problem.code for problem in bese.verify(tmp_path, documents).problems].count(
+        "wrong_manifest"
+    ) == 2
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "byte_table.npz", "tokenizer.json", "fineweb_val_000000.bin"])
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "byte_table.npz", "tokenizer.json", "fineweb_val_000000.bin"]
+)
 def test_a_fuzzed_file_never_crashes_or_changes_a_passing_count(exported, documents, name):
     rng, content, honest = random.Random(0), (exported / name).read_bytes(), bese.verify(exported, documents)
     passes = 0

@@ -23,6 +23,8 @@ def test_the_demo_takes_one_book(command, tmp_path):
 
 
 def test_without_torch_the_tokenizers_half_still_runs(tmp_path):
-    done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, "demo", "-o", tmp_path], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH, "demo", "-o", tmp_path], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert "65 of 65 documents" in done.stdout and "pip install 'bese[gpt]'" in done.stdout

@@ -14,7 +14,9 @@ SMALL = ["iterations=4", "num_layers=1", "model_dim=16", "train_seq_len=16", "tr
 @pytest.mark.parametrize("preset", ["cpu", "h100"])
 def test_every_vocabulary_gets_the_same_parameters(preset, tmp_path):
     experiment = Experiment(tmp_path, preset, {})
-    configs = (make_config(**experiment.plan_run("a", size, 1).settings, vocab_size=size) for size in (288, 1024))
+    configs = (
+        make_config(**experiment.plan_run("a", size, 1).settings, vocab_size=size) for size in (288, 1024)
+    )
     small, large = (sum(weights.numel() for weights in GPT(config).parameters()) for config in configs)
     assert small == pytest.approx(large, rel=0.001)
     with pytest.raises(bese.InputError, match="no MLP"):
@@ -30,14 +32,18 @@ def test_an_experiment_goes_on_where_it_stopped(command, tmp_path, monkeypatch):
     def run(name, seeds, *flags, text=corpus):
         settings = [word for setting in SMALL for word in ("--set", setting)]
         tokenizer = ["--tokenizer", tmp_path / f"{name}.json"]
-        return command("experiment", text, *tokenizer, "--seeds", seeds, "--val-docs", 3, *settings, *flags, "-o", out)
+        return command(
+            "experiment", text, *tokenizer, "--seeds", seeds, "--val-docs", 3, *settings, *flags, "-o", out
+        )
 
     assert run("bytes", "1,2")[0] == 0
     assert "training " not in run("bytes", "1,2")[2]
     status, table, _ = run("bese", "1")
     assert status == 0 and table.index("bytes ") < table.index("LOSSY") < table.index("bese ")
     results = {row["tokenizer"]: row for row in json.loads((out / "results.json").read_text())["tokenizers"]}
-    scores = [json.loads((out / f"bytes/seed{seed}/run.json").read_text())["score"]["val_bpb"] for seed in (1, 2)]
+    scores = [
+        json.loads((out / f"bytes/seed{seed}/run.json").read_text())["score"]["val_bpb"] for seed in (1, 2)
+    ]
     assert results["bytes"]["mean"] == pytest.approx(sum(scores) / 2) and results["bytes"]["spread"] > 0
     assert results["bese"]["omitted_bits_per_byte"] > 0
     assert (out / "results.png").exists()

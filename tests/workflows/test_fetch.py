@@ -11,9 +11,14 @@ import pytest
 from tests.support import run_bese, write_jsonl, write_shard
 
 PREFIX = "/datasets/willdepueoai/parameter-golf/resolve/main/datasets/"
-SHARDS = [f"datasets/fineweb10B_sp1024/fineweb_{name}.bin" for name in ("val_000000", "train_000000", "train_000001")]
+SHARDS = [
+    f"datasets/fineweb10B_sp1024/fineweb_{name}.bin"
+    for name in ("val_000000", "train_000000", "train_000001")
+]
 MANIFEST = {
-    "datasets": [{"name": "fineweb10B_sp1024", "tokenizer_name": "sp", "stats": {"files_train": 2, "files_val": 1}}],
+    "datasets": [
+        {"name": "fineweb10B_sp1024", "tokenizer_name": "sp", "stats": {"files_train": 2, "files_val": 1}}
+    ],
     "tokenizers": [{"name": "sp", "model_path": "tokenizers/fineweb_1024_bpe.model"}],
 }
 
@@ -42,9 +47,14 @@ def hub(tmp_path):
         server.files = {
             "manifest.json": json.dumps(MANIFEST).encode(),
             "docs_selected.jsonl": documents,
-            "docs_selected.source_manifest.json": json.dumps({"docs_sha256": hashlib.sha256(documents).hexdigest()}).encode(),
+            "docs_selected.source_manifest.json": json.dumps(
+                {"docs_sha256": hashlib.sha256(documents).hexdigest()}
+            ).encode(),
             "tokenizers/fineweb_1024_bpe.model": b"model",
-            **{name: write_shard(tmp_path / "shard", [1, number]).read_bytes() for number, name in enumerate(SHARDS)},
+            **{
+                name: write_shard(tmp_path / "shard", [1, number]).read_bytes()
+                for number, name in enumerate(SHARDS)
+            },
         }
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -53,9 +63,15 @@ def hub(tmp_path):
 
 @pytest.fixture
 def fetch(hub, tmp_path):
-    settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    settings = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(tmp_path / "home"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | settings
-    return lambda *flags: run_bese("fetch", "fineweb", "-o", tmp_path / "data", *flags, env=environment, text=True)
+    return lambda *flags: run_bese(
+        "fetch", "fineweb", "-o", tmp_path / "data", *flags, env=environment, text=True
+    )
 
 
 def test_the_documents_are_sized_first_and_fetched_once(hub, fetch, tmp_path):
@@ -68,7 +84,9 @@ def test_the_documents_are_sized_first_and_fetched_once(hub, fetch, tmp_path):
 
 def test_the_first_shards_come_with_their_tokenizer(hub, fetch, tmp_path):
     assert fetch("--shards", 1).returncode == 0
-    files = {str(path.relative_to(tmp_path / "data")): path.read_bytes() for path in tmp_path.glob("data/**/*.*")}
+    files = {
+        str(path.relative_to(tmp_path / "data")): path.read_bytes() for path in tmp_path.glob("data/**/*.*")
+    }
     assert files == {name: hub.files[name] for name in ("tokenizers/fineweb_1024_bpe.model", *SHARDS[:2])}
     assert "has 2 training shards" in fetch("--shards", 3).stderr
 
@@ -87,4 +105,6 @@ def test_documents_that_are_not_the_published_ones_and_a_missing_file(hub, fetch
     assert "SHA-256" in fetch().stderr
     del hub.files[SHARDS[0]]
     done = fetch("--shards", 0)
-    assert done.returncode == 2 and f"cannot fetch {SHARDS[0]}" in done.stderr and "Traceback" not in done.stderr
+    assert (
+        done.returncode == 2 and f"cannot fetch {SHARDS[0]}" in done.stderr and "Traceback" not in done.stderr
+    )
