@@ -6,12 +6,13 @@ import numpy as np
 
 from bese.display import count_of
 from bese.formats.manifest import Manifest
+from bese.formats.shard import MAX_VOCAB_SIZE
 from bese.verifier.digests import decode_documents, in_range
 from bese.verifier.report import Report
 from bese.verifier.tally import Tally
 
 PROBE_TOKENS = 1 << 16
-USUAL_SLACK = 0.1  # another encoder for the same vocabulary may differ by about 0.01
+USUAL_SLACK = 0.05  # another encoder for the same vocabulary may differ by about 0.01
 
 
 def check_structure(tally: Tally, report: Report) -> None:
@@ -71,15 +72,18 @@ def check_encoding(tally: Tally, report: Report) -> None:
     ):
         return
     ids = claim.stream.read(0, PROBE_TOKENS)
-    if len(ids) < 1000:
+    if len(ids) < 1000 or claim.tokenizer.specials.unk in ids:  # <unk> does not decode to its text
         return
     offsets = np.unique([0, *np.flatnonzero(ids == claim.bos), len(ids)])
-    again, _ = claim.tokenizer.encode_documents(
-        decode_documents(claim, in_range(ids, claim), offsets), "token"
-    )
-    size = max(claim.tokenizer.vocab_size, int(ids.max()) + 1)
-    surplus = np.bincount(ids, minlength=size) - np.bincount(again, minlength=size)
-    if (share := surplus.clip(0).sum() / len(ids)) > USUAL_SLACK:
+    text, share = decode_documents(claim, in_range(ids, claim), offsets), 1.0
+    for special_text in "text", "token":
+        again, _ = claim.tokenizer.encode_documents(text, special_text)
+        surplus = (
+            np.bincount(ids, minlength=MAX_VOCAB_SIZE)
+            - np.bincount(again, minlength=MAX_VOCAB_SIZE)[:MAX_VOCAB_SIZE]
+        )
+        share = min(share, surplus.clip(0).sum() / len(ids))
+    if share > USUAL_SLACK:
         report.fail(
             "wrong_tokenizer",
             f"of the first {len(ids):,} {tally.name} tokens, {share:.0%} are not what this tokenizer writes "

@@ -72,7 +72,7 @@ def test_texts_longer_than_any_block_or_section(alphabet, split):
 
 @pytest.mark.parametrize("merges", [[(256, 1)], [(1, 257), (1, 1)], [(-1, 1)], [(1.5, 1)]])
 def test_bad_merges_never_reach_a_kernel(merges):
-    with pytest.raises(ValueError, match="earlier tokens|whole numbers"):
+    with pytest.raises(ValueError, match=r"earlier tokens|whole numbers"):
         Model(merges)
 
 
@@ -80,5 +80,5 @@ def test_bad_merges_never_reach_a_kernel(merges):
     ("ids", "offsets"), [([256], [0, 1]), ([-1], [0, 1]), ([1], [0, 2]), ([1, 1], [0, 2, 1])]
 )
 def test_bad_ids_never_reach_a_kernel(ids, offsets):
-    with pytest.raises(ValueError, match="outside|offsets"):
+    with pytest.raises(ValueError, match=r"outside|offsets"):
         Decoder(Model([])).decode(np.array(ids), np.array(offsets))

@@ -25,7 +25,7 @@ def test_each_command_has_help(command, name):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from bese.cli.main import cli; cli(['--help'], standalone_mode=False); print(*sys.modules)"
+    script = "import sys, bese.cli.main as m; m.cli(['--help'], standalone_mode=False); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
     assert "click" in modules and not {"numba", "numpy", "torch"} & set(modules)
 

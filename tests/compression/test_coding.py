@@ -86,7 +86,7 @@ def test_damage_anywhere_is_refused(run):
     content = compress(run, TEXT[:50])
     for at in range(len(content)):
         for damaged in content[:at], content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :]:
-            with pytest.raises(bese.InputError, match="damaged|did not write"):
+            with pytest.raises(bese.InputError, match=r"damaged|did not write"):
                 decompress(run, damaged, "file")
 
 

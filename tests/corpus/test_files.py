@@ -166,6 +166,6 @@ def test_a_web_server_that_ignores_ranges(tmp_path):
         for name in "a.jsonl", "a.parquet", "lines.json.gz":
             (tmp_path / name).write_bytes(FILES[name]())
             assert read_corpus(bese.Location(f"http://127.0.0.1:{server.server_port}/{name}")) == EXPECTED
-        with pytest.raises(bese.InputError, match="gone.jsonl.*no such file"):
+        with pytest.raises(bese.InputError, match=r"gone.jsonl.*no such file"):
             read_corpus(bese.Location(f"http://127.0.0.1:{server.server_port}/gone.jsonl"))
         server.shutdown()

@@ -60,5 +60,5 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_shards(cluster, tokenizer
     assert bese.verify(tmp_path / "remote", corpus, scheduler=address) == expected
 
     corpus.write_bytes(corpus.read_bytes() + b"broken\n")
-    with pytest.raises(bese.InputError, match="a.jsonl, line 5001"):
+    with pytest.raises(bese.InputError, match=r"a.jsonl, line 5001"):
         bese.export(corpus, tokenizer, tmp_path / "broken", scheduler=address)
