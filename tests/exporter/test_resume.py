@@ -41,9 +41,9 @@ def failing(owner, name, at_call):
             raise KeyboardInterrupt
         return original(*arguments)
 
-    with mock.patch.object(owner, name, fail_once), mock.patch.object(writer, "CHECKPOINT_SECONDS", 0):
-        with contextlib.suppress(KeyboardInterrupt):
-            yield failed
+    always_checkpoint = mock.patch.object(writer, "CHECKPOINT_SECONDS", 0)
+    with mock.patch.object(owner, name, fail_once), always_checkpoint, contextlib.suppress(KeyboardInterrupt):
+        yield failed
 
 
 def interrupt(corpus, tokenizer, folder):
