@@ -31,7 +31,7 @@ def measure(*arguments: object) -> float:
 
 
 def kill_repeatedly(export: list[object], folder: Path, kills: int) -> None:
-    """Each kill comes at a random size, some before any new work, so that they spread over the whole export."""
+    """Each kill waits for a random time and a random size, so that they spread over the whole export."""
     total = sum(path.stat().st_size for path in folder.with_name("whole").iterdir())
     rng = random.Random(0)
     for target in sorted(rng.uniform(0, 0.97 * total) for _ in range(kills)):

@@ -25,6 +25,23 @@ def hash_documents(batch: Batch, keys: Keys = STORED_KEYS) -> np.ndarray:
     return hashes.view(np.uint64)
 
 
+class Lookout:
+    """Counts how many of some documents turn up among others, by their hashes."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self._hashes, self._copies = np.unique(hashes, return_counts=True)
+        self._seen = np.zeros(len(self._hashes), bool)
+
+    def look(self, others: np.ndarray) -> None:
+        if len(self._hashes):
+            nearest = np.searchsorted(self._hashes, others) % len(self._hashes)
+            self._seen[nearest[self._hashes[nearest] == others]] = True
+
+    @property
+    def seen(self) -> int:
+        return int(self._copies[self._seen].sum())
+
+
 @kernel
 def _hash(batch: Batch, keys: Keys, hashes: np.ndarray) -> None:
     data, offsets = batch

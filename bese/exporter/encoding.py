@@ -20,7 +20,7 @@ class EncodedDocuments(NamedTuple):
 
 def encode_documents(tokenizer: Tokenizer, special_text: str, batch: Batch) -> EncodedDocuments:
     ids, offsets = tokenizer.encode_documents(batch, special_text)
-    may_be_unknown = tokenizer.loses_only_unknowns or not tokenizer.keeps_positions
+    may_be_unknown = tokenizer.loses_only_unknowns or tokenizer.drops_unknowns
     unknowns = np.flatnonzero(ids == tokenizer.specials.unk) if may_be_unknown else offsets[:0]
     return EncodedDocuments(
         ids.astype(TOKEN_DTYPE, copy=False), offsets, batch.offsets.copy(), hash_documents(batch), unknowns

@@ -36,8 +36,11 @@ class ByteTable:
         return cls(base_bytes, np.zeros_like(is_boundary), is_boundary)
 
     @classmethod
-    def from_sentencepiece(cls, model: Any) -> "ByteTable":
-        """The table that the challenge's script builds from a `SentencePieceProcessor`."""
+    def from_sentencepiece(cls, model: Any, *, as_challenge: bool = False) -> "ByteTable":
+        """The challenge's table for a `SentencePieceProcessor`, but for one flaw, which `as_challenge` keeps.
+
+        Its script counts a space within a piece as the three bytes of the sign that stands for it.
+        """
         size = model.vocab_size()
         table = cls(np.zeros(size, np.int32), np.zeros(size, bool), np.zeros(size, bool))
         for token in range(size):
@@ -48,7 +51,10 @@ class ByteTable:
             else:
                 piece = model.id_to_piece(token)
                 table.has_leading_space[token] = piece.startswith(SENTENCEPIECE_SPACE)
-                table.base_bytes[token] = len(piece.removeprefix(SENTENCEPIECE_SPACE).encode())
+                rest = piece.removeprefix(SENTENCEPIECE_SPACE)
+                table.base_bytes[token] = len(
+                    (rest if as_challenge else rest.replace(SENTENCEPIECE_SPACE, " ")).encode()
+                )
         return table
 
     @property

@@ -72,15 +72,16 @@ def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL
     words = sum(len(document.split()) for document in text.to_list())
     is_first_byte = source >> 6 != 0b10
     kept = tokenizer.normalize(text)
+    unknown, cut = 0, _count_cut_characters(tokenizer, ids, offsets, kept)
     if tokenizer.keeps_positions:
-        unknown = np.count_nonzero(
-            (kept.data[: text.size] == ord("?")) & (source != ord("?")) & is_first_byte
-        )
-    else:
-        unknown = np.count_nonzero(ids == tokenizer.specials.unk)
+        unknown = int(((kept.data[: text.size] == ord("?")) & (source != ord("?")) & is_first_byte).sum())
+    elif tokenizer.drops_unknowns:  # one <unk> may stand for a run of characters, and none is ever cut
+        known = ids != tokenizer.specials.unk
+        rest = tokenizer.decode_documents(ids[known], np.cumsum([0, *known])[offsets])
+        unknown, cut = max(_count_characters(kept) - _count_characters(rest), 0), 0
     used = np.bincount(bare_ids, minlength=tokenizer.vocab_size) > 0
     used[list(tokenizer.special_tokens.values())] = True
-    characters = max(int(is_first_byte.sum()), 1)
+    characters = max(_count_characters(text), 1)
     return Measurement(
         name=name,
         description=tokenizer.description,
@@ -91,7 +92,7 @@ def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL
         bytes_per_token=text.size / max(len(bare_ids), 1),
         tokens_per_word=len(bare_ids) / max(words, 1),
         unknown_rate=unknown / characters,
-        fallback_rate=_count_cut_characters(tokenizer, ids, offsets, kept) / characters,
+        fallback_rate=cut / characters,
         unused_ids=int((~used).sum()),
         exact_documents=exact,
         lossless=exact == text.texts,
@@ -115,6 +116,10 @@ def as_table(measurements: list[Measurement]) -> Table:
         for row in measurements
     ]
     return Table(header, rows)
+
+
+def _count_characters(batch: Batch) -> int:
+    return int((batch.data[: batch.size] >> 6 != 0b10).sum())
 
 
 def _count_cut_characters(tokenizer: Tokenizer, ids: np.ndarray, offsets: np.ndarray, kept: Batch) -> int:

@@ -1,5 +1,6 @@
 """The protocol that every kind of tokenizer follows."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -15,7 +16,7 @@ from bese.errors import InputError, check_choice, check_count, warn
 from bese.formats.byte_table import ByteTable
 from bese.formats.files import write_atomically
 from bese.tokenizers.provenance import Provenance
-from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded, Specials, encode_around
+from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded, Specials, encode_around, special_pattern
 from bpe_fast import Batch
 from bpe_fast.batch import BATCH_BYTES
 from bpe_fast.threads import map_on_threads
@@ -39,6 +40,7 @@ class Tokenizer(ABC):
     foreign_file: bytes | None = None  # another program's file, which is saved as it came
     file_suffix = ".json"
     loses_only_unknowns = False  # lossless on any text that yields no unknown token
+    drops_unknowns = False  # text outside the vocabulary becomes an <unk> that counts no bytes
     keeps_positions = True  # `normalize` replaces bytes one for one
     defect = ""  # why its byte counts are wrong, if they are known to be
 
@@ -135,8 +137,25 @@ class Tokenizer(ABC):
         """What the tokenizer declares that it keeps of each text."""
         return batch
 
+    def normalize_around_specials(self, batch: Batch) -> Batch | None:
+        """The same where special text becomes its token, or None if that would make no difference."""
+        if not self.specials.counted:
+            return None
+        cut_texts = list(map(special_pattern(self.specials.counted).split, batch.to_list()))
+        if max(map(len, cut_texts), default=1) == 1:
+            return None
+        for parts in cut_texts:
+            parts[::2] = self.normalize(Batch.of(parts[::2])).to_list()
+        return Batch.of([b"".join(parts) for parts in cut_texts])
+
     @abstractmethod
     def byte_table(self) -> ByteTable: ...
+
+    def entrants_table(self, bos: int) -> ByteTable:
+        """The table that another program would use with this tokenizer, and with `bos` as its BOS."""
+        table = self.byte_table()
+        is_bos = (np.arange(self.vocab_size) == bos) & (bos in self.special_tokens.values())
+        return dataclasses.replace(table, base_bytes=table.base_bytes * ~is_bos)
 
     def true_lengths(self, ids: np.ndarray) -> np.ndarray:
         """The bytes that each id but the first really stands for, whatever any table claims."""

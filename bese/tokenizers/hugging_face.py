@@ -141,6 +141,9 @@ def _parse_specials(record: dict[str, Any], leftovers: dict[str, int], last_id: 
     )
     if bos is None:
         bos = controls["<bos>"] = max([last_id, *named.values()]) + 1
+    for text, token in list(tokens.items()):
+        if token in (eos, pad) and token != bos:  # these mark no text, as ours do not
+            controls[text] = tokens.pop(text)
     return Specials(bos, eos, pad, None, controls, tokens)
 
 

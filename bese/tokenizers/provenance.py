@@ -30,21 +30,29 @@ class Provenance:
     trained: DocumentSet
     held_out: DocumentSet
     smallest_hashes: tuple[int, ...]  # of the training documents that are not empty
+    held_out_copies: int = 0  # held-out documents that were trained on all the same, since they recur
 
-    def count_seen(self, hashes: np.ndarray, head: DocumentSet, whole: DocumentSet | None) -> int | None:
-        """How many of a corpus's first documents are known to have been trained on. None: unknown.
+    def count_seen(
+        self, hashes: np.ndarray, head: DocumentSet, whole: DocumentSet | None, recurring: int = 0
+    ) -> int | None:
+        """At least how many of a corpus's first documents were trained on, or None if that is unknown.
 
-        `head` is as many of its first documents as were held out, and `whole` is all, if all were read.
+        `head` is as many of its documents as were held out, and `whole` is all, if all were read.
+        `recurring` of these first documents come again later in it.
         """
         hits = int(np.isin(hashes, np.array(self.smallest_hashes, np.uint64)).sum())
         same_head = head == self.held_out
+        copies = self.held_out_copies if same_head and len(hashes) >= head.documents else 0
         if same_head and whole == self.held_out + self.trained:
-            return max(hits, len(hashes) - head.documents)
-        if (same_head and 0 < len(hashes) <= head.documents) or whole == DocumentSet.of(
-            hashes
-        ) + self.trained:
+            if len(hashes) >= head.documents:
+                return max(hits, copies + len(hashes) - head.documents)
+            if self.held_out_copies:  # which of the held-out documents recur is not recorded
+                return hits or None
+        if whole == DocumentSet.of(hashes) + self.trained:
+            return max(hits, recurring)
+        if same_head and 0 < len(hashes) <= head.documents and not self.held_out_copies:
             return hits
-        return hits or None
+        return max(hits, copies) or None
 
     def to_record(self) -> dict[str, Any]:
         return {
@@ -53,6 +61,7 @@ class Provenance:
             "held_out": self.held_out.documents,
             "held_out_hash_sum": f"{self.held_out.hash_sum:016x}",
             "smallest_hashes": [f"{value:016x}" for value in self.smallest_hashes],
+            **({"held_out_copies": self.held_out_copies} if self.held_out_copies else {}),
         }
 
     @classmethod
@@ -62,9 +71,11 @@ class Provenance:
             DocumentSet(typed_field(record, count, int), _parse_hash(typed_field(record, total, str)))
             for count, total in (("documents", "hash_sum"), ("held_out", "held_out_hash_sum"))
         )
-        if min(trained.documents, held_out.documents) < 0:
+        copies = typed_field(record, "held_out_copies", int) if "held_out_copies" in record else 0
+        if min(trained.documents, held_out.documents, copies) < 0:
             raise ValueError("a number of documents is negative")
-        return cls(trained, held_out, tuple(map(_parse_hash, typed_field(record, "smallest_hashes", list))))
+        smallest = tuple(map(_parse_hash, typed_field(record, "smallest_hashes", list)))
+        return cls(trained, held_out, smallest, copies)
 
 
 def _parse_hash(text: Any) -> int:

@@ -55,7 +55,8 @@ class SentencePieceTokenizer(Tokenizer):
         self.description = f"{self.kind}, {self.vocab_size:,} ids"
         self._dtype = np.uint16 if self.vocab_size <= 2**16 else np.uint32
         self._byte_ids = [model.piece_to_id(f"<0x{byte:02X}>") for byte in range(256)]
-        self._adds_space = model.normalize("a") != "a"
+        self._adds_space = model.normalize("a").startswith(SENTENCEPIECE_SPACE)
+        self.drops_unknowns = not all(map(model.is_byte, self._byte_ids))
         if model.is_unknown(model.piece_to_id(SENTENCEPIECE_SPACE)):
             self.description += ", MISCOUNTS spaces"
             self.defect = (
@@ -89,9 +90,15 @@ class SentencePieceTokenizer(Tokenizer):
             lengths[spaces] -= self._adds_space & (ids[spaces] == self.bos_id)
         return lengths
 
+    def entrants_table(self, bos: int) -> ByteTable:
+        return self._make_table(as_challenge=True) if self.foreign_file else super().entrants_table(bos)
+
     @functools.cached_property
     def _table(self) -> ByteTable:
-        columns = vars(ByteTable.from_sentencepiece(self._model)).values()
+        return self._make_table(as_challenge=False)
+
+    def _make_table(self, as_challenge: bool) -> ByteTable:
+        columns = vars(ByteTable.from_sentencepiece(self._model, as_challenge=as_challenge)).values()
         table = ByteTable(*(np.pad(column, (0, self.vocab_size - len(self._names))) for column in columns))
         for text, token in self.specials.counted.items():
             table.base_bytes[token] = len(text.encode())
@@ -137,7 +144,7 @@ class ExactSentencePieceTokenizer(SentencePieceTokenizer):
         super().__init__(proto, special_texts)
         probe = " A  \ufb01\t\n "
         unchanged = self._model.normalize(probe) == probe.replace(" ", SENTENCEPIECE_SPACE)
-        if self.defect or not unchanged or not all(map(self._model.is_byte, self._byte_ids)):
+        if self.defect or not unchanged or self.drops_unknowns:
             raise ValueError("it claims to be exact, but its model normalizes text or lacks byte pieces")
         texts = dict(enumerate(piece.encode() for piece in self._pieces()))
         texts |= {token: bytes([byte]) for byte, token in enumerate(self._byte_ids)}

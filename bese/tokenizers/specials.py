@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -62,13 +62,18 @@ def check_special_texts(texts: Sequence[object]) -> None:
         raise ValueError("a special token is given twice")
 
 
+def special_pattern(texts: Iterable[str]) -> re.Pattern[bytes]:
+    """Its `split` gives stretches of ordinary text, with the special texts between them."""
+    longest_first = sorted((text.encode() for text in texts), key=len, reverse=True)
+    return re.compile(b"(" + b"|".join(map(re.escape, longest_first)) + b")")
+
+
 def encode_around(
     tokens: Mapping[str, int], policy: str, batch: Batch, bos: int | None, encode: Callable[[Batch], Encoded]
 ) -> Encoded:
     """Encode the stretches between the texts of `tokens`, and put their ids in between."""
     ids_by_text = {text.encode(): token for text, token in tokens.items()}
-    longest_first = sorted(ids_by_text, key=len, reverse=True)
-    pattern = re.compile(b"(" + b"|".join(map(re.escape, longest_first)) + b")")
+    pattern = special_pattern(tokens)
     stretches: list[bytes] = []
     leaders: list[int | None] = []  # the id that goes before each stretch
     firsts = [0]  # each text's first stretch

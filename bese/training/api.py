@@ -6,6 +6,7 @@ from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
 from bese.corpus.validation import choose_validation
 from bese.corpus.workers import start_workers
+from bese.display import count_of
 from bese.errors import check_count, warn
 from bese.tokenizers import Tokenizer
 from bese.training.characters import learn_characters
@@ -55,6 +56,11 @@ def train_on(
         text = TrainingText(corpus, choose_validation(corpus, val_docs), max_bytes, workers)
         tokenizer = LEARNERS[settings.model](text, settings)
     tokenizer.provenance = text.provenance
+    if copies := text.provenance.held_out_copies:
+        warn(
+            f"the training text has copies of {count_of(copies, 'validation document')}. Remove the "
+            "duplicates."
+        )
     if settings.vocab_size and tokenizer.vocab_size < settings.vocab_size:
         warn(
             f"stopped early with {tokenizer.vocab_size:,} of {settings.vocab_size:,} ids: the corpus has "

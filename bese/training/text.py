@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from bese.corpus.hashing import hash_documents
+from bese.corpus.hashing import Lookout, hash_documents
 from bese.corpus.reading import Corpus, Pass
 from bese.corpus.workers import Workers
 from bese.errors import InputError
@@ -73,6 +73,7 @@ class TrainingText:
 
         for survey in self._map(survey_and_collect, "reading"):
             trained += DocumentSet.of(survey.hashes)
+            self._copies.look(survey.hashes)
             smallest = np.union1d(smallest, survey.smallest)[:KEPT_HASHES]
             np.add.at(bucket_bytes, survey.buckets, survey.lengths)
             total += int(survey.lengths.sum())
@@ -86,7 +87,7 @@ class TrainingText:
                 else "it is empty. Give text"
             )
             raise InputError(f"the corpus has nothing to train on: {cause}.")
-        self.provenance = Provenance(trained, self._held_out, tuple(smallest.tolist()))
+        self.provenance = Provenance(trained, self._held_out, tuple(smallest.tolist()), self._copies.seen)
         if collectors:
             return collectors[0]
         collector = make()
@@ -116,13 +117,17 @@ class TrainingText:
 
     def _hold_out(self, reading: Pass) -> Batch | None:
         """Read past the validation documents. Returns what follows them in the last batch."""
-        self._held_out = DocumentSet()
+        self._held_out, not_empty, rest = DocumentSet(), [np.zeros(0, np.uint64)], None
         for _, batch in reading.map(Batch.copy) if self._val_docs else ():
-            held = min(batch.texts, self._val_docs - self._held_out.documents)
-            self._held_out += DocumentSet.of(hash_documents(batch.section(0, held)))
+            held = batch.section(0, min(batch.texts, self._val_docs - self._held_out.documents))
+            hashes = hash_documents(held)
+            self._held_out += DocumentSet.of(hashes)
+            not_empty.append(hashes[np.diff(held.offsets) > 0])
             if self._held_out.documents == self._val_docs:
-                return batch.section(held, batch.texts)
-        return None
+                rest = batch.section(held.texts, batch.texts)
+                break
+        self._copies = Lookout(np.concatenate(not_empty))
+        return rest
 
 
 def _survey(batch: Batch, segment: int) -> _Survey:

@@ -2,26 +2,22 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import os
 from pathlib import Path
 
 from bese import progress
-from bese.corpus.chunks import CHUNK_BYTES
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
 from bese.corpus.validation import own_validation
 from bese.corpus.workers import start_workers
-from bese.display import count_of
 from bese.errors import check_count
 from bese.formats.shard import MAX_VOCAB_SIZE
 from bese.tokenizers import Tokenizer
-from bese.verifier.accounting import check_sidecar, judge_against_source, judge_alone
+from bese.verifier import accounting, structure, texts, validation
 from bese.verifier.claims import Claims, open_claims
 from bese.verifier.comparison import Comparison
 from bese.verifier.report import Report, SplitReport
-from bese.verifier.structure import check_encoding, check_manifest, check_structure
-from bese.verifier.tally import Tally
+from bese.verifier.tally import DIFFERENCES_SHOWN, Tally
 
 
 def verify(
@@ -47,14 +43,10 @@ def verify(
     report = Report()
     claims = open_claims(Path(shard_dir), tokenizer, lut, bos_id, report)
     source = None if corpus is None else Corpus(corpus, _reader_options(claims, read))
-    if val_docs is None:
-        val_docs = (
-            claims.manifest.splits["val"].documents
-            if claims.manifest
-            else own_validation(source)
-            if source
-            else None
-        )
+    if val_docs is None and claims.manifest:
+        val_docs = claims.manifest.splits["val"].documents
+    elif val_docs is None and source:
+        val_docs = own_validation(source)
     tokens = sum(claim.stream.tokens for claim in claims.splits.values())
     with (
         start_workers(threads, scheduler) as workers,
@@ -63,9 +55,7 @@ def verify(
     ):
         comparison = Comparison(claims, reading, workers, advance)
         comparison.run(val_docs)
-    _judge(claims, comparison, report)
-    if comparison.corpus_goes_on:
-        _note_rest_of_corpus(comparison, val_docs, report)
+    _judge(claims, comparison, val_docs, report)
     report.ok &= not (strict and report.problems)
     return report
 
@@ -79,34 +69,82 @@ def _reader_options(claims: Claims, given: ReadOptions | None) -> ReadOptions:
     )
 
 
-def _judge(claims: Claims, comparison: Comparison, report: Report) -> None:
+def _judge(claims: Claims, comparison: Comparison, val_docs: int | None, report: Report) -> None:
+    tallies = comparison.val, comparison.train
     report.tokenizer = claims.tokenizer.description if claims.tokenizer else None
-    for tally in comparison.val, comparison.train:
+    for tally in tallies:
         report.splits[tally.name] = _summarize(tally, has_source=comparison.source is not None)
-        check_structure(tally, report)
-    (judge_against_source if comparison.source else judge_alone)(claims, comparison, report)
-    for tally in comparison.val, comparison.train:
-        check_sidecar(tally, report)
+        structure.check_bos_and_ids(tally, report)
+    if not any(tally.claim.stream.tokens for tally in tallies):
+        report.fail("no_documents", "the shards hold no tokens.")
+    is_shuffled = validation.check_membership(comparison, val_docs, report)
+    if comparison.source:
+        _judge_against_source(claims, comparison, is_shuffled, report)
+    else:
+        _judge_alone(claims, comparison, report)
+    accounting.check_table(claims, tallies, report)
+    for tally in tallies:
+        accounting.check_sidecar(tally, report)
         if claims.manifest:
-            check_manifest(claims.manifest, tally, report)
-        if not comparison.source and report.ok:
-            check_encoding(tally, report)
-    if claims.manifest and claims.manifest.lossy_source:
-        report.warn(
-            "lossy_source",
-            f"the text came through a lossy tokenizer before ({claims.manifest.lossy_source}).",
-        )
-    if comparison.train.ends_cut:
-        report.notes.append("The last training document is cut short, as a token budget does.")
-    fields = {
-        name: value
-        for split in report.splits.values()
-        for name, value in vars(split).items()
-        if value is None
-    }
-    report.unchecked = [*fields, *["lossless"] * (report.lossless is None)]
+            structure.check_manifest(claims.manifest, tally, report)
+    if claims.manifest and (earlier := claims.manifest.lossy_source):
+        report.warn("lossy_source", f"the text came through a lossy tokenizer before ({earlier}).")
     if comparison.val.claim.stream.tokens:
-        _judge_validation(claims, comparison, report)
+        validation.fingerprint(comparison, report)
+        validation.check_leaks(claims, comparison, report)
+    if comparison.corpus_goes_on:
+        validation.note_rest_of_corpus(comparison, val_docs, report)
+    report.unchecked = _list_unchecked(claims, comparison, report)
+
+
+def _judge_against_source(claims: Claims, comparison: Comparison, is_shuffled: bool, report: Report) -> None:
+    val, train = comparison.val, comparison.train
+    transformed = texts.is_transformed(val) or texts.is_transformed(train)
+    for tally in (train,) if is_shuffled else (val, train):
+        if transformed and val.claim.counts_by_sidecar and not tally.claim.counts_by_sidecar:
+            report.notes.append(f"The {tally.name} shards have no sidecar, so their counts are not judged.")
+        else:
+            accounting.check_against_source(tally, report)
+        texts.check_text(tally, transformed, report)
+    if transformed:
+        report.warn(
+            "transformed_text",
+            "the counts follow the source, and so do the letters and digits, but the tokens spell another "
+            "text. Nothing here shows that this transform can be undone.",
+        )
+    elif claims.tokenizer:
+        texts.check_round_trip(claims, comparison, report)
+    if train.ends_cut:
+        report.notes.append("The last training document is cut short, as a token budget does.")
+    report.differences = (val.faults + train.faults or val.changes + train.changes)[:DIFFERENCES_SHOWN]
+    scored = val if val.documents else train
+    if scored.claim.counts_bytes and scored.source_bytes and scored.in_step:
+        report.correction_factor = scored.counted_bytes / scored.source_bytes
+
+
+def _judge_alone(claims: Claims, comparison: Comparison, report: Report) -> None:
+    for tally in comparison.val, comparison.train:
+        accounting.check_against_tokenizer(tally, report)
+        if report.ok:
+            structure.check_encoding(tally, report)
+    declared = claims.manifest.tokenizer if claims.manifest else claims.tokenizer
+    if declared and not declared.lossless:
+        report.notes.append("This kind of tokenizer is LOSSY; the source would show how much it loses.")
+
+
+def _list_unchecked(claims: Claims, comparison: Comparison, report: Report) -> list[str]:
+    names = [name for split in report.splits.values() for name, value in vars(split).items() if value is None]
+    fields = ["lossless"]
+    if report.validation_token_fingerprint:
+        fields += ["validation_fingerprint", "validation_in_training", "validation_in_tokenizer"]
+    names += [name for name in fields if report[name] is None]
+    tallies = comparison.val, comparison.train
+    matches_source = comparison.source and all(tally.in_step and not tally.faults for tally in tallies)
+    if not (matches_source or claims.manifest):
+        names.append("bos_count")
+    if not comparison.val.claim.table:
+        names.append("id_range")
+    return list(dict.fromkeys(names))
 
 
 def _summarize(tally: Tally, has_source: bool) -> SplitReport:
@@ -119,46 +157,3 @@ def _summarize(tally: Tally, has_source: bool) -> SplitReport:
         tally.counted_bytes if claim.counts_bytes or not claim.stream.tokens else None,
         tally.exact if compared and claim.tokenizer else None,
     )
-
-
-def _judge_validation(claims: Claims, comparison: Comparison, report: Report) -> None:
-    val, source, digest = comparison.val, comparison.source, hashlib.sha256()
-    for block in val.claim.stream.blocks(CHUNK_BYTES):
-        digest.update(block.read().data)
-    report.validation_token_fingerprint = digest.hexdigest()
-    report.validation_fingerprint = val.fingerprint.hexdigest() if source else None
-    if comparison.train.documents:
-        report.validation_in_training = comparison.validation_in_training
-    if source and claims.tokenizer and claims.tokenizer.provenance:
-        whole = None if comparison.corpus_goes_on else source.taken
-        seen = claims.tokenizer.provenance.count_seen(
-            comparison.validation("stored_hash"), source.head, whole
-        )
-        # A copy among the corpus's later documents was trained on too.
-        report.validation_in_tokenizer = (
-            None if seen is None else max(seen, comparison.validation_in_training)
-        )
-    documents = count_of(val.documents, "validation document")
-    if leaked := report.validation_in_training:
-        report.warn("validation_in_training", f"the training shards hold {leaked:,} of the {documents}.")
-    if leaked := report.validation_in_tokenizer:
-        report.warn(
-            "validation_in_tokenizer",
-            f"the tokenizer was trained on at least {leaked:,} of the {documents}. Train it with the same "
-            "--val-docs.",
-        )
-    names = "validation_fingerprint", "validation_in_training", "validation_in_tokenizer"
-    report.unchecked += [name for name in names if report[name] is None]
-
-
-def _note_rest_of_corpus(comparison: Comparison, val_docs: int | None, report: Report) -> None:
-    if comparison.train.documents or val_docs is not None:
-        documents = count_of(comparison.train.documents, "document")
-        report.notes.append(f"The training split is a prefix of the corpus: it ends after {documents}.")
-    elif comparison.val.documents:
-        report.warn(
-            "validation_size_unknown",
-            f"the corpus goes on after the {count_of(comparison.val.documents, 'validation document')}. To "
-            "rule out "
-            "a set that was cut short, give its size with --val-docs.",
-        )

@@ -14,8 +14,7 @@ from bese.formats.byte_table import ByteTable, load_byte_table
 from bese.formats.files import read_file
 from bese.formats.manifest import Manifest
 from bese.formats.shard import MAX_VOCAB_SIZE, SPLITS, count_shard_tokens, sidecar_of
-from bese.tokenizers import Tokenizer
-from bese.tokenizers.loading import as_tokenizer
+from bese.tokenizers import Tokenizer, load
 from bese.verifier.report import Report
 
 USUAL_BOS = 1
@@ -34,7 +33,7 @@ class SplitClaim:
     table: ByteTable | None
     sidecar: TokenStream | None
     counts_by_sidecar: bool
-    may_miscount: bool  # is it worth comparing each token with the tokenizer's own length?
+    may_miscount: bool  # the counts are not simply the tokenizer's own, so each token is held against it
 
     @property
     def counts_bytes(self) -> bool:
@@ -61,61 +60,68 @@ def open_claims(
     for name in missing_shards(manifest, shards):
         report.fail("missing_shard", f"{name} is missing from {folder}.")
     sidecars = {split: _open_sidecars(shards[split], report) for split in SPLITS}
-    table = (
-        load_byte_table(Path(lut))
-        if lut
-        else load_byte_table(folder / manifest.byte_table.file)
-        if manifest
-        else None
-    )
-    named = given_tokenizer or (folder / manifest.tokenizer.file if manifest else None)
-    tokenizer = None
-    try:
-        tokenizer = as_tokenizer(named) if named else None
-    except InputError as error:
-        if not (lut or any(sidecars.values())) or not Path(named).is_file():  # type: ignore[arg-type]
-            raise
-        report.notes.append(f"Only the counts are checked. {error}")
-    if not (tokenizer or table or any(sidecars.values())):
-        raise InputError(
-            f"{folder}: these shards have no manifest. Name their --tokenizer, or their byte table with "
-            "--lut."
-        )
+    table = load_byte_table(Path(lut)) if lut else None
     if manifest:
         _check_small_files(folder, manifest, report)
-
+        table = table or load_byte_table(folder / manifest.byte_table.file)
+        given_tokenizer = given_tokenizer or folder / manifest.tokenizer.file
+    tokenizer = _load_if_possible(given_tokenizer, bool(lut or any(sidecars.values())), report)
+    if not (tokenizer or table or any(sidecars.values())):
+        raise InputError(f"{folder}: these shards have no manifest. Name their --tokenizer, or give --lut.")
+    if bos_id is None:
+        known = tokenizer or (manifest and manifest.tokenizer)
+        bos_id = known.bos_id if known else _guess_bos(streams, table)
     own_table = tokenizer.byte_table() if tokenizer else None
-    table = table or own_table
+    if tokenizer and not table:
+        table = tokenizer.entrants_table(bos_id)
+
+    limit = min((known.vocab_size for known in (table, tokenizer) if known), default=MAX_VOCAB_SIZE)
     same_table = (
         table and own_table and all(map(np.array_equal, vars(table).values(), vars(own_table).values()))
     )
-    if bos_id is None:
-        bos_id = (
-            tokenizer.bos_id
-            if tokenizer
-            else manifest.tokenizer.bos_id
-            if manifest
-            else _guess_bos(streams, table)
+    may_miscount = bool(tokenizer and (tokenizer.defect or any(sidecars.values()) or not same_table))
+    splits = {
+        split: SplitClaim(
+            stream=stream,
+            bos=bos_id,
+            has_documents=stream.tokens == 0 or bos_id in stream.read(0, BOS_SEARCH),
+            id_limit=limit,
+            tokenizer=tokenizer,
+            table=table,
+            sidecar=sidecars[split],
+            counts_by_sidecar=bool(sidecars[split] and not lut),
+            may_miscount=may_miscount,
         )
-    limit = min((known.vocab_size for known in (table, tokenizer) if known), default=MAX_VOCAB_SIZE)
-    splits = {}
-    for split, stream in streams.items():
-        by_sidecar = bool(sidecars[split] and not lut)
-        has_documents = stream.tokens == 0 or bos_id in stream.read(0, BOS_SEARCH)
-        may_miscount = bool(tokenizer and (tokenizer.defect or by_sidecar or not same_table))
-        splits[split] = SplitClaim(
-            stream, bos_id, has_documents, limit, tokenizer, table, sidecars[split], by_sidecar, may_miscount
-        )
-    return Claims(manifest, tokenizer, splits, _wrong_entries(table, own_table, limit))
+        for split, stream in streams.items()
+    }
+    wrong_entries = np.zeros(0, np.int64)
+    if tokenizer and table and (lut or manifest):
+        wrong_entries = _wrong_entries(table, tokenizer, limit)
+    return Claims(manifest, tokenizer, splits, wrong_entries)
 
 
-def _wrong_entries(table: ByteTable | None, own: ByteTable | None, size: int) -> np.ndarray:
-    if not (table and own):
-        return np.zeros(0, np.int64)
+def _load_if_possible(
+    given: Tokenizer | str | os.PathLike | None, has_counts: bool, report: Report
+) -> Tokenizer | None:
+    if given is None or isinstance(given, Tokenizer):
+        return given
+    try:
+        return load(given)
+    except InputError as error:
+        if not has_counts or not Path(given).is_file():
+            raise
+        report.notes.append(f"Only the counts are checked. {error}")
+        return None
+
+
+def _wrong_entries(table: ByteTable, tokenizer: Tokenizer, size: int) -> np.ndarray:
+    """A special token may count its text or, as a mere marker, nothing."""
     claimed, true = (
-        (known.base_bytes.astype(np.int64) + known.has_leading_space)[:size] for known in (table, own)
+        (known.base_bytes.astype(np.int64) + known.has_leading_space)[:size]
+        for known in (table, tokenizer.byte_table())
     )
-    return np.flatnonzero(claimed != true)
+    is_marker = np.isin(np.arange(size), list(tokenizer.special_tokens.values())) & (claimed == 0)
+    return np.flatnonzero((claimed != true) & ~is_marker)
 
 
 def _guess_bos(streams: dict[str, TokenStream], table: ByteTable | None) -> int:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bese.corpus.hashing import fresh_keys
+from bese.corpus.hashing import Lookout, fresh_keys
 from bese.corpus.reading import Pass
 from bese.corpus.workers import Workers
 from bese.progress import Advance
 from bese.verifier.claims import Claims
-from bese.verifier.digests import digest_block
+from bese.verifier.digests import KEPT, digest_block
 from bese.verifier.source import Source
 from bese.verifier.tally import Tally
 
@@ -19,7 +19,7 @@ from bese.verifier.tally import Tally
 class Comparison:
     def __init__(self, claims: Claims, reading: Pass | None, workers: Workers, advance: Advance) -> None:
         self._workers, self._advance, self._keys = workers, advance, fresh_keys()
-        self.source = Source(reading, claims.tokenizer, self._keys) if reading else None
+        self.source = Source(reading, claims.splits["val"], self._keys) if reading else None
         self.val = Tally("val", claims.splits["val"], may_be_cut=False)
         self.train = Tally("train", claims.splits["train"], may_be_cut=not claims.manifest)
         self._kept: dict[str, list[np.ndarray]] = {
@@ -54,19 +54,18 @@ class Comparison:
                 self._keep_source(wanted)
 
     def _keep_source(self, wanted: np.ndarray) -> None:
-        self._kept["wanted"].append(wanted["kept_hash" if self.val.claim.tokenizer else "length"].copy())
+        self._kept["wanted"].append(
+            wanted["hashes" if self.val.claim.tokenizer else "lengths"][:, KEPT].copy()
+        )
         self._kept["stored_hash"].append(wanted["stored_hash"].copy())
 
     def _walk_training(self) -> None:
-        hashes, copies = np.unique(self.validation("token_hash"), return_counts=True)
-        leaked = np.zeros(len(hashes), bool)
+        lookout = Lookout(self.validation("token_hash"))
         for found in self._rows(self.train):
-            if len(hashes):
-                nearest = np.searchsorted(hashes, found["token_hash"]) % len(hashes)
-                leaked[nearest[hashes[nearest] == found["token_hash"]]] = True
+            lookout.look(found["token_hash"])
             for _ in self._compare(self.train, found):
                 pass
-        self.validation_in_training = int(copies[leaked].sum())
+        self.validation_in_training = lookout.seen
 
     def _rows(self, tally: Tally) -> Iterator[np.ndarray]:
         work = functools.partial(digest_block, tally.claim, self._keys, self.source is not None)

@@ -19,12 +19,16 @@ from bpe_fast.batch import PADDING, Batch
 from bpe_fast.intrinsics import get
 from bpe_fast.jit import kernel
 
+SOURCE, KEPT, OTHER = range(3)  # a text; after the declared normalization; the tokenizer's other reading
+FOLDED_LETTERS = np.array(
+    [ord(chr(byte).lower()) * bytes([byte]).isalnum() for byte in range(128)] + [0] * 128, np.uint8
+)
+
 SOURCE_ROW = np.dtype(
     [
-        ("length", "i8"),
-        ("hash", "u8"),
-        ("kept_length", "i8"),  # after the tokenizer's declared normalization
-        ("kept_hash", "u8"),
+        ("lengths", "i8", 3),
+        ("hashes", "u8", 3),
+        ("letters", "u8"),  # a hash of `letters_of` the kept text, where a transform is possible
         ("stored_hash", "u8"),  # as tokenizer files remember documents
         ("losses", "i8", len(LOSS_KINDS)),
         ("sha256", "u1", 32),  # for validation documents only
@@ -36,6 +40,7 @@ SHARD_ROW = np.dtype(
         ("tokens", "i8"),
         ("counted", "i8"),
         ("hash", "u8"),  # of the decoded text
+        ("letters", "u8"),
         ("token_hash", "u8"),
         ("has_unknown", "?"),
     ]
@@ -52,16 +57,36 @@ class BlockDigest(NamedTuple):
     table_less_sidecar: int
 
 
-def digest_source(tokenizer: Tokenizer | None, keys: Keys, fingerprints: bool, batch: Batch) -> np.ndarray:
-    rows = np.zeros(batch.texts, SOURCE_ROW)
-    rows["length"] = rows["kept_length"] = np.diff(batch.offsets)
-    rows["hash"] = rows["kept_hash"] = hash_documents(batch, keys)
+def letters_of(batch: Batch) -> Batch:
+    """Only the ASCII letters, in lower case, and digits: what any honest transform leaves in place."""
+    folded = FOLDED_LETTERS[batch.data[: batch.size]]
+    places = np.flatnonzero(folded)
+    return Batch(np.pad(folded[places], (0, PADDING)), np.searchsorted(places, batch.offsets))
+
+
+def digest_source(
+    tokenizer: Tokenizer | None, keys: Keys, letters: bool, fingerprints: bool, batch: Batch
+) -> np.ndarray:
+    rows, kept = np.zeros(batch.texts, SOURCE_ROW), batch
+
+    def record(column: int, texts: Batch) -> None:
+        rows["lengths"][:, column:] = np.diff(texts.offsets)[:, None]
+        rows["hashes"][:, column:] = hash_documents(texts, keys)[:, None]
+
+    record(SOURCE, batch)
+    if tokenizer and not tokenizer.lossless:
+        record(KEPT, kept := tokenizer.normalize(batch))
+        rows["losses"] = count_losses(batch, kept, tokenizer.keeps_positions)
+        if other := tokenizer.normalize_around_specials(batch):
+            record(OTHER, other)
+        elif tokenizer.drops_unknowns:  # what such a text decodes to is no length that may be counted
+            rows["hashes"][:, OTHER] = hash_documents(
+                tokenizer.decode_documents(*tokenizer.encode_documents(batch)), keys
+            )
     if tokenizer and tokenizer.provenance:
         rows["stored_hash"] = hash_documents(batch)
-    if tokenizer and not tokenizer.lossless:
-        kept = tokenizer.normalize(batch)
-        rows["kept_length"], rows["kept_hash"] = np.diff(kept.offsets), hash_documents(kept, keys)
-        rows["losses"] = count_losses(batch, kept, tokenizer.keeps_positions)
+    if letters:
+        rows["letters"] = hash_documents(letters_of(kept), keys)
     if fingerprints:
         digests = b"".join(hashlib.sha256(text).digest() for text in batch.to_list())
         rows["sha256"] = np.frombuffer(digests, np.uint8).reshape(-1, 32)
@@ -104,8 +129,11 @@ def digest_block(claim: SplitClaim, keys: Keys, decode: bool, block: TokenBlock)
             by_token, rows["counted"] = sidecar, np.add.reduceat(sidecar, offsets[:-1])
     blame = _blame(claim, np.concatenate([before, ids]), by_token) if claim.may_miscount else Counter()
     if decode and claim.tokenizer and claim.has_documents:
-        rows["hash"] = hash_documents(decode_documents(claim, ids, offsets), keys)
-        if claim.tokenizer.loses_only_unknowns or not claim.tokenizer.keeps_positions:
+        decoded = decode_documents(claim, ids, offsets)
+        rows["hash"] = hash_documents(decoded, keys)
+        if claim.may_miscount:
+            rows["letters"] = hash_documents(letters_of(decoded), keys)
+        if claim.tokenizer.drops_unknowns:
             rows["has_unknown"] = np.logical_or.reduceat(ids == claim.tokenizer.specials.unk, offsets[:-1])
     return BlockDigest(block, rows, checksum, stray_ids, highest, blame, table_less_sidecar)
 
@@ -126,7 +154,7 @@ def _blame(claim: SplitClaim, ids: np.ndarray, sidecar: np.ndarray | None) -> Co
     """For every id but the first."""
     assert claim.tokenizer and claim.table
     claimed = claim.table.target_bytes(ids[:-1], ids[1:]) if sidecar is None else sidecar
-    true = claim.tokenizer.true_lengths(ids)
+    true = np.where(ids[1:] == claim.bos, 0, claim.tokenizer.true_lengths(ids))
     wrong = np.flatnonzero(claimed != true)
     return Counter(zip(ids[1:][wrong].tolist(), claimed[wrong].tolist(), true[wrong].tolist(), strict=True))
 

@@ -47,8 +47,9 @@ def verdict(report: Report) -> str:
         return f"{passed}, as far as it can be checked without the source text."
     if report.lossless:
         return f"{passed}: every document counts its source's bytes, and decodes back exactly."
-    lossy = ", but the tokenizer is LOSSY" * (report.lossless is False)
-    return f"{passed}: the byte counts are right{lossy}."
+    if report.lossless is None:
+        return f"{passed}: the counts equal the source's, but it is not shown that the tokens hold its text."
+    return f"{passed}: the byte counts are right, but the tokenizer is LOSSY."
 
 
 def _sections(report: Report) -> Iterator[Section]:
@@ -105,29 +106,28 @@ def _differences(report: Report) -> Iterator[str]:
 
 
 def _checks(report: Report) -> Iterator[str]:
-    codes = {problem.code for problem in report.problems}
+    def outcome(name: str, code: str) -> str:
+        if any(problem.code == code for problem in report.problems):
+            return "NO"
+        return "not checked" if name in report.unchecked else "yes"
+
     yield f"Tokenizer: {report.tokenizer or 'not loaded'}."
     if report.correction_factor is not None:
         yield f"Correction: multiply a claimed score by {report.correction_factor:.6f}."
-    yield f"BOS opens each document: {'NO' if 'missing_bos' in codes else 'yes'}."
-    yield f"All ids are in range: {'NO' if 'id_out_of_range' in codes else 'yes'}."
+    yield f"One BOS for each document: {outcome('bos_count', 'missing_bos')}."
+    yield f"All ids are in range: {outcome('id_range', 'id_out_of_range')}."
     if report.validation_token_fingerprint:
-        in_model, in_tokenizer = report.validation_in_training, report.validation_in_tokenizer
-        yield (
-            "Validation documents in the training shards: "
-            f"{'unknown' if in_model is None else number(in_model)}."
-        )
-        seen = (
-            "unknown"
-            if in_tokenizer is None
-            else f"at least {in_tokenizer:,}"
-            if in_tokenizer
-            else "none found"
-        )
-        yield f"Validation documents in the tokenizer's training text: {seen}."
+        yield f"Validation documents in the training shards: {_leak(report.validation_in_training)}."
+        yield f"Validation documents in the tokenizer's text: {_leak(report.validation_in_tokenizer)}."
         if report.validation_fingerprint:
             yield f"Validation text fingerprint: {report.validation_fingerprint}"
         yield f"Validation token fingerprint: {report.validation_token_fingerprint}"
     yield from report.notes
     if report.unchecked:
         yield f"Not checked: {', '.join(report.unchecked)}."
+
+
+def _leak(documents: int | None) -> str:
+    if documents is None:
+        return "unknown"
+    return f"at least {documents:,}" if documents else "none found"

@@ -8,16 +8,17 @@ import numpy as np
 from bese.corpus.chunks import Chunk, Notes
 from bese.corpus.hashing import Keys
 from bese.corpus.reading import Pass
-from bese.tokenizers import Tokenizer
 from bese.tokenizers.provenance import DocumentSet
-from bese.verifier.digests import SOURCE_ROW, digest_source
+from bese.verifier.claims import SplitClaim
+from bese.verifier.digests import SOURCE, SOURCE_ROW, digest_source
 from bese.verifier.losses import SAMPLE_BYTES
 from bpe_fast import Batch
 
 
 class Source:
-    def __init__(self, reading: Pass, tokenizer: Tokenizer | None, keys: Keys) -> None:
-        self._reading, self._tokenizer, self._keys = reading, tokenizer, keys
+    def __init__(self, reading: Pass, claim: SplitClaim, keys: Keys) -> None:
+        self._reading, tokenizer = reading, claim.tokenizer
+        self._digest = functools.partial(digest_source, tokenizer, keys, claim.may_miscount)
         self._rows, self._at = np.zeros(0, SOURCE_ROW), 0
         self._held_out = tokenizer.provenance.held_out.documents if tokenizer and tokenizer.provenance else 0
         self.taken, self.head = DocumentSet(), DocumentSet()  # `head`: as many as the tokenizer held out
@@ -26,9 +27,7 @@ class Source:
         self.digest_with(fingerprints=True)
 
     def digest_with(self, fingerprints: bool) -> None:
-        self._digests = self._reading.map(
-            functools.partial(digest_source, self._tokenizer, self._keys, fingerprints)
-        )
+        self._digests = self._reading.map(functools.partial(self._digest, fingerprints))
 
     def has_more(self) -> bool:
         while self._at == len(self._rows):
@@ -37,7 +36,7 @@ class Source:
             (self._chunk, self._rows), self._at = digest, 0
             if self._first_bytes < SAMPLE_BYTES:
                 self._first_chunks.append(self._chunk)
-                self._first_bytes += int(self._rows["length"].sum())
+                self._first_bytes += int(self._rows["lengths"][:, SOURCE].sum())
         return True
 
     def take(self, documents: int) -> Iterator[np.ndarray]:

@@ -15,7 +15,7 @@ PROBE_TOKENS = 1 << 16
 USUAL_SLACK = 0.05  # another encoder for the same vocabulary may differ by about 0.01
 
 
-def check_structure(tally: Tally, report: Report) -> None:
+def check_bos_and_ids(tally: Tally, report: Report) -> None:
     claim = tally.claim
     if not claim.has_documents:
         report.fail(

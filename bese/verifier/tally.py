@@ -8,13 +8,14 @@ from zlib_ng import zlib_ng
 
 from bese.formats.shard import TOKEN_DTYPE
 from bese.verifier.claims import SplitClaim
-from bese.verifier.digests import BlockDigest, decode_documents, in_range
+from bese.verifier.digests import KEPT, SOURCE, BlockDigest, decode_documents, in_range, letters_of
 from bese.verifier.losses import LOSS_KINDS
 from bese.verifier.report import Difference
 from bese.verifier.source import Source
 from bpe_fast import Batch
 
 DIFFERENCES_SHOWN = 3
+ODD_SHARE = 0.01  # of documents: folding case changes a few letters, such as the Kelvin sign
 BEFORE, AFTER = 20, 30  # bytes of an excerpt, around the first difference
 
 
@@ -27,12 +28,22 @@ class Tally:
         self.blame: Counter[tuple[int, int, int]] = Counter()
         # From laying them beside the source.
         self.source_documents = self.source_bytes = self.kept_bytes = 0
-        self.exact = self.miscounted = self.other_text = self.with_unknowns = 0
+        self.exact = self.changed = self.miscounted = self.other_text = self.with_unknowns = 0
+        self._other_letters, self._shown_other_letters = 0, False
         self.losses = np.zeros(len(LOSS_KINDS), np.int64)
         self.faults: list[Difference] = []  # documents that are wrong
         self.changes: list[Difference] = []  # documents that are merely normalized
         self.joins_documents = self.ends_cut = False
         self.fingerprint = hashlib.sha256()
+
+    @property
+    def unrelated(self) -> bool:
+        """Is it other text altogether, and not the source under some transform?"""
+        return self._shown_other_letters or self._other_letters > ODD_SHARE * self.documents
+
+    @property
+    def in_step(self) -> bool:
+        return self.documents == self.source_documents and self.claim.has_documents and not self.unrelated
 
     def add_block(self, digest: BlockDigest) -> None:
         self.documents += len(digest.rows) * self.claim.has_documents
@@ -47,8 +58,8 @@ class Tally:
 
     def add_source(self, wanted: np.ndarray) -> None:
         self.source_documents += len(wanted)
-        self.source_bytes += int(wanted["length"].sum())
-        self.kept_bytes += int(wanted["kept_length"].sum())
+        self.source_bytes += int(wanted["lengths"][:, SOURCE].sum())
+        self.kept_bytes += int(wanted["lengths"][:, KEPT].sum())
         if self.name == "val":
             self.fingerprint.update(wanted["sha256"].tobytes())
 
@@ -56,26 +67,29 @@ class Tally:
         """Row i of the shards against row i of the source."""
         if self._may_be_cut and found["start"][-1] + found["tokens"][-1] == self.claim.stream.tokens:
             self._allow_cut(found[-1], wanted[-1], source.text(len(found) - 1))
-        miscounted = (found["counted"] != wanted["length"]) & (found["counted"] != wanted["kept_length"])
-        miscounted &= self.claim.counts_bytes
-        exact = found["hash"] == wanted["hash"]
-        other_text = ~exact & (found["hash"] != wanted["kept_hash"]) & ~found["has_unknown"]
-        if not self.claim.tokenizer:
-            exact = other_text = np.zeros(len(found), bool)
-        elif self.claim.tokenizer.loses_only_unknowns and not self.claim.tokenizer.specials.tokens:
-            # Its normalization already says where <unk> goes.
-            other_text = ~exact & (found["hash"] != wanted["kept_hash"])
+        # A document may follow the source, its normalized form, or the tokenizer's other reading of it.
+        miscounted = (found["counted"][:, None] != wanted["lengths"]).all(axis=1) & self.claim.counts_bytes
+        decodes = np.full(len(found), self.claim.tokenizer is not None)
+        exact = decodes & (found["hash"] == wanted["hashes"][:, SOURCE])
+        other_text = decodes & (found["hash"][:, None] != wanted["hashes"]).all(axis=1)
+        changed = decodes & ~exact & (wanted["hashes"] != wanted["hashes"][:, [SOURCE]]).any(axis=1)
         self.exact += int(exact.sum())
-        self.losses += wanted["losses"][~exact].sum(axis=0)
+        self.changed += int(changed.sum())
+        self.losses += wanted["losses"][changed].sum(axis=0)
         self.miscounted += int(miscounted.sum())
         self.other_text += int(other_text.sum())
         self.with_unknowns += int(found["has_unknown"].sum())
+        self._other_letters += int((other_text & (found["letters"] != wanted["letters"])).sum())
         for shown, flagged in (
             (self.faults, miscounted | other_text),
-            (self.changes, ~exact & bool(self.claim.tokenizer)),
+            (self.changes, changed),
         ):
             for row in np.flatnonzero(flagged)[: DIFFERENCES_SHOWN - len(shown)].tolist():
                 shown.append(self._describe(self.source_documents + row, found[row], source.text(row)))
+                if shown is self.faults and other_text[row] and not self.claim.may_miscount:
+                    # The workers have hashed no letters, so these few documents speak for the rest.
+                    letters = letters_of(Batch.of([self._decode(found[row]), self._kept(source.text(row))]))
+                    self._shown_other_letters |= letters.text(0) != letters.text(1)
         self.add_source(wanted)
 
     def _decode(self, found: np.void) -> bytes:
@@ -88,7 +102,7 @@ class Tally:
 
     def _allow_cut(self, found: np.void, wanted: np.void, text: bytes) -> None:
         """Other programs stop at a token budget, in the middle of a document. Compare only what is there."""
-        if not self.claim.counts_bytes or found["counted"] >= min(wanted["length"], wanted["kept_length"]):
+        if not self.claim.counts_bytes or found["counted"] >= wanted["lengths"].min():
             return
         if self.claim.tokenizer:
             decoded = self._decode(found)
@@ -96,10 +110,8 @@ class Tally:
                 decoded = decoded[:-3]
             if not self._kept(text).startswith(decoded):
                 return
-            wanted["kept_hash"] = found["hash"]
-            if text.startswith(decoded):
-                wanted["hash"] = found["hash"]
-        wanted["length"] = wanted["kept_length"] = found["counted"]
+            wanted["hashes"][SOURCE if text.startswith(decoded) else KEPT :] = found["hash"]
+        wanted["lengths"][:] = found["counted"]
         self.ends_cut = True
 
     def _describe(self, document: int, found: np.void, text: bytes) -> Difference:

@@ -1,9 +1,15 @@
 """Faults in the byte count that real entries had. Each is planted beside an honest twin."""
 
+import itertools
+import json
+
 import numpy as np
 import pytest
+import sentencepiece
 
 import bese
+from bese.reports.comparison import measure
+from bese.tokenizers.conversion import convert
 from bese.verifier.losses import estimate_lost_bits
 from bpe_fast import Batch
 from tests.support import ALPHABET_NAMES, prose, read_shard, with_bos, write_shard
@@ -185,3 +191,90 @@ def test_the_estimate_finds_a_known_entropy():
     letters = sum(97 <= byte <= 122 for byte in text)
     assert 1 < estimate_lost_bits(Batch.of([tossed]), Batch.of([text]), True) / letters < 1.1
     assert estimate_lost_bits(Batch.of([text.title()]), Batch.of([text]), True) / letters < 0.02
+
+
+def sentencepiece_model(path, texts, **options):
+    settings = {
+        "vocab_size": 330,
+        "byte_fallback": True,
+        "hard_vocab_limit": False,
+        "minloglevel": 2,
+    } | options
+    with path.open("wb") as stream:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts), model_writer=stream, **settings
+        )
+    return bese.load(path)
+
+
+def test_a_space_within_a_piece(documents, tmp_path):
+    tokenizer = sentencepiece_model(
+        tmp_path / "a.model", documents, treat_whitespace_as_suffix=True, add_dummy_prefix=False
+    )
+    entry = write_entry(tmp_path / "entry", tokenizer, documents)
+    for corpus in documents, None:
+        assert "space within a piece" in message(
+            bese.verify(entry, corpus, tokenizer=tokenizer), "wrong_count"
+        )
+    bese.export(documents, tokenizer, tmp_path / "ours")
+    assert bese.verify(tmp_path / "ours", documents).ok
+    assert bese.verify(entry, documents, tokenizer=tokenizer, lut=tmp_path / "ours/byte_table.npz").ok
+
+
+def test_markers_that_a_normalization_adds(documents, tmp_path):
+    (tmp_path / "rules.tsv").write_text("54\tE000 74\n")  # T becomes a marker and t
+    tokenizer = sentencepiece_model(
+        tmp_path / "a.model", documents, normalization_rule_tsv=tmp_path / "rules.tsv"
+    )
+    report = bese.verify(
+        write_entry(tmp_path / "entry", tokenizer, documents), documents, tokenizer=tokenizer
+    )
+    assert "adds markers" in message(report, "wrong_count") and report.correction_factor > 1.01
+
+
+def test_a_model_with_no_byte_fallback(documents, tmp_path):
+    tokenizer, corpus = (
+        sentencepiece_model(tmp_path / "a.model", documents, byte_fallback=False),
+        ["the Ωμέγα"],
+    )
+    report = bese.verify(write_entry(tmp_path / "entry", tokenizer, corpus), corpus, tokenizer=tokenizer)
+    assert "<unk>" in message(report, "wrong_count") and "wrong_text" not in codes(report)
+    assert measure("a", tokenizer, Batch.of(["the Ωμέγα".encode()])).unknown_rate == 5 / 9
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"model": "chars"}, {"model": "sp-bpe", "recipe": "challenge", "vocab_size": 330}, {"alphabet": "bese"}],
+)
+@pytest.mark.filterwarnings("ignore::bese.BeseWarning")
+def test_a_lossy_tokenizer_passes_with_special_tokens_and_fails_with_junk(documents, tmp_path, options):
+    tokenizer, corpus = bese.train(documents, special_tokens=["<|u|>"], **options), ["the <|u|> Ω nation"]
+    bese.export(corpus, tokenizer, tmp_path / "ours", special_text="token")
+    assert codes(bese.verify(tmp_path / "ours", corpus)) == {"lossy_tokenizer"}
+    junk = [tokenizer.bos_id, tokenizer.specials.unk, *tokenizer.encode("a") * 10]
+    write_shard(tmp_path / "junk/fineweb_val_000000.bin", junk)
+    report = bese.verify(tmp_path / "junk", ["the nation"], tokenizer=tokenizer)
+    assert "wrong_text" in codes(report) and report.correction_factor is None
+
+
+def test_a_sidecar_cannot_pay_for_text_that_was_left_out(tokenizer, documents, tmp_path):
+    halves = [text[: len(text) // 2] for text in documents]
+    counts = []
+    for text, half in zip(documents, halves, strict=True):
+        counts += [len(text.encode()), *[0] * len(tokenizer.encode(half))]
+    write_shard(write_entry(tmp_path, tokenizer, halves) / "fineweb_val_bytes_000000.bin", counts)
+    assert "wrong_text" in codes(bese.verify(tmp_path, documents, tokenizer=tokenizer))
+    assert "not shown that the tokens hold its text" in bese.verify(tmp_path, documents).to_text()
+
+
+def test_a_hugging_face_files_markers_count_nothing(documents, tmp_path):
+    names = ["<s>", "</s>", "<mask>", "[CLS]"]
+    record = json.loads(convert(bese.train(documents, 300, special_tokens=names), "hf", "ours"))
+    record["model"]["vocab"] = {name: token for name, token in record["model"]["vocab"].items() if token > 3}
+    (tmp_path / "theirs.json").write_text(json.dumps(record))
+    tokenizer = bese.load(tmp_path / "theirs.json")
+    lut = write_lut(tmp_path / "lut.npz", true_lengths(tokenizer) * (np.arange(300) < 296))
+    for bos, table in itertools.product((296, 299), (lut, None)):
+        tokens = [token for text in documents for token in (bos, *tokenizer.encode(text), 297)]
+        write_shard(tmp_path / "fineweb_val_000000.bin", tokens)
+        assert bese.verify(tmp_path, documents, tokenizer=tokenizer, lut=table, bos_id=bos, strict=True).ok

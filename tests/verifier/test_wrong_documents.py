@@ -164,3 +164,24 @@ def test_a_fuzzed_file_never_crashes_or_changes_a_passing_count(exported, docume
             assert not report.ok or report.splits == honest.splits
             passes += report.ok
     assert passes < 40
+
+
+def test_a_cut_validation_set_has_nowhere_to_hide(tokenizer, documents, tmp_path):
+    write_entry(tmp_path, tokenizer, documents[:5])
+    assert codes(bese.verify(tmp_path, tokenizer=tokenizer, val_docs=10)) == {"wrong_validation_set"}
+    assert "bos_count" in bese.verify(tmp_path, tokenizer=tokenizer).unchecked
+    write_shard(tmp_path / "fineweb_train_000000.bin", [1])
+    assert codes(bese.verify(tmp_path, documents, tokenizer=tokenizer)) == {"validation_size_unknown"}
+    for split in "val", "train":
+        write_shard(tmp_path / f"fineweb_{split}_000000.bin", [])
+    assert codes(bese.verify(tmp_path, documents, tokenizer=tokenizer)) == {"no_documents"}
+
+
+@pytest.mark.parametrize("copied", [True, False])
+@pytest.mark.filterwarnings("ignore:the training text has copies")
+def test_a_leak_into_the_tokenizer_is_told_from_one_into_the_shards(documents, tmp_path, copied):
+    leaky = documents + documents[:3]
+    tokenizer = bese.train(leaky if copied else documents, 270, val_docs=10)
+    bese.export(documents if copied else leaky, tokenizer, tmp_path, val_docs=10)
+    report = bese.verify(tmp_path, documents if copied else leaky)
+    assert (report.validation_in_tokenizer, report.validation_in_training) == ((3, 0) if copied else (0, 3))

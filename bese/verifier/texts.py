@@ -1,0 +1,57 @@
+"""Findings about the text: is this the corpus, and is anything lost?"""
+
+from bese.display import count_of
+from bese.verifier.claims import Claims
+from bese.verifier.comparison import Comparison
+from bese.verifier.losses import LOSS_KINDS, estimate_lost_bits
+from bese.verifier.report import Loss, Report
+from bese.verifier.tally import Tally
+
+
+def is_transformed(tally: Tally) -> bool:
+    """Do the counts follow the source, though the tokens spell it another way, as after a case transform?"""
+    return bool(tally.blame and tally.other_text and not tally.miscounted and not tally.unrelated)
+
+
+def check_text(tally: Tally, transformed: bool, report: Report) -> None:
+    tokenizer = tally.claim.tokenizer
+    explained = transformed or (tokenizer and tokenizer.defect)  # a defect garbles spaces, and is reported
+    if tally.unrelated or (tally.other_text and not explained):
+        documents = count_of(tally.documents, f"{tally.name} document")
+        report.fail(
+            "wrong_text",
+            f"{tally.other_text:,} of {documents} decode to neither the source nor its normalized form. "
+            "The shards are of another corpus, order, split or tokenizer.",
+        )
+    if tally.name == "train" and tally.documents > tally.source_documents:
+        report.fail(
+            "wrong_corpus",
+            f"the train shards hold {count_of(tally.documents, 'document')}, and the corpus has only "
+            f"{tally.source_documents:,} for them.",
+        )
+
+
+def check_round_trip(claims: Claims, comparison: Comparison, report: Report) -> None:
+    val, train, tokenizer = comparison.val, comparison.train, claims.tokenizer
+    assert tokenizer and comparison.source
+    exact, documents = val.exact + train.exact, val.documents + train.documents
+    if not documents or val.unrelated or train.unrelated:  # other text says nothing about this tokenizer
+        return
+    report.lossless = exact == documents
+    if not val.changed + train.changed:
+        return
+    growth = val.kept_bytes + train.kept_bytes - val.source_bytes - train.source_bytes
+    change = f" Its normalization leaves {abs(growth):,} {'more' if growth > 0 else 'fewer'} bytes."
+    report.warn(
+        "lossy_tokenizer",
+        f"the tokenizer is lossy: {exact:,} of {count_of(documents, 'document')} decode exactly. The model "
+        "predicts an easier text, so its score cannot be compared with a lossless "
+        f"one.{change * bool(growth)}",
+    )
+    if claims.manifest and claims.manifest.tokenizer.lossless:
+        report.fail("wrong_manifest", "the manifest calls the tokenizer lossless, and it is not.")
+    if growth <= 0 or report.ok:  # the alignment would take inserted markers for losses
+        sample = comparison.source.sample()
+        bits = estimate_lost_bits(sample, tokenizer.normalize(sample), tokenizer.keeps_positions)
+        lost = dict(zip(LOSS_KINDS, (val.losses + train.losses).tolist(), strict=True))
+        report.loss = Loss(lost, bits / max(sample.size, 1), sample.size)
