@@ -137,14 +137,10 @@ def run_job(job: Job, folder: Path, threads: int, repeats: int) -> list[str]:
     if job.measure:
         difference = job.measure(folder, ours["result"]) / job.measure(folder, peer["result"]) - 1
         check = f"tokens {difference:+.2%}" + " DIFFERENT" * (abs(difference) > ALLOWED_DIFFERENCE)
+    elif job.comparable:
+        check = "equal ids" if ours["result"] == peer["result"] else "DIFFERENT ids"
     else:
-        check = (
-            "other ids"
-            if not job.comparable
-            else "equal ids"
-            if ours["result"] == peer["result"]
-            else "DIFFERENT ids"
-        )
+        check = "other ids"
     return [
         *(job.title, f"{ours['seconds']:.3f}", f"{ours['megabytes']:.0f}"),
         *(peer_name.partition("_")[0], f"{peer['seconds']:.3f}", f"{peer['megabytes']:.0f}"),

@@ -6,6 +6,7 @@ import click
 
 import bese
 from bese.cli import options
+from bese.formats.manifest import find_manifest
 
 
 @click.command("verify")
@@ -29,18 +30,20 @@ def command(
     split: str | None,
     as_json: bool,
     markdown: bool,
+    read: bese.ReadOptions,
     **rest: Any,
 ) -> None:
     """Check that each document counts the bytes that its source has. Exits with 1 if not."""
     if as_json and markdown:
         raise bese.InputError("--json and --markdown exclude each other. Give one.")
+    manifest = find_manifest(shard_dir)
+    flags = click.get_current_context().params
+    given = {name: value for name, value in vars(read).items() if flags[name] is not None}
+    read = bese.ReadOptions.from_record((manifest.reader if manifest else {}) | given)
     named = bese.load(tokenizer, split=split) if tokenizer and split else tokenizer
-    report = bese.verify(shard_dir, corpus or None, tokenizer=named, **rest)
-    click.echo(
-        json.dumps(report.to_dict(), indent=2)
-        if as_json
-        else report.to_markdown()
-        if markdown
-        else report.to_text()
-    )
+    report = bese.verify(shard_dir, corpus or None, tokenizer=named, read=read, **rest)
+    if as_json:
+        click.echo(json.dumps(report.to_dict(), indent=2))
+    else:
+        click.echo(report.to_markdown() if markdown else report.to_text())
     raise SystemExit(0 if report.ok else 1)

@@ -54,7 +54,10 @@ class Lines:
         size = len(self.content)
         data = thread_scratch().array("lines", size + SLACK, np.uint8)
         data[:size] = np.frombuffer(self.content, np.uint8)
-        return _parse(data, 0, size, self.options, notes, self.name, lambda: self.lines_before)
+        return _parse(data, 0, size, self.options, notes, self._locate)
+
+    def _locate(self, offset: int, line: int) -> str:
+        return f"{self.name}, line {self.lines_before + line}"
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class LineRange:
                     data = np.concatenate([data[:size], rest, np.empty(SLACK, np.uint8)])
                 data[size : size + len(rest)] = rest
                 size += len(rest)
-        return _parse(data, first, size, self.options, notes, self.file.name, self._count_lines_before)
+        return _parse(data, first, size, self.options, notes, self._locate)
 
     def _rest_of_line(self, stream: BinaryIO) -> bytearray:
         rest, step = bytearray(), 1 << 13
@@ -94,12 +97,15 @@ class LineRange:
             step = min(2 * step, CHUNK_BYTES)
         return rest
 
-    def _count_lines_before(self) -> int:
+    def _locate(self, offset: int, line: int) -> str:
+        """Counting lines reads the file again, which is too slow to do for every skipped record."""
         stop = max(self.start - 1, 0)
+        if self.options.on_error == "skip" and stop > 16 * CHUNK_BYTES:
+            return f"{self.file.name}, offset {stop + offset}"
         with self.file.open() as stream:
-            return sum(
-                stream.read(min(CHUNK_BYTES, stop - at)).count(b"\n") for at in range(0, stop, CHUNK_BYTES)
-            )
+            for at in range(0, stop, CHUNK_BYTES):
+                line += stream.read(min(CHUNK_BYTES, stop - at)).count(b"\n")
+        return f"{self.file.name}, line {line}"
 
 
 def _line_end(data: np.ndarray, at: int, stop: int) -> int:
@@ -118,10 +124,9 @@ def _parse(
     stop: int,
     options: ReadOptions,
     notes: Notes,
-    name: str,
-    lines_before: Callable[[], int],
+    locate: Callable[[int, int], str],
 ) -> Batch:
-    """The documents in `data[at:stop]`. Lines are counted only for an error: that reads the file again."""
+    """The documents in `data[at:stop]`. `locate` names a line, from its offset and number in `data`."""
     data[stop] = NEWLINE
     stop += at < stop
     scratch, key = thread_scratch(), np.frombuffer(bytearray(options.text_field.encode()), np.uint8)
@@ -140,10 +145,10 @@ def _parse(
         try:
             text = parse_line(data[line_start:at].tobytes(), options.text_field)
         except ValueError as error:
-            if options.on_error == "stop":
-                place = f"line {lines_before() + np.count_nonzero(data[:line_start] == NEWLINE) + 1}"
-                notes.refuse(f"{name}, {place}: {error}", options)
-            notes.refuse(f"{name}: {error}", options)
+            place = ""  # only a chunk's first is ever shown
+            if not notes.skipped:
+                place = locate(line_start, int(np.count_nonzero(data[:line_start] == NEWLINE)) + 1)
+            notes.refuse(f"{place}: {error}", options)
             continue
         if text is not None:
             out.offsets[count + 1] = end = out.offsets[count] + len(text)
@@ -164,7 +169,9 @@ def parse_line(line: bytes, field: str) -> bytes | None:
             f"byte {error.start + 1} of the line is not UTF-8. Name the file's --encoding."
         ) from None
     except orjson.JSONDecodeError as error:
-        remedy = (
-            "Lines must end in LF, not in CR alone." if b"}\r{" in line else "Each line must be one record."
-        )
+        remedy = "Each line must be one record."
+        if b"}\r{" in line:
+            remedy = "Lines must end in LF, not in CR alone."
+        elif line == b"{" or line.startswith(b"["):
+            remedy = "For an array, or records over several lines, pass --format json."
         raise ValueError(f"it is not valid JSON at column {error.colno}: {error.msg}. {remedy}") from None

@@ -36,8 +36,9 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         for name in ("text_field", "encoding", "separator", "source_tokenizer"):
-            if not isinstance(getattr(self, name), str):
-                raise InputError(f"{name} is {getattr(self, name)!r}. Give a string.")
+            value = getattr(self, name)
+            if not isinstance(value, str) or value.encode(errors="ignore").decode() != value:
+                raise InputError(f"{name} is {value!r}. Give a string of Unicode text.")
         check_choice("format", self.format, FORMATS)
         check_choice("way to treat errors", self.on_error, ON_ERROR)
         check_choice("way to treat newlines", self.newlines, NEWLINES)

@@ -50,7 +50,7 @@ def _chunks(
         step = int(np.clip(rows * chunk_bytes // max(size, 1), 1, chunk_bytes // 256))
         for piece in reader.iter_batches(step, [group], [field], use_threads=False):
             notes = Notes()
-            batch = _to_batch(piece.column(0), file.name, rows_before, options, notes)
+            batch = _to_batch(piece.column(field), file.name, rows_before, options, notes)
             yield ReadyChunk(batch, int(len(piece) * stored_per_row), notes)
             rows_before += len(piece)
 
@@ -67,7 +67,11 @@ class RowGroup:
         with self.file.open() as stream:
             table = _open(stream).read_row_group(self.group, [self.options.text_field], use_threads=False)
         return _to_batch(
-            table.column(0).combine_chunks(), self.file.name, self.rows_before, self.options, notes
+            table.column(self.options.text_field).combine_chunks(),
+            self.file.name,
+            self.rows_before,
+            self.options,
+            notes,
         )
 
 

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import itertools
+import logging
 import os
 import pickle
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +21,7 @@ from bese.corpus.options import Location, ReadOptions
 from bese.corpus.shard_folder import ShardCorpus
 from bese.corpus.storage import StoredFile
 from bese.corpus.workers import Workers
+from bese.display import count_of
 from bese.errors import InputError, warn
 from bese.formats.shard import holds_shards
 from bese.tokenizers.base import as_bytes
@@ -33,10 +35,15 @@ Part = str | bytes | StoredFile | ShardCorpus
 LONGEST_PATH = 1024
 NAMES_CHECKED = 64  # of a long list of texts; looking each one up on disk would be slow
 
+logger = logging.getLogger(__name__)
+
 
 class Corpus:
-    def __init__(self, corpus: CorpusLike, options: ReadOptions | None = None) -> None:
-        self.options = options or ReadOptions()
+    def __init__(
+        self, corpus: CorpusLike, options: ReadOptions | None = None, shard_dir: Path | None = None
+    ) -> None:
+        """`shard_dir` is the folder being written or checked, which cannot also be the corpus."""
+        self.options, self._shard_dir = options or ReadOptions(), shard_dir
         self.lossy_source = ""  # a lossy tokenizer that the text came through
         self.skipped = 0  # bad records that the last pass left out
         self._said: set[str] = set()
@@ -90,11 +97,8 @@ class Corpus:
             yield reading
         self.skipped = reading.notes.skipped
         if self.skipped:
-            first = reading.notes.messages["skipped"]
-            self._say(
-                "skipped",
-                f"skipped {self.skipped:,} bad record{'s' * (self.skipped > 1)}. The first: {first}",
-            )
+            records = count_of(self.skipped, "bad record")
+            self._say("skipped", f"skipped {records}. The first: {reading.notes.messages['skipped']}")
 
     def _say(self, kind: str, message: str) -> None:
         if kind not in self._said:
@@ -102,29 +106,29 @@ class Corpus:
             warn(message)
 
     def _resolve(self, items: Iterable[Any]) -> Iterator[Part]:
+        is_alone = isinstance(items, list) and len(items) == 1
         for index, item in enumerate(items):
-            if isinstance(item, str) and index < NAMES_CHECKED and _names_a_file(item):
+            if isinstance(item, str) and index < NAMES_CHECKED and _names_a_file(item, or_folder=is_alone):
                 raise InputError(
                     f"{item!r} names a file, but a str is taken as the text itself. Pass "
                     f"pathlib.Path({item!r})."
                 )
-            if not isinstance(item, Location | os.PathLike):
-                yield item if isinstance(item, str) else as_bytes(item)
-                continue
-            # A Path called "-" is a file.
-            name = (
-                item.name
-                if isinstance(item, Location)
-                else "./-"
-                if Path(item) == Path("-")
-                else os.fspath(item)
-            )
-            if name and holds_shards(Path(name)):
-                shards = ShardCorpus(Path(name), self.options.source_tokenizer)
-                self.lossy_source = self.lossy_source or shards.lossy_source
-                yield shards
+            if isinstance(item, Location):
+                yield from self._open(item.name)
+            elif isinstance(item, os.PathLike):
+                yield from self._open("./-" if Path(item) == Path("-") else os.fspath(item))  # not stdin
             else:
-                yield from list_files(name, any_suffix=self.options.format == "txt")
+                yield item if isinstance(item, str) else as_bytes(item)
+
+    def _open(self, name: str) -> Sequence[Part]:
+        if name and self._shard_dir and Path(name).resolve() == self._shard_dir.resolve():
+            raise InputError(f"{name}: the shards' folder is also the corpus. Keep them in two folders.")
+        if not name or not holds_shards(Path(name)):
+            return list_files(name, any_suffix=self.options.format == "txt")
+        logger.info(f"{name}: reading the text that its shards decode to")
+        shards = ShardCorpus(Path(name), self.options.source_tokenizer)
+        self.lossy_source = self.lossy_source or shards.lossy_source
+        return [shards]
 
     def _read(self, chunk_bytes: int) -> Iterator[Chunk]:
         every_part: Iterable[Any] = self._unlisted if self.parts is None else self.parts
@@ -187,5 +191,6 @@ def _kind_of(part: Part) -> type:
     return bytes if isinstance(part, str) else type(part)
 
 
-def _names_a_file(text: str) -> bool:
-    return len(text) <= LONGEST_PATH and "\n" not in text and os.path.isfile(text)  # noqa: PTH113 (never raises)
+def _names_a_file(text: str, or_folder: bool) -> bool:
+    exists = os.path.exists if or_folder else os.path.isfile  # unlike Path's, these never raise
+    return len(text) <= LONGEST_PATH and "\n" not in text and exists(text)

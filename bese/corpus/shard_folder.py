@@ -55,7 +55,6 @@ class ShardCorpus:
     """The text that shards decode to: validation documents first, then training documents."""
 
     def __init__(self, folder: Path, tokenizer_file: str) -> None:
-        self.folder = folder
         manifest, shards = list_shards(folder)
         if missing := missing_shards(manifest, shards):
             raise InputError(f"{folder}: {missing[0]} is missing. Copy or export it again.")
@@ -79,8 +78,7 @@ class ShardCorpus:
             if stream.tokens and tokenizer.bos_id not in stream.read(0, 1 << 22):
                 raise InputError(
                     f"{stream.paths[0]}: it has no BOS (id {tokenizer.bos_id}), so it holds no documents "
-                    "of this "
-                    "tokenizer. Check --source-tokenizer."
+                    "of this tokenizer. Check --source-tokenizer."
                 )
 
     def count_validation_documents(self) -> int:
@@ -110,8 +108,7 @@ class DecodedBlock:
         if (highest := ids.max(initial=0)) >= size:
             raise InputError(
                 f"{self.block.stream.paths[self.block.shard]}: it holds id {highest}, but the tokenizer "
-                "has only "
-                f"{size:,} ids. Check --source-tokenizer."
+                f"has only {size:,} ids. Check --source-tokenizer."
             )
         return self.tokenizer.decode_documents(*without_bos(ids, offsets, bos))
 

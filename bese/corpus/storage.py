@@ -81,7 +81,10 @@ class Content:
         self._stored = _Rewound(stream)
         binary = encoding == BINARY
         codec = _compression(self._stored.head)
-        if binary and not file.name.lower().endswith(COMPRESSED_SUFFIXES):
+        named_compressed = file.name.lower().endswith(COMPRESSED_SUFFIXES)
+        if named_compressed and not codec and len(self._stored.head) < 4:
+            raise InputError(f"{file.name}: it is empty or cut short. Copy it again.")
+        if binary and not named_compressed:  # any bytes may begin like a compressed file
             codec = None
         self._plain = self._stored
         if codec:
@@ -133,10 +136,11 @@ class Content:
         if head[257:262] == b"ustar" and b"\0" in head[:100]:
             raise InputError(f"{self.file.name}: it is a tar archive. Unpack it, and give the folder.")
         marked = next((name for mark, name in BOMS.items() if head.startswith(mark)), None)
-        zeros = head[::2].count(0), head[1::2].count(0)
-        every_other_is_zero = len(head) >= 8 and max(zeros) > 0.4 * len(head) > 8 * min(zeros)
-        if every_other_is_zero and not marked and given == "utf-8":
-            order = "be" if zeros[0] > zeros[1] else "le"
+        # In UTF-16, the high byte of most alphabets' letters is a control code.
+        lows = [len(half) - len(half.translate(None, bytes(range(9)))) for half in (head[::2], head[1::2])]
+        every_other_is_low = len(head) >= 8 and max(lows) > 0.4 * len(head) > 8 * min(lows)
+        if every_other_is_low and not marked and given == "utf-8":
+            order = "be" if lows[0] > lows[1] else "le"
             raise InputError(
                 f"{self.file.name}: it looks like UTF-16 with no BOM. Pass --encoding utf-16-{order}."
             )

@@ -50,6 +50,8 @@ def text_documents(content: Content, options: ReadOptions, notes: Notes) -> Iter
         notes.messages["jsonl"] = (
             f"{name} is read as plain text, but looks like JSONL. If so, pass --format jsonl."
         )
+    if options.encoding != BINARY and b"\r" in content.head[:-1] and b"\n" not in content.head:
+        notes.messages["cr"] = f"{name} has lines that end in CR alone, which is kept and ends no line."
     for document in _cut(blocks, options, name):
         if options.encoding != BINARY and "crlf" not in notes.messages and b"\r\n" in document:
             notes.messages["crlf"] = (

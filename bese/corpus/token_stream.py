@@ -71,8 +71,7 @@ class TokenBlock:
             if at - self.stop > MAX_DOCUMENT_BYTES:
                 raise InputError(
                     f"{self.stream.paths[self.shard]}: a document runs past {MAX_DOCUMENT_BYTES:,} tokens "
-                    "with "
-                    f"no BOS (id {bos}). Check the tokenizer."
+                    f"with no BOS (id {bos}). Check the tokenizer."
                 )
             tokens = self.stream.read(at, at + step)
             ends = np.flatnonzero(tokens == bos)

@@ -50,7 +50,7 @@ def own_validation(corpus: Corpus) -> int | None:
     first = corpus.parts[0] if corpus.parts else None
     if isinstance(first, StoredFile) and Path(first.name).name.startswith(CHALLENGE_DOCUMENTS):
         return CHALLENGE_VALIDATION_DOCUMENTS
-    return first.count_validation_documents() or None if isinstance(first, ShardCorpus) else None
+    return first.count_validation_documents() if isinstance(first, ShardCorpus) else None
 
 
 def _first_lengths(corpus: Corpus) -> np.ndarray:

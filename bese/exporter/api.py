@@ -10,7 +10,6 @@ from typing import Any
 
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
-from bese.corpus.shard_folder import ShardCorpus
 from bese.corpus.validation import choose_validation
 from bese.corpus.workers import Workers, start_workers
 from bese.errors import InputError, check_choice, check_count, warn
@@ -52,20 +51,14 @@ def export(
     if tokenizer.vocab_size > MAX_VOCAB_SIZE:
         raise InputError(
             f"the tokenizer has {tokenizer.vocab_size:,} ids, and uint16 shards hold at most "
-            f"{MAX_VOCAB_SIZE:,}. "
-            "Use a smaller one."
+            f"{MAX_VOCAB_SIZE:,}. Use a smaller one."
         )
     check_count("shard_tokens", shard_tokens, 1, MAX_SHARD_TOKENS)
-    check_count("max_tokens", max_tokens, 1)
+    check_count("max_tokens", max_tokens, 1, 10**18)
     check_choice("policy for special text", special_text, SPECIAL_POLICIES)
     if not re.fullmatch(r"\w[\w.-]*", prefix):
         raise InputError(f"the prefix {prefix!r} cannot begin a file name. Use letters, digits, - and _.")
-    source = Corpus(corpus, read)
-    if any(
-        isinstance(part, ShardCorpus) and part.folder.resolve() == path.resolve()
-        for part in source.parts or []
-    ):
-        raise InputError(f"{path}: it is also the corpus. Export to another folder.")
+    source = Corpus(corpus, read, shard_dir=path)
     val_docs = choose_validation(source, val_docs)
     plan = Plan(tokenizer, prefix, val_docs, int(shard_tokens), int(max_tokens or 0), special_text)
     with start_workers(threads, scheduler) as workers, ExportFolder.claim(path, plan) as folder:
@@ -77,6 +70,8 @@ def export(
 def _go_on_or_start_over(
     corpus: Corpus, plan: Plan, folder: ExportFolder, workers: Workers, overwrite: bool
 ) -> Manifest:
+    if folder.earlier and overwrite:
+        next(corpus.peek(), None)  # a wrong reader flag should fail before anything is removed
     if folder.earlier and not (overwrite and corpus.one_shot):  # a stream could not be read a second time
         try:
             return _export(corpus, plan, folder, workers, folder.earlier)
@@ -98,6 +93,8 @@ def _export(
     encode = functools.partial(encode_documents, plan.tokenizer, plan.special_text)
     if earlier:
         check_same_plan(earlier, plan)
+        if folder.complete and earlier.reader != corpus.options.to_record():
+            raise AnotherExport("made with other flags for reading the corpus")
         if not folder.holds_intact(earlier):
             if folder.complete:
                 raise AnotherExport("with a damaged or missing file")

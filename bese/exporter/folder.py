@@ -5,6 +5,7 @@ it lists only what has reached the disk.
 """
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from bese.formats.shard import (
     shard_header,
 )
 
+BORROWED = "tokenizer_was_there"  # the user keeps the original in this folder, so it is not ours to replace
+
 
 class ExportFolder:
     def __init__(self, path: Path, plan: Plan) -> None:
@@ -34,6 +37,11 @@ class ExportFolder:
         self._recorded = read_manifest(record) if record.exists() else None
         has_work = self._recorded and any(split.documents for split in self._recorded.splits.values())
         self.earlier = self._recorded if has_work else None
+        self._ours = set(self._recorded.file_names()) if self._recorded else set()
+        if self._recorded and self._recorded.settings.get(BORROWED):
+            self._ours.discard(self._recorded.tokenizer.file)
+        copy = plan.empty_manifest.tokenizer.file
+        self._borrows_tokenizer = (path / copy).exists() and copy not in self._ours
         self._refuse_strangers()
 
     @classmethod
@@ -78,9 +86,8 @@ class ExportFolder:
         """Remove the earlier export. Its record goes last, so that a kill leaves no file unaccounted for."""
         if self.complete:
             (self.path / MANIFEST_NAME).replace(self._journal)
-        for name in self._recorded.file_names() if self._recorded else []:
-            if name not in self._plan.small_files:
-                (self.path / name).unlink(missing_ok=True)
+        for name in self._ours - self._plan.small_files.keys():
+            (self.path / name).unlink(missing_ok=True)
         self.complete, self._recorded, self.earlier = False, None, None
 
     def rewind_to(self, manifest: Manifest) -> None:
@@ -101,6 +108,8 @@ class ExportFolder:
                 write_atomically(self.path / name, content)
 
     def write_journal(self, manifest: Manifest) -> None:
+        if self._borrows_tokenizer:
+            manifest = dataclasses.replace(manifest, settings=manifest.settings | {BORROWED: True})
         write_atomically(self._journal, manifest.to_json())
 
     def finish(self, manifest: Manifest) -> None:
@@ -120,7 +129,7 @@ class ExportFolder:
         return (self.path / name).is_file() and (self.path / name).read_bytes() == content
 
     def _refuse_strangers(self) -> None:
-        ours = {*self._recorded.file_names(), *[MANIFEST_NAME] * self.complete} if self._recorded else set()
+        ours = self._ours | ({MANIFEST_NAME} if self.complete else set())
         for name in sorted({path.name for path in self.path.iterdir()} - ours):
             in_the_way = name in self._plan.small_files and not self._holds(
                 name, self._plan.small_files[name]
@@ -128,8 +137,7 @@ class ExportFolder:
             if in_the_way or name == MANIFEST_NAME or SHARD_NAME.fullmatch(name):
                 raise InputError(
                     f"{self.path / name}: `bese export` did not write this, and will not replace it or mix "
-                    "with "
-                    "it. Move it, or choose another folder."
+                    "with it. Move it, or choose another folder."
                 )
 
 

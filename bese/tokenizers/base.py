@@ -206,8 +206,7 @@ class Tokenizer(ABC):
             character = batch.text(text)[place : place + 4].decode(errors="replace")[:1]
             warn(
                 f"{len(unknown):,} bytes, starting with {character!r}, are outside the vocabulary. Each "
-                "became "
-                "<unk> and cannot be decoded. Train on text that holds them, or use --model bpe."
+                "became <unk> and cannot be decoded. Train on text that holds them, or use --model bpe."
             )
         return ids, offsets
 

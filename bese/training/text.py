@@ -80,13 +80,10 @@ class TrainingText:
             if total > limit:
                 collectors.clear()
         if total == 0:
-            held = self._held_out.documents
-            cause = (
-                f"its {held:,} documents are all validation. Lower --val-docs"
-                if held
-                else "it is empty. Give text"
+            cause = "its documents are all validation. Lower --val-docs, or cut a text with --txt-documents"
+            raise InputError(
+                f"the corpus has nothing to train on: {cause if self._held_out.documents else 'it is empty'}."
             )
-            raise InputError(f"the corpus has nothing to train on: {cause}.")
         self.provenance = Provenance(trained, self._held_out, tuple(smallest.tolist()), self._copies.seen)
         if collectors:
             return collectors[0]

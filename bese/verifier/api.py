@@ -1,7 +1,6 @@
 """`bese.verify`: open both sides, compare them, and judge."""
 
 import contextlib
-import dataclasses
 import os
 from pathlib import Path
 
@@ -35,14 +34,16 @@ def verify(
 ) -> Report:
     """Check that each document in the shards counts as many bytes as it has in `corpus`.
 
-    Shards that `export` wrote need nothing more: the corpus is read as it was then. Other shards need their
-    `tokenizer`, a byte table (`lut`) or byte sidecars. With `strict`, a warning fails too.
+    Shards that `export` wrote need nothing more: without `read`, the corpus is read as it was then.
+    Other shards need their `tokenizer`, a byte table (`lut`) or byte sidecars.
+    With `strict`, a warning fails too.
     """
     check_count("val_docs", val_docs)
     check_count("bos_id", bos_id, 0, MAX_VOCAB_SIZE - 1)
     report = Report()
     claims = open_claims(Path(shard_dir), tokenizer, lut, bos_id, report)
-    source = None if corpus is None else Corpus(corpus, _reader_options(claims, read))
+    read = read or ReadOptions.from_record(claims.manifest.reader if claims.manifest else {})
+    source = None if corpus is None else Corpus(corpus, read, shard_dir=Path(shard_dir))
     if val_docs is None and claims.manifest:
         val_docs = claims.manifest.splits["val"].documents
     elif val_docs is None and source:
@@ -56,17 +57,10 @@ def verify(
         comparison = Comparison(claims, reading, workers, advance)
         comparison.run(val_docs)
     _judge(claims, comparison, val_docs, report)
+    if earlier := (claims.manifest and claims.manifest.lossy_source) or (source and source.lossy_source):
+        report.warn("lossy_source", f"the text came through a lossy tokenizer before ({earlier}).")
     report.ok &= not (strict and report.problems)
     return report
-
-
-def _reader_options(claims: Claims, given: ReadOptions | None) -> ReadOptions:
-    """The export's own, overruled by any that the caller changed."""
-    given = given or ReadOptions()
-    stored = claims.manifest.reader if claims.manifest else {}
-    return dataclasses.replace(
-        ReadOptions.from_record(stored | given.to_record()), source_tokenizer=given.source_tokenizer
-    )
 
 
 def _judge(claims: Claims, comparison: Comparison, val_docs: int | None, report: Report) -> None:
@@ -87,8 +81,6 @@ def _judge(claims: Claims, comparison: Comparison, val_docs: int | None, report:
         accounting.check_sidecar(tally, report)
         if claims.manifest:
             structure.check_manifest(claims.manifest, tally, report)
-    if claims.manifest and (earlier := claims.manifest.lossy_source):
-        report.warn("lossy_source", f"the text came through a lossy tokenizer before ({earlier}).")
     if comparison.val.claim.stream.tokens:
         validation.fingerprint(comparison, report)
         validation.check_leaks(claims, comparison, report)

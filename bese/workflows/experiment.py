@@ -94,7 +94,7 @@ class Experiment:
         shards = self.folder / name / "shards"
         manifest = bese.export(corpus, tokenizer, shards, val_docs, read=read)
         self._hold_to("text", [manifest["source_digest"], manifest["splits"]["val"]["documents"]])
-        report = bese.verify(shards, corpus, read=read)
+        report = bese.verify(shards, corpus, read=dataclasses.replace(read, **manifest["reader"]))
         if not report.ok:
             raise AccountingFailed(f"{name}: {report.to_text()}")
         for problem in report.problems:

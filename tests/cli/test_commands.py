@@ -100,6 +100,9 @@ def test_inspect_a_shard_folder(command, folder):
         ("train gone.txt -o new.json", "gone.txt: no such file"),
         ("train a.jsonl --vocab-size 10 -o new.json", "260 ids"),
         ("train a.jsonl -o a.jsonl", "also an input"),
+        ("train . -o a.jsonl", "also an input"),
+        ("verify shards --corpus shards", "also the corpus"),
+        ("export . --tokenizer tokenizer.json -o .", "also the corpus"),
         ("train a.jsonl -o shards", "is a folder"),
         ("train a.jsonl --text-field body -o new.json", "a.jsonl, line 1"),
         ("train a.jsonl --encoding klingon -o new.json", "no encoding"),
@@ -108,7 +111,7 @@ def test_inspect_a_shard_folder(command, folder):
         ("decode tokenizer.json 320", "from 0 to 319"),
         ("decode tokenizer.json -1", "from 0 to 319"),
         ("decode tokenizer.json x", "'x' is no id"),
-        ("export a.jsonl --tokenizer tokenizer.json -o a.jsonl", "is a file"),
+        ("export a.jsonl --tokenizer tokenizer.json -o tokenizer.json", "is a file"),
         ("export a.jsonl --tokenizer tokenizer.json -o shards --val-docs 5", "--overwrite"),
         ("export a.jsonl --tokenizer tokenizer.json -o new --prefix ../x", "prefix"),
         ("verify gone", "no such folder"),
@@ -120,7 +123,9 @@ def test_inspect_a_shard_folder(command, folder):
 )
 def test_bad_input_gets_one_message_and_status_2(command, folder, line, cause):
     status, out, err = command(*line.split())
-    [error] = [text for text in err.splitlines() if not text.startswith(("validation:", "compiling"))]
+    [error] = [
+        text for text in err.splitlines() if not text.startswith(("validation:", "compiling", ".: left out"))
+    ]
     assert (status, out) == (2, "") and error.startswith("error: ") and cause in error
     assert not list(folder.glob("new*"))
 
@@ -129,3 +134,15 @@ def test_shards_of_another_tokenizer_or_corpus_exit_1(command, folder, documents
     bese.train(documents, 300).save("other.json")
     assert command("verify", "shards", "--tokenizer", "other.json")[0] == 1
     assert command("verify", "shards", "--corpus", write_jsonl(folder / "b.jsonl", documents[::-1]))[0] == 1
+
+
+def test_a_flag_overrules_the_manifest_even_with_its_default_value(command, folder):
+    (folder / "b.jsonl").write_text(
+        (folder / "a.jsonl").read_text("utf-8").replace('"text"', '"body"'), "utf-8"
+    )
+    assert (
+        command("export", "b.jsonl", "--text-field", "body", "--tokenizer", "tokenizer.json", "-o", "out")[0]
+        == 0
+    )
+    assert command("verify", "out", "--corpus", "b.jsonl")[0] == 0
+    assert command("verify", "out", "--corpus", "a.jsonl", "--text-field", "text")[0] == 0

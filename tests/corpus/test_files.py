@@ -169,3 +169,20 @@ def test_a_web_server_that_ignores_ranges(tmp_path):
         with pytest.raises(bese.InputError, match=r"gone.jsonl.*no such file"):
             read_corpus(bese.Location(f"http://127.0.0.1:{server.server_port}/gone.jsonl"))
         server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["{}", "{}/*", "{}/**", "file://{}", "file://{}/*"])
+def test_our_own_files_are_passed_over_but_not_the_text_beside_them(tokenizer, tmp_path, name):
+    bese.export("other text", tokenizer, tmp_path / "sub")
+    write_jsonl(tmp_path / "a.jsonl", ["a"])
+    write_jsonl(tmp_path / "sub/b.jsonl", ["b"])
+    if "://" not in name:
+        tokenizer.save(tmp_path / "trained.json")
+    assert read_corpus(bese.Location(name.format(tmp_path))) == [b"a", b"b"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.zst"])
+def test_a_failed_download_is_no_empty_corpus(tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(bese.InputError, match=f"{name}: it is empty"):
+        read_corpus(tmp_path)

@@ -39,10 +39,10 @@ def test_other_encodings_must_be_named(file):
 
 
 def test_utf16_without_a_bom_is_not_taken_for_utf8(file):
-    file.write_bytes("plain words".encode("utf-16-le"))
+    file.write_bytes("просто words".encode("utf-16-le"))
     with pytest.raises(bese.InputError, match="--encoding utf-16-le"):
         read_corpus(file)
-    assert read_corpus(file, encoding="utf-16-le") == [b"plain words"]
+    assert read_corpus(file, encoding="utf-16-le") == ["просто words".encode()]
 
 
 @pytest.mark.parametrize("start", [b"\x1f\x8b", b"\xef\xbb\xbf", b"\xff\xfe", b"PK\x03\x04", b"PAR1\x15"])

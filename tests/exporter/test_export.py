@@ -118,3 +118,23 @@ def test_bad_input_leaves_nothing_that_looks_complete(tokenizer, tmp_path, conte
         bese.export(tmp_path / "a.jsonl", tokenizer, tmp_path / "out")
     assert not [name for name in files_in(tmp_path / "out") if name.endswith(("manifest.json", ".bin"))]
     bese.export("mended", bese.train("the", 261), tmp_path / "out")
+
+
+def test_overwrite_spares_the_users_own_tokenizer(tokenizer, tmp_path):
+    tokenizer.save(tmp_path / "tokenizer.json")
+    for text in "first", "second":
+        bese.export(text, tmp_path / "tokenizer.json", tmp_path, overwrite=True)
+    with pytest.raises(bese.InputError, match="did not write"):
+        bese.export("third", bese.train("the", 261), tmp_path, overwrite=True)
+    assert bese.verify(tmp_path, "second").ok
+
+
+def test_overwrite_waits_until_the_corpus_is_readable(tokenizer, tmp_path):
+    corpus, out = write_jsonl(tmp_path / "a.jsonl", ["one", "two"]), tmp_path / "out"
+    bese.export(corpus, tokenizer, out)
+    for unreadable, field in (corpus, "body"), (iter([out]), "text"):
+        with pytest.raises(bese.InputError):
+            bese.export(
+                unreadable, tokenizer, out, 1, overwrite=True, read=bese.ReadOptions(text_field=field)
+            )
+        assert bese.verify(out, corpus).ok
