@@ -253,10 +253,8 @@ def _merge_by_queues(rules: Rules, bench: Bench, end: int) -> None:
         while bench.busy_words[group]:
             word = group << 6 | lowest_bit(bench.busy_words[group])
             token = word << 6 | lowest_bit(bench.busy[word])
-            left, right = (
-                rules.parts[2 * (token - rules.base_size)],
-                rules.parts[2 * (token - rules.base_size) + 1],
-            )
+            left = rules.parts[2 * (token - rules.base_size)]
+            right = rules.parts[2 * (token - rules.base_size) + 1]
             node = get(bench.queues, 2 * token)
             while node:
                 position, node = get(bench.nodes, node), get(bench.nodes, node + 1)

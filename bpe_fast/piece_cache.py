@@ -36,11 +36,9 @@ class Cache(NamedTuple):
 
 
 def make_cache(joinable: np.ndarray, dtype: np.dtype) -> Cache:
-    words, keys, misses = (
-        aligned_zeros(2 * ENTRY << LINE_BITS),
-        np.empty(3 * BLOCK, np.int64),
-        np.empty(BLOCK, np.int64),
-    )
+    words = aligned_zeros(2 * ENTRY << LINE_BITS)
+    keys = np.empty(3 * BLOCK, np.int64)
+    misses = np.empty(BLOCK, np.int64)
     return Cache(
         words,
         words.view(dtype),
@@ -220,10 +218,8 @@ def encode_pieces(
                 if index == size:
                     break
                 start, stop = get(offsets, first + index), get(offsets, first + index + 1)
-                index, written = (
-                    index + 1,
-                    _encode_by_fragments(rules, bench, cache, data, start, stop, out, written),
-                )
+                index = index + 1
+                written = _encode_by_fragments(rules, bench, cache, data, start, stop, out, written)
                 if written < 0:
                     return written
         piece = last

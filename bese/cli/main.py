@@ -116,6 +116,11 @@ def _leave_soon_after_interrupt() -> None:
         time.sleep(SECONDS_TO_TIDY_UP)
         os._exit(INTERRUPTED)
 
+    def report_unraisable(event: Any) -> None:
+        if event.exc_type is not KeyboardInterrupt:  # which a compiler's callback may swallow
+            sys.__unraisablehook__(event)
+
+    sys.unraisablehook = report_unraisable
     threading.Thread(target=watch, daemon=True).start()
 
 

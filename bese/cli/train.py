@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,16 @@ from bese.formats.shard import holds_shards
 @reader_options
 def command(corpus: list[bese.Location], output: Path, **options: Any) -> None:
     """Train a tokenizer on files, folders, globs, URLs or - for stdin."""
-    local = (location.name for location in corpus if output.is_file() and "://" not in location.name)
-    files = (
-        file
-        for name in local
-        if not holds_shards(Path(name))
-        for file in list_files(name, options["read"].format == "txt")
-    )
-    check_writable(output, inputs=(Path(file.address) for file in files))
+    check_writable(output, inputs=_local_files(corpus, any_suffix=options["read"].format == "txt"))
     tokenizer = bese.train(corpus, **options)
     tokenizer.save(output)
     click.echo(
         f"{output}: {tokenizer.description}, {'lossless' if tokenizer.lossless else 'LOSSY'}",
         err=output.parts[:2] == ("/", "dev"),
     )
+
+
+def _local_files(corpus: list[bese.Location], any_suffix: bool) -> Iterator[Path]:
+    for location in corpus:
+        if "://" not in location.name and not holds_shards(Path(location.name)):
+            yield from (Path(file.address) for file in list_files(location.name, any_suffix))

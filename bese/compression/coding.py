@@ -20,13 +20,8 @@ MAGIC, VERSION = b"BESZ", 1
 HEADER = struct.Struct("<4sBIQ8s8s")
 CHECKSUM = struct.Struct("<I")
 MOST_TOKENS_IN_A_WORD = 2**22  # the coder leaves every other id a little probability, so no token is free
-MODEL_SETTINGS = (
-    "num_heads",
-    "num_kv_heads",
-    "rope_base",
-    "logit_softcap",
-    "train_seq_len",
-)  # not in the weights
+# What shapes the model, and is not in its weights.
+MODEL_SETTINGS = ("num_heads", "num_kv_heads", "rope_base", "logit_softcap", "train_seq_len")
 
 
 class Header(NamedTuple):

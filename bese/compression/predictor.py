@@ -81,10 +81,8 @@ class Predictor:
 
 
 def _gather_weights(run: SavedRun) -> Weights:
-    config, named = (
-        run.config,
-        {name: tensor.float().numpy() for name, tensor in run.model.state_dict().items()},
-    )
+    config = run.config
+    named = {name: tensor.float().numpy() for name, tensor in run.model.state_dict().items()}
 
     def stacked(*names: str) -> np.ndarray:
         layers = [
@@ -121,10 +119,8 @@ def _rotations(base: float, head_dim: int, positions: int) -> tuple[np.ndarray, 
         term = term * angle / (order + 1)
     cos, sin = np.ones((positions, len(angle))), np.zeros((positions, len(angle)))
     for at in range(1, positions):
-        cos[at], sin[at] = (
-            cos[at - 1] * step[0] - sin[at - 1] * step[1],
-            sin[at - 1] * step[0] + cos[at - 1] * step[1],
-        )
+        cos[at] = cos[at - 1] * step[0] - sin[at - 1] * step[1]
+        sin[at] = sin[at - 1] * step[0] + cos[at - 1] * step[1]
     return cos.astype(np.float32), sin.astype(np.float32)
 
 
@@ -190,12 +186,10 @@ def _attend(weights: Weights, state: State, layer: int, position: int, vector: n
         _normalize(part, part)
         gain = weights.q_gain[layer, head] / math.sqrt(size) if head < heads else 1.0
         for at in range(size // 2):
-            a, b, cos, sin = (
-                part[at],
-                part[at + size // 2],
-                weights.cos[position, at],
-                weights.sin[position, at],
-            )
+            a = part[at]
+            b = part[at + size // 2]
+            cos = weights.cos[position, at]
+            sin = weights.sin[position, at]
             part[at], part[at + size // 2] = (a * cos + b * sin) * gain, (b * cos - a * sin) * gain
     for head in range(kv_heads):
         for at in range(size):

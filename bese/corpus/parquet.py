@@ -38,10 +38,8 @@ def _chunks(
     _check_column(file.name, reader.schema_arrow, field)
     rows_before, stored_per_row = 0, (file.size or 0) / max(reader.metadata.num_rows, 1)
     for group in range(reader.num_row_groups):
-        rows, size = (
-            reader.metadata.row_group(group).num_rows,
-            reader.metadata.row_group(group).total_byte_size,
-        )
+        rows = reader.metadata.row_group(group).num_rows
+        size = reader.metadata.row_group(group).total_byte_size
         if shared and size <= LARGEST_WHOLE_GROUP and rows <= LARGEST_WHOLE_GROUP // 1024:
             yield RowGroup(file, group, rows_before, int(rows * stored_per_row), options)
             rows_before += rows

@@ -80,10 +80,9 @@ def _between(blocks: Iterator[bytes], separator: re.Pattern[bytes] | None, name:
         if separator and len(pending) >= search_from:
             *whole, rest = separator.split(pending)
             yield from whole
-            pending, search_from = (
-                bytearray(rest),
-                2 * len(rest),
-            )  # a long document is searched a few times only
+            pending = bytearray(rest)
+            # a long document is searched a few times only
+            search_from = 2 * len(rest)
         check_document_size(len(pending), name)
     yield from separator.split(pending) if separator else [bytes(pending)]
 

@@ -20,10 +20,8 @@ def valid_utf8_until(data: np.ndarray, start: int, stop: int) -> int:
         if high | called_for == 0:
             continue
         continuations = bytes_between(data, at, 0x80, 0xBF) & inside
-        two, three = (
-            bytes_between(data, at, 0xC2, 0xF4) & inside,
-            bytes_between(data, at, 0xE0, 0xF4) & inside,
-        )
+        two = bytes_between(data, at, 0xC2, 0xF4) & inside
+        three = bytes_between(data, at, 0xE0, 0xF4) & inside
         four = bytes_between(data, at, 0xF0, 0xF4) & inside
         below_90, below_a0 = bytes_between(data, at + 1, 0, 0x8F), bytes_between(data, at + 1, 0, 0x9F)
         wrong = (

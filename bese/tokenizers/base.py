@@ -94,10 +94,8 @@ class Tokenizer(ABC):
 
         groups, size = _group_texts(list(texts))
         # Filled as the parts arrive, so that their memory is reused. Pages that stay untouched cost nothing.
-        ids, offsets = (
-            np.empty(size, np.uint16 if self.vocab_size <= 2**16 else np.uint32),
-            [np.zeros(1, np.int64)],
-        )
+        ids = np.empty(size, np.uint16 if self.vocab_size <= 2**16 else np.uint32)
+        offsets = [np.zeros(1, np.int64)]
         end = 0
         for part, part_offsets in map_on_threads(encode_group, groups, threads if len(groups) > 1 else 1):
             start, end = end, end + len(part)

@@ -56,11 +56,9 @@ def write_results(folder: Path) -> str:
 def _collect(arm: Path) -> Result:
     accounting = json.loads((arm / ACCOUNTING_NAME).read_bytes())
     runs = [load_run_summary(path.parent) for path in sorted(arm.glob(f"*/{RUN_NAME}"))]
-    scores, first, train = (
-        {run.settings["seed"]: run.score.val_bpb for run in runs},
-        runs[0],
-        accounting["splits"]["train"],
-    )
+    scores = {run.settings["seed"]: run.score.val_bpb for run in runs}
+    first = runs[0]
+    train = accounting["splits"]["train"]
     tokens = first.steps * first.settings["train_batch_tokens"]
     return Result(
         tokenizer=arm.name,

@@ -47,11 +47,9 @@ def test_the_bigram_score_equals_a_plain_count(data, monkeypatch):
         ]
         for split in ("train", "val")
     )
-    pairs, firsts, seconds = (
-        Counter(pairwise(train)),
-        Counter(train[:-1]),
-        Counter(train[1:]),
-    )
+    pairs = Counter(pairwise(train))
+    firsts = Counter(train[:-1])
+    seconds = Counter(train[1:])
     followers = Counter(first for first, _ in pairs)
     bits = 0.0
     for first, second in pairwise(val):

@@ -48,10 +48,8 @@ def test_the_record_holds_its_files_and_states_mean_and_spread(entry):
         *("README.md", "submission.json", "requirements.txt", "train_gpt.py", "tokenizer.json"),
         *("train_seed1.log", "train_seed2.log"),
     }
-    submission, scores = (
-        json.loads((entry.record / "submission.json").read_text()),
-        [run.val_bpb for run in entry.runs],
-    )
+    submission = json.loads((entry.record / "submission.json").read_text())
+    scores = [run.val_bpb for run in entry.runs]
     assert submission["val_bpb"] == pytest.approx(fmean(scores), abs=1e-8)
     assert submission["val_bpb_std"] == pytest.approx(stdev(scores), abs=1e-8)
     assert submission["bytes_code"] == (entry.record / "train_gpt.py").stat().st_size

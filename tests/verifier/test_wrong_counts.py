@@ -105,10 +105,8 @@ def test_a_wrong_entry_that_never_occurs_fails_too(entry, tokenizer, documents, 
 def test_errors_that_cancel_in_the_total(tokenizer, tmp_path):
     lengths = true_lengths(tokenizer)
     lengths[tokenizer.encode("#$")] = 2, 0
-    entry, lut = (
-        write_entry(tmp_path / "entry", tokenizer, ["#", "$"]),
-        write_lut(tmp_path / "lut.npz", lengths),
-    )
+    entry = write_entry(tmp_path / "entry", tokenizer, ["#", "$"])
+    lut = write_lut(tmp_path / "lut.npz", lengths)
     report = bese.verify(entry, ["#", "$"], lut=lut)
     assert "cancel" in message(report, "wrong_count")
     assert [(item.document, item.source_bytes, item.counted_bytes) for item in report.differences] == [
@@ -233,10 +231,8 @@ def test_markers_that_a_normalization_adds(documents, tmp_path):
 
 
 def test_a_model_with_no_byte_fallback(documents, tmp_path):
-    tokenizer, corpus = (
-        sentencepiece_model(tmp_path / "a.model", documents, byte_fallback=False),
-        ["the Ωμέγα"],
-    )
+    tokenizer = sentencepiece_model(tmp_path / "a.model", documents, byte_fallback=False)
+    corpus = ["the Ωμέγα"]
     report = bese.verify(write_entry(tmp_path / "entry", tokenizer, corpus), corpus, tokenizer=tokenizer)
     assert "<unk>" in message(report, "wrong_count") and "wrong_text" not in codes(report)
     assert measure("a", tokenizer, Batch.of(["the Ωμέγα".encode()])).unknown_rate == 5 / 9
