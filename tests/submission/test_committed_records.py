@@ -1,0 +1,14 @@
+from pathlib import Path
+
+import pytest
+
+from bese.submission import check_record
+
+RECORDS = sorted(Path(__file__).parents[2].glob("records/*/*/"))
+
+
+@pytest.mark.parametrize("folder", RECORDS, ids=lambda folder: folder.name)
+def test_a_record_passes_and_quotes_no_corpus(folder):
+    assert check_record(folder, val_bytes=1_489_515).ok
+    readme = (folder / "README.md").read_text("utf-8")
+    assert "not leaderboard scores" in readme and "documents that differ" not in readme
