@@ -14,6 +14,7 @@ from bpe_fast.threads import Lender, map_on_threads
 LOW, HIGH, COUNT, INDEX, ENTRY = range(5)  # a hash table entry's words; HIGH is 0 in an empty one
 LONG = -1 << 56  # marks HIGH for a piece that is too long to be its own key
 LOOK_AHEAD = 16
+LARGEST_SECTION = 1 << 22  # bytes; it bounds the memory for the pieces' offsets
 NO_WEIGHTS = np.empty(0, np.int64)
 
 
@@ -26,7 +27,7 @@ class PieceCounter:
 
     def add(self, batch: Batch) -> None:
         with self._tables.borrow() as table:
-            for section in batch.sections():
+            for section in batch.sections(LARGEST_SECTION):
                 table.add(split_batch(section, self._split, table.scratch), NO_WEIGHTS)
 
     def totals(self, threads: int | None = None) -> tuple[Batch, np.ndarray]:

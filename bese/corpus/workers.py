@@ -34,9 +34,12 @@ def start_workers(threads: int | None, scheduler: str | None = None) -> Iterator
         with _join_cluster(scheduler) as workers:
             yield workers
         return
-    executor = ThreadPoolExecutor(thread_count(threads))
+    count = thread_count(threads)
+    # The Python around each chunk holds the GIL, so many threads need larger chunks to keep out of its way.
+    chunk_bytes = CHUNK_BYTES * min(max(count // 4, 1), 3)
+    executor = ThreadPoolExecutor(count)
     try:
-        yield Workers(executor, lambda: thread_count(threads))
+        yield Workers(executor, lambda: count, chunk_bytes)
     finally:
         executor.shutdown(cancel_futures=True)
 

@@ -24,7 +24,7 @@ from bese.formats.manifest import Manifest, ShardEntry, SplitEntry
 from bese.formats.shard import HEADER_BYTES, TOKEN_DTYPE, shard_name
 
 CHECKPOINT_SECONDS = 0.5
-MOST_WRITERS = 8
+MOST_WRITERS = 4
 
 
 @dataclasses.dataclass

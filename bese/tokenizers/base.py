@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -90,7 +91,7 @@ class Tokenizer(ABC):
         check_count("threads", threads, least=1)
 
         def encode_group(group: list[str | bytes]) -> Encoded:
-            return self._encode_checked(Batch.of(list(map(as_bytes, group))), special_text)
+            return self._encode_checked(_as_batch(group), special_text)
 
         groups, size = _group_texts(list(texts))
         # Filled as the parts arrive, so that their memory is reused. Pages that stay untouched cost nothing.
@@ -222,10 +223,17 @@ def as_bytes(text: object) -> bytes:
     raise InputError(f"a text must be str or bytes, not {type(text).__name__}.")
 
 
+def _as_batch(texts: list[Any]) -> Batch:
+    try:
+        return Batch.of(
+            list(map(str.encode, texts))
+        )  # no Python call for each text: other threads are waiting
+    except (TypeError, UnicodeEncodeError):
+        return Batch.of(list(map(as_bytes, texts)))
+
+
 def _group_texts(texts: list[str | bytes]) -> tuple[list[list[str | bytes]], int]:
     """Groups of about BATCH_BYTES, and the length of all texts."""
-    ends = np.cumsum(
-        [len(text if isinstance(text, str) else as_bytes(text)) + 1 for text in texts], dtype=np.int64
-    )
+    ends = np.cumsum(np.fromiter(map(operator.length_hint, texts), np.int64, len(texts)) + 1)
     cuts = [0, *(np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1).tolist(), len(texts)]
     return [texts[first:stop] for first, stop in itertools.pairwise(cuts)], int(ends.max(initial=0))

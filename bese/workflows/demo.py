@@ -1,9 +1,11 @@
 """The whole path on a small corpus: text, tokenizer, shards, proof, model, bits per byte."""
 
+import contextlib
 import importlib.util
+import logging
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import bese
@@ -47,10 +49,9 @@ def _compare_alphabets(corpus: list[bese.Location], folder: Path, echo: Echo) ->
     reports: list[bese.Report] = []
     rows = []
     for alphabet in ALPHABETS:
-        with warnings.catch_warnings():
-            if reports:  # whatever there is to say about the corpus has been said
-                warnings.simplefilter("ignore", bese.BeseWarning)
+        with _quiet() if reports else contextlib.nullcontext():  # what there is to say has been said
             tokenizer = bese.train(corpus, VOCAB_SIZE, alphabet, val_docs=None, max_bytes=MAX_BYTES)
+        with _quiet():
             bese.export(corpus, tokenizer, folder / alphabet, None, max_tokens=MAX_TOKENS, overwrite=True)
             reports.append(bese.verify(folder / alphabet, corpus))
         documents, tokens, source, counted, exact = map(
@@ -63,6 +64,18 @@ def _compare_alphabets(corpus: list[bese.Location], folder: Path, echo: Echo) ->
         "\n" + Table(["alphabet", "ids", "tokens per byte", "accounting", "exact round trip"], rows).to_text()
     )
     return reports
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logger = logging.getLogger("bese")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore", category=bese.BeseWarning):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _train_model(folder: Path, train_tokens: int, echo: Echo) -> None:
