@@ -1,7 +1,7 @@
 """Time bese and its Rust peers back to back on any corpus, and check that they agree.
 
 pip install gigabpe gigatoken tokenizers
-python scripts/benchmark.py corpus.jsonl --bese-tokenizer tokenizer/bese_288.json
+python scripts/benchmark.py corpus.jsonl
 """
 
 import argparse
