@@ -129,9 +129,15 @@ def test_a_full_disk(corpus, uninterrupted, arguments, tmp_path):
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_real_signal_while_waiting_for_input(corpus, uninterrupted, arguments, tmp_path, stop, status):
+    def heed_ctrl_c():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit it as ignored
+
     command = [sys.executable, "-m", "bese", "export", "-", "--threads", "1", *arguments]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, preexec_fn=heed_ctrl_c
+    ) as process:
         process.stdin.write(corpus.read_bytes())
+        process.stdin.flush()
         while not list(tmp_path.glob("out/*.bin.partial")):
             assert process.poll() is None
             time.sleep(0.05)
