@@ -18,17 +18,18 @@ MAX_BITS = 2**15  # the symbols of all tokens together
 MAX_STATES = 2**14
 TEXT_START = 2**16 - 1  # the id of state 0
 NEW_TEXT = 256  # read like a byte, before each text; it leads to state 0
-LENGTH_SHIFT, STATE_SHIFT = 48, 50
+STATE_SHIFT = 48
 
 
 class Automaton(NamedTuple):
     """One move reads a whole byte, which may be several symbols.
 
-    It is one word: the state after each symbol in 16 bits, then the number of symbols, then the last state.
+    It is one word: the state after each symbol in 16 bits, and at the top the last state again. A byte's
+    column is where its moves start, chosen so that its two lowest bits are the byte's number of symbols.
     """
 
-    columns: np.ndarray  # int64 [NEW_TEXT + 1]: where a byte's moves start. Bytes with one code share them.
-    moves: np.ndarray  # int64 [codes * states]
+    columns: np.ndarray  # int64 [NEW_TEXT + 1]; bytes with one code share a column
+    moves: np.ndarray  # int64, at column + state
     last_ids: np.ndarray  # uint16 [states]
     last_lengths: np.ndarray  # uint16 [states], in symbols
     longest: int  # of those
@@ -91,17 +92,17 @@ def _moves_by_byte(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`by_symbol[symbol, state]` is the next state. Its last row is for NEW_TEXT."""
     new_text, state_count = (len(by_symbol) - 1,), by_symbol.shape[1]
-    numbers = {code: number for number, code in enumerate(dict.fromkeys([new_text, *codes]))}
-    moves = np.zeros((len(numbers), state_count), np.int64)
-    for code, number in numbers.items():
-        state = np.arange(state_count)
+    byte_codes = [*codes, *[new_text] * (NEW_TEXT + 1 - len(codes))]
+    stride = (state_count // 4 + 2) * 4
+    columns = {code: number * stride + len(code) for number, code in enumerate(dict.fromkeys(byte_codes))}
+    moves = np.zeros(len(columns) * stride, np.int64)
+    for code, column in columns.items():
+        state, own_moves = np.arange(state_count), moves[column : column + state_count]
         for place, symbol in enumerate(code):
             state = by_symbol[symbol, state]
-            moves[number] |= state << 16 * place
-        moves[number] |= len(code) << LENGTH_SHIFT | state << STATE_SHIFT
-    columns = np.zeros(NEW_TEXT + 1, np.int64)
-    columns[: len(codes)] = [numbers[code] * state_count for code in codes]
-    return columns, moves.ravel()
+            own_moves |= state << 16 * place
+        own_moves |= state << STATE_SHIFT
+    return np.array([columns[code] for code in byte_codes], np.int64), moves
 
 
 def _compatible_tokens(merges: list[tuple[int, int]], bits: list[int]) -> tuple[int, list[int]]:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bpe_fast.automaton import LENGTH_SHIFT, NEW_TEXT, STATE_SHIFT, Automaton
+from bpe_fast.automaton import NEW_TEXT, STATE_SHIFT, Automaton
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, lowest_bit, put, shift_right, store_word
 from bpe_fast.jit import helper, kernel
 from bpe_fast.spelling import LONGEST_CODE
 
 LANES = 8
-STEPS = 4  # that a lane takes in its turn
+STEPS = 4  # that a lane takes in its turn; see `_columns_of_turn`
 LANE_GAP = 8  # a move writes four states, needed or not
 SECTION_BYTES = 1 << 16  # so that the states stay in a core's cache
 COPIED = 32  # ids in 64 bytes
@@ -76,13 +76,29 @@ def _home(cuts: np.ndarray, lane: int) -> int:
 
 
 @helper
-def _advance(automaton: Automaton, room: _Room, lane: int, at: int, steps: int) -> None:
+def _column(automaton: Automaton, room: _Room, at: int) -> int:
+    return get(automaton.columns, get(room.text, at))
+
+
+@helper
+def _columns_of_turn(automaton: Automaton, room: _Room, at: int) -> tuple[int, ...]:
+    """All read first: on some processors a load waits until it knows where every earlier store goes."""
+    return (
+        _column(automaton, room, at),
+        _column(automaton, room, at + 1),
+        _column(automaton, room, at + 2),
+        _column(automaton, room, at + 3),
+    )
+
+
+@helper
+def _advance(automaton: Automaton, room: _Room, lane: int, columns: tuple[int, ...]) -> None:
     end = get(room.ends, lane)
     state = get(room.cursors, lane)
-    for step in range(steps):
-        move = get(automaton.moves, get(automaton.columns, get(room.text, at + step)) + state)
+    for column in columns:
+        move = get(automaton.moves, column + state)
         store_word(room.states, end + 1, move)
-        end, state = end + (move >> LENGTH_SHIFT & 3), shift_right(move, STATE_SHIFT)
+        end, state = end + (column & 3), shift_right(move, STATE_SHIFT)
     put(room.ends, lane, end)
     put(room.cursors, lane, state)
 
@@ -100,9 +116,10 @@ def _walk_forward(automaton: Automaton, room: _Room, size: int) -> None:
     together = shortest - shortest % STEPS
     for step in range(0, together, STEPS):
         for lane in range(LANES):
-            _advance(automaton, room, lane, get(cuts, lane) + step, STEPS)
+            _advance(automaton, room, lane, _columns_of_turn(automaton, room, get(cuts, lane) + step))
     for lane in range(LANES):
-        _advance(automaton, room, lane, cuts[lane] + together, cuts[lane + 1] - cuts[lane] - together)
+        for at in range(cuts[lane] + together, cuts[lane + 1]):
+            _advance(automaton, room, lane, (_column(automaton, room, at),))
 
 
 @helper

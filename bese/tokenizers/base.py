@@ -224,10 +224,8 @@ def as_bytes(text: object) -> bytes:
 
 
 def _as_batch(texts: list[Any]) -> Batch:
-    try:
-        return Batch.of(
-            list(map(str.encode, texts))
-        )  # no Python call for each text: other threads are waiting
+    try:  # with no Python call for each text, since other threads are waiting
+        return Batch.of(list(map(str.encode, texts)))
     except (TypeError, UnicodeEncodeError):
         return Batch.of(list(map(as_bytes, texts)))
 
