@@ -14,7 +14,7 @@ from bpe_fast.batch import Batch
 from bpe_fast.intrinsics import get, put
 from bpe_fast.jit import helper, kernel
 from bpe_fast.spelling import ROW, Spelling
-from bpe_fast.threads import map_on_threads
+from bpe_fast.threads import map_on_threads, share_work
 
 MAX_CELLS = 2**32 - 1  # positions are uint32
 MARGIN = 8  # separators before the first piece
@@ -60,7 +60,7 @@ def lay_out(
         weights = cells.weights[:0] if counts is None else counts[first_pieces[index] :]
         _spell(sections[index], weights, spelling.table, align, cells, starts[index], starts[index + 1])
 
-    list(map_on_threads(spell, range(len(sections)), threads))
+    share_work(spell, range(len(sections)), threads)
     return cells, symbols
 
 

@@ -15,7 +15,7 @@ from bpe_fast.cells import Cells, pair_starts_at
 from bpe_fast.intrinsics import get, prefetch, put, shift_right, wrapping_multiply
 from bpe_fast.jit import helper, kernel
 from bpe_fast.piece_keys import GOLDEN
-from bpe_fast.threads import map_on_threads
+from bpe_fast.threads import share_work
 
 KEY, COUNT, FIRST, LENGTH = range(4)  # a record's columns; LENGTH is 0 in an empty one
 RECORDS, HEAP_SIZE, POOL_USED = range(3)  # the index's sizes
@@ -97,7 +97,7 @@ def index_symbol_pairs(cells: Cells, symbols: int, base_size: int, rarity: float
     bounds = list(itertools.pairwise(np.linspace(0, len(cells.ids) - 1, threads + 1).astype(int).tolist()))
     tallies = np.zeros((threads, base_size**2, 2), np.int64)
     parts = range(threads)
-    list(map_on_threads(lambda part: _tally(cells, *bounds[part], base_size, tallies[part]), parts, threads))
+    share_work(lambda part: _tally(cells, *bounds[part], base_size, tallies[part]), parts, threads)
     counts, lengths = tallies.sum(axis=0).T
     floor = max(1, int(counts.sum(dtype=float) * rarity))
 
@@ -105,11 +105,7 @@ def index_symbol_pairs(cells: Cells, symbols: int, base_size: int, rarity: float
     cursors = firsts + np.cumsum(tallies[:, :, 1], axis=0) - tallies[:, :, 1]
     # Live positions never outnumber the symbols, and one merge adds at most two thirds as many.
     pool = np.empty(symbols + symbols * 2 // 3 + 4, np.uint32)
-    list(
-        map_on_threads(
-            lambda part: _list(cells, *bounds[part], base_size, cursors[part], pool), parts, threads
-        )
-    )
+    share_work(lambda part: _list(cells, *bounds[part], base_size, cursors[part], pool), parts, threads)
     lefts, rights = np.divmod(np.arange(base_size**2), base_size)
     records = np.column_stack([lefts << 32 | rights, counts, firsts, lengths])
     return _build(records[counts >= floor], 0, pool, int(lengths.sum()), floor)
@@ -147,7 +143,7 @@ def drop_stale_positions(index: PairIndex, cells: Cells, threads: int) -> None:
     slots = slots[np.argsort(index.records[slots, FIRST])]
     work = np.cumsum(index.records[slots, LENGTH])
     shares = np.split(slots, np.searchsorted(work, np.linspace(0, work[-1], 4 * threads)[1:-1]))
-    list(map_on_threads(lambda share: _filter_lists(index, cells, share), shares, threads))
+    share_work(lambda share: _filter_lists(index, cells, share), shares, threads)
     _close_gaps(index, slots)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Generic, TypeVar
@@ -46,6 +46,25 @@ def map_on_threads(
         return
     with ThreadPoolExecutor(workers) as executor:
         yield from map_in_order(executor, function, items, ahead=2 * workers + 2)
+
+
+def share_work(task: Callable[[Item], object], items: Sequence[Item], threads: int | None) -> None:
+    """Call `task` on each item. With no results to wait for, the caller is one of the threads."""
+    remaining = iter(items)
+
+    def work() -> None:
+        try:
+            for item in remaining:
+                task(item)
+        finally:
+            deque(remaining, maxlen=0)  # after a failure, leave nothing for the others
+
+    workers = thread_count(threads)
+    with ThreadPoolExecutor(workers) as executor:
+        others = [executor.submit(work) for _ in range(min(workers, len(items)) - 1)]
+        work()
+    for other in others:
+        other.result()
 
 
 class Lender(Generic[Item]):

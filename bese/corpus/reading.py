@@ -24,7 +24,7 @@ from bese.corpus.workers import Workers
 from bese.display import count_of
 from bese.errors import InputError, warn
 from bese.formats.shard import holds_shards
-from bese.tokenizers.base import as_bytes
+from bese.tokenizers.batching import as_bytes
 from bpe_fast import Batch
 from bpe_fast.threads import Result
 

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
 import json
-import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -16,11 +14,11 @@ import numpy as np
 from bese.errors import InputError, check_choice, check_count, warn
 from bese.formats.byte_table import ByteTable
 from bese.formats.files import write_atomically
+from bese.tokenizers.batching import Joiner, as_batch, as_bytes, group_texts
 from bese.tokenizers.provenance import Provenance
 from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded, Specials, encode_around, special_pattern
 from bpe_fast import Batch
-from bpe_fast.batch import BATCH_BYTES
-from bpe_fast.threads import map_on_threads
+from bpe_fast.threads import share_work
 
 FILE_FORMAT = "bese-tokenizer"
 FILE_VERSION = 1
@@ -89,23 +87,14 @@ class Tokenizer(ABC):
         if isinstance(texts, str | bytes):
             raise InputError("encode_batch takes a list of texts. For one text, call encode.")
         check_count("threads", threads, least=1)
+        groups, size = group_texts(list(texts))
+        joiner = Joiner(size, np.uint16 if self.vocab_size <= 2**16 else np.uint32)
 
-        def encode_group(group: list[str | bytes]) -> Encoded:
-            return self._encode_checked(_as_batch(group), special_text)
+        def encode_group(number: int) -> None:
+            joiner.add(number, self._encode_checked(as_batch(groups[number]), special_text))
 
-        groups, size = _group_texts(list(texts))
-        # Filled as the parts arrive, so that their memory is reused. Pages that stay untouched cost nothing.
-        ids = np.empty(size, np.uint16 if self.vocab_size <= 2**16 else np.uint32)
-        offsets = [np.zeros(1, np.int64)]
-        end = 0
-        for part, part_offsets in map_on_threads(encode_group, groups, threads if len(groups) > 1 else 1):
-            start, end = end, end + len(part)
-            if end > len(ids):
-                ids.resize(2 * end, refcheck=False)
-            ids[start:end] = part
-            offsets.append(start + part_offsets[1:])
-        ids.resize(end, refcheck=False)
-        return ids, np.concatenate(offsets)
+        share_work(encode_group, range(len(groups)), threads)
+        return joiner.finish()
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Bytes that are not UTF-8 become U+FFFD; `decode_bytes` keeps them."""
@@ -208,30 +197,3 @@ class Tokenizer(ABC):
                 "became <unk> and cannot be decoded. Train on text that holds them, or use --model bpe."
             )
         return ids, offsets
-
-
-def as_bytes(text: object) -> bytes:
-    if isinstance(text, str):
-        try:
-            return text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the text has a lone surrogate at character {error.start}, which is no Unicode. Pass bytes."
-            ) from None
-    if isinstance(text, bytes | bytearray | memoryview):
-        return bytes(text)
-    raise InputError(f"a text must be str or bytes, not {type(text).__name__}.")
-
-
-def _as_batch(texts: list[Any]) -> Batch:
-    try:  # with no Python call for each text, since other threads are waiting
-        return Batch.of(list(map(str.encode, texts)))
-    except (TypeError, UnicodeEncodeError):
-        return Batch.of(list(map(as_bytes, texts)))
-
-
-def _group_texts(texts: list[str | bytes]) -> tuple[list[list[str | bytes]], int]:
-    """Groups of about BATCH_BYTES, and the length of all texts."""
-    ends = np.cumsum(np.fromiter(map(operator.length_hint, texts), np.int64, len(texts)) + 1)
-    cuts = [0, *(np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1).tolist(), len(texts)]
-    return [texts[first:stop] for first, stop in itertools.pairwise(cuts)], int(ends.max(initial=0))

@@ -1,0 +1,72 @@
+"""From the caller's texts to batches, and from the batches' ids to one array."""
+
+import itertools
+import operator
+import threading
+from typing import Any
+
+import numpy as np
+
+from bese.errors import InputError
+from bese.tokenizers.specials import Encoded
+from bpe_fast import Batch
+from bpe_fast.batch import BATCH_BYTES
+
+
+class Joiner:
+    """Joins numbered parts that threads finish in any order.
+
+    The thread that made a part copies it, while it is still in that core's cache.
+    """
+
+    def __init__(self, expected_ids: int, dtype: Any) -> None:
+        self._ids = np.empty(expected_ids, dtype)  # pages that stay untouched cost nothing
+        self._offsets = [np.zeros(1, np.int64)]
+        self._size = self._joined = 0  # ids, parts
+        self._waiting: dict[int, Encoded] = {}
+        self._lock = threading.Lock()
+
+    def add(self, number: int, part: Encoded) -> None:
+        with self._lock:
+            self._waiting[number] = part
+            while self._joined in self._waiting:
+                self._append(*self._waiting.pop(self._joined))
+                self._joined += 1
+
+    def finish(self) -> Encoded:
+        self._ids.resize(self._size, refcheck=False)
+        return self._ids, np.concatenate(self._offsets)
+
+    def _append(self, ids: np.ndarray, offsets: np.ndarray) -> None:
+        start, self._size = self._size, self._size + len(ids)
+        if self._size > len(self._ids):
+            self._ids.resize(2 * self._size, refcheck=False)
+        self._ids[start : self._size] = ids
+        self._offsets.append(start + offsets[1:])
+
+
+def as_bytes(text: object) -> bytes:
+    if isinstance(text, str):
+        try:
+            return text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"the text has a lone surrogate at character {error.start}, which is no Unicode. Pass bytes."
+            ) from None
+    if isinstance(text, bytes | bytearray | memoryview):
+        return bytes(text)
+    raise InputError(f"a text must be str or bytes, not {type(text).__name__}.")
+
+
+def as_batch(texts: list[Any]) -> Batch:
+    try:  # with no Python call for each text, since other threads are waiting
+        return Batch.of(list(map(str.encode, texts)))
+    except (TypeError, UnicodeEncodeError):
+        return Batch.of(list(map(as_bytes, texts)))
+
+
+def group_texts(texts: list[str | bytes]) -> tuple[list[list[str | bytes]], int]:
+    """Groups of about BATCH_BYTES, and the length of all texts."""
+    ends = np.cumsum(np.fromiter(map(operator.length_hint, texts), np.int64, len(texts)) + 1)
+    cuts = [0, *(np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1).tolist(), len(texts)]
+    return [texts[first:stop] for first, stop in itertools.pairwise(cuts)], int(ends.max(initial=0))
