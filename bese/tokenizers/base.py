@@ -14,7 +14,7 @@ import numpy as np
 from bese.errors import InputError, check_choice, check_count, warn
 from bese.formats.byte_table import ByteTable
 from bese.formats.files import write_atomically
-from bese.tokenizers.batching import Joiner, as_batch, as_bytes, group_texts
+from bese.tokenizers.batching import Joiner, as_batch, as_bytes, group_texts, keep_freed_memory
 from bese.tokenizers.provenance import Provenance
 from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded, Specials, encode_around, special_pattern
 from bpe_fast import Batch
@@ -87,6 +87,7 @@ class Tokenizer(ABC):
         if isinstance(texts, str | bytes):
             raise InputError("encode_batch takes a list of texts. For one text, call encode.")
         check_count("threads", threads, least=1)
+        keep_freed_memory()
         groups, size = group_texts(list(texts))
         joiner = Joiner(size, np.uint16 if self.vocab_size <= 2**16 else np.uint32)
 

@@ -45,6 +45,11 @@ class Joiner:
         self._offsets.append(start + offsets[1:])
 
 
+def keep_freed_memory() -> None:
+    """glibc keeps up to twice the largest block yet freed. Or each group would fault its pages in anew."""
+    np.empty(6 * BATCH_BYTES, np.uint8)
+
+
 def as_bytes(text: object) -> bytes:
     if isinstance(text, str):
         try:
