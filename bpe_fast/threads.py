@@ -59,9 +59,11 @@ def share_work(task: Callable[[Item], object], items: Sequence[Item], threads: i
         finally:
             deque(remaining, maxlen=0)  # after a failure, leave nothing for the others
 
-    workers = thread_count(threads)
+    workers = min(thread_count(threads), len(items))
+    if workers <= 1:
+        return work()
     with ThreadPoolExecutor(workers) as executor:
-        others = [executor.submit(work) for _ in range(min(workers, len(items)) - 1)]
+        others = [executor.submit(work) for _ in range(workers - 1)]
         work()
     for other in others:
         other.result()

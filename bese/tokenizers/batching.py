@@ -1,5 +1,6 @@
 """From the caller's texts to batches, and from the batches' ids to one array."""
 
+import functools
 import itertools
 import operator
 import threading
@@ -45,6 +46,7 @@ class Joiner:
         self._offsets.append(start + offsets[1:])
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """glibc keeps up to twice the largest block yet freed. Or each group would fault its pages in anew."""
     np.empty(6 * BATCH_BYTES, np.uint8)
