@@ -12,7 +12,7 @@ import numpy as np
 from bpe_fast.batch import PADDING, Batch
 from bpe_fast.intrinsics import copy_bytes, get, put
 from bpe_fast.jit import kernel
-from bpe_fast.model import Model
+from bpe_fast.model import Model, id_dtype
 
 REPLACEMENT = "\ufffd".encode()  # for symbols that are no code
 LONGEST_ENTRY = 128  # symbols; a longer token is read through its two halves
@@ -87,7 +87,7 @@ class Decoder:
         offsets = np.array(offsets, np.int64)
         if offsets[0] < 0 or offsets[-1] > len(ids) or (np.diff(offsets) < 0).any():
             raise ValueError("offsets must rise from 0 to at most the number of ids")
-        ids = np.require(ids, np.uint16 if self.id_count <= 2**16 else np.uint32, ["C", "W"])
+        ids = np.require(ids, id_dtype(self.id_count), ["C", "W"])
         stack, room = np.empty(self._depth, np.int64), 5 * len(ids) + 1024
         while True:
             texts = Batch(np.empty(room + PADDING, np.uint8), np.zeros_like(offsets))

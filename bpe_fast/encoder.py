@@ -9,7 +9,7 @@ from bpe_fast.automaton import Automaton, build_automaton, bytes_that_repay_buil
 from bpe_fast.automaton_walk import run_automaton
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.merger import MAX_SYMBOLS, Rules, make_bench, make_rules
-from bpe_fast.model import Model
+from bpe_fast.model import Model, id_dtype
 from bpe_fast.piece_cache import SLACK, encode_pieces, make_cache
 from bpe_fast.spelling import LONGEST_CODE
 from bpe_fast.split import split_batch
@@ -30,7 +30,7 @@ class Encoder:
         """Ids are uint16, or uint32 if the model's ids or `id_count` need it."""
         self.model = model
         self._id_count = max(id_count, int(model.ids.max()) + 1)
-        self.dtype = np.dtype(np.uint16 if self._id_count <= 2**16 else np.uint32)
+        self.dtype = id_dtype(self._id_count)
         self._scratches, self._workers = Lender(Scratch), Lender(lambda: _Worker(model, self._rules))
         self._text_ids = np.zeros(self._id_count, bool)
         self._text_ids[model.ids[[symbol for code in model.spelling.codes for symbol in code]]] = True

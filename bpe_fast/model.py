@@ -15,6 +15,10 @@ MAX_TOKENS = 2**ID_BITS - 1
 LENGTH_CAP = 2**40  # merges can double a length each time; no text is this long
 
 
+def id_dtype(id_count: int) -> np.dtype:
+    return np.dtype(np.uint16 if id_count <= 2**16 else np.uint32)
+
+
 class Model:
     """Merge i joins two earlier tokens into token `spelling.size + i`.
 

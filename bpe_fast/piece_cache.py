@@ -57,13 +57,16 @@ def _key(data: np.ndarray, start: int, length: int) -> Key:
 
 
 @helper
+def _holds(words: np.ndarray, entry: int, low: int, high: int) -> bool:
+    return (get(words, entry) ^ low) | (get(words, entry + 1) ^ high) == 0
+
+
+@helper
 def _find(cache: Cache, key: Key) -> tuple[int, bool]:
     """Where the piece's ids would be in `cache.ids`, and whether they are. It takes no branch."""
     (low, high, entry), words = key, cache.words
-    entry += ENTRY * ((get(words, entry) ^ low) | (get(words, entry + 1) ^ high) != 0)
-    return (entry + 2) * (8 // item_size(cache.ids)), (get(words, entry) ^ low) | (
-        get(words, entry + 1) ^ high
-    ) == 0
+    entry += ENTRY * (not _holds(words, entry, low, high))
+    return (entry + 2) * (8 // item_size(cache.ids)), _holds(words, entry, low, high)
 
 
 @helper

@@ -20,14 +20,13 @@ def start(*arguments: object) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
-def measure(*arguments: object) -> float:
+def measure(*arguments: object) -> None:
     started = time.perf_counter()
     _, status, usage = os.wait4(start(*arguments).pid, 0)
     seconds = time.perf_counter() - started
     if status:
         sys.exit(f"bese {' '.join(map(str, arguments))} failed")
     print(f"{arguments[0]}: {seconds:.1f} s, {usage.ru_maxrss * 1024 / 1e6:.0f} MB", flush=True)
-    return seconds
 
 
 def kill_repeatedly(export: list[object], folder: Path, kills: int) -> None:

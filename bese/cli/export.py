@@ -5,7 +5,7 @@ import click
 
 import bese
 from bese.cli import options
-from bese.reports.inspection import splits_table
+from bese.reports.inspection import shards_as_text
 
 
 @click.command("export")
@@ -29,8 +29,4 @@ def command(
 ) -> None:
     """Write a corpus as uint16 shards, with a byte table. Run it again to finish an interrupted export."""
     manifest = bese.export(corpus, bese.load(tokenizer_file, split=split), output, **rest)
-    tokenizer = manifest["tokenizer"]
-    click.echo(f"{output}: {tokenizer['description']}, {'lossless' if tokenizer['lossless'] else 'LOSSY'}")
-    if manifest["lossy_source"]:
-        click.echo(f"The text came through a LOSSY tokenizer ({manifest['lossy_source']}).")
-    click.echo(splits_table(manifest["splits"]).to_text())
+    click.echo(shards_as_text(manifest, title=str(output)))

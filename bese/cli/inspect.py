@@ -15,7 +15,8 @@ from bese.reports.inspection import describe_shards, describe_tokenizer, shards_
 def command(path: Path, as_json: bool, split: str | None) -> None:
     """List a tokenizer's vocabulary and merges, or say what a shard folder holds."""
     if path.is_dir():
-        facts, as_text = describe_shards(path), shards_as_text
+        facts = describe_shards(path)
+        click.echo(json.dumps(facts) if as_json else shards_as_text(facts))
     else:
-        facts, as_text = describe_tokenizer(bese.load(path, split=split)), tokenizer_as_text
-    click.echo(json.dumps(facts) if as_json else as_text(facts))
+        facts = describe_tokenizer(bese.load(path, split=split))
+        click.echo(json.dumps(facts) if as_json else tokenizer_as_text(facts))

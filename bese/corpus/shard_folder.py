@@ -51,13 +51,19 @@ def missing_shards(manifest: Manifest | None, shards: dict[str, list[Path]]) -> 
     return gaps
 
 
+def list_all_shards(folder: Path) -> tuple[Manifest | None, dict[str, list[Path]]]:
+    """As `list_shards`, but a missing shard is refused."""
+    manifest, shards = list_shards(folder)
+    if missing := missing_shards(manifest, shards):
+        raise InputError(f"{folder}: {missing[0]} is missing. Copy or export it again.")
+    return manifest, shards
+
+
 class ShardCorpus:
     """The text that shards decode to: validation documents first, then training documents."""
 
     def __init__(self, folder: Path, tokenizer_file: str) -> None:
-        manifest, shards = list_shards(folder)
-        if missing := missing_shards(manifest, shards):
-            raise InputError(f"{folder}: {missing[0]} is missing. Copy or export it again.")
+        manifest, shards = list_all_shards(folder)
         if not manifest and not tokenizer_file:
             raise InputError(
                 f"{folder}: these shards have no manifest. Name their tokenizer with --source-tokenizer."

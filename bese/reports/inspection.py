@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bese.corpus.shard_folder import list_shards, missing_shards
+from bese.corpus.shard_folder import list_all_shards
 from bese.display import Table, number, quoted
-from bese.errors import InputError
 from bese.formats.shard import count_shard_tokens
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.bpe import BpeTokenizer
@@ -15,12 +14,11 @@ Facts = dict[str, Any]
 
 
 def describe_tokenizer(tokenizer: Tokenizer) -> Facts:
-    table, made_by_merges = tokenizer.byte_table(), isinstance(tokenizer, BpeTokenizer)
-    model = tokenizer.model if isinstance(tokenizer, BpeTokenizer) else None
+    table, bpe = tokenizer.byte_table(), tokenizer if isinstance(tokenizer, BpeTokenizer) else None
     return {
         "description": tokenizer.description,
         "vocab_size": tokenizer.vocab_size,
-        "alphabet": tokenizer.alphabet.name if made_by_merges else None,  # type: ignore[attr-defined]
+        "alphabet": bpe.alphabet.name if bpe else None,
         "split": tokenizer.split,
         "lossless": tokenizer.lossless,
         "bos_id": tokenizer.bos_id,
@@ -29,7 +27,7 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Facts:
         "vocab": tokenizer.vocab,
         "bytes": (table.base_bytes + table.has_leading_space).tolist(),
         "merges": tokenizer.merges,
-        "merged_ids": model.ids[model.spelling.size :].tolist() if model else [],
+        "merged_ids": bpe.model.ids[bpe.model.spelling.size :].tolist() if bpe else [],
     }
 
 
@@ -51,30 +49,29 @@ def tokenizer_as_text(facts: Facts) -> str:
 
 
 def describe_shards(folder: Path) -> Facts:
-    manifest, shards = list_shards(folder)
-    if missing := missing_shards(manifest, shards):
-        raise InputError(f"{folder}: {missing[0]} is missing. Copy or export it again.")
+    manifest, shards = list_all_shards(folder)
     splits = {}
     for split, paths in shards.items():
-        entries = [{"file": path.name, "tokens": count_shard_tokens(path)} for path in paths]
-        tokens = sum(map(count_shard_tokens, paths))
+        entries: list[Facts] = [{"file": path.name, "tokens": count_shard_tokens(path)} for path in paths]
+        tokens = sum(entry["tokens"] for entry in entries)
         splits[split] = {"documents": None, "tokens": tokens, "source_bytes": None, "shards": entries}
     return json.loads(manifest.to_json()) if manifest else {"tokenizer": None, "splits": splits}
 
 
-def shards_as_text(facts: Facts) -> str:
+def shards_as_text(facts: Facts, title: str = "") -> str:
+    """The title is by default the name of the tokenizer's file."""
     lines = ["no manifest: `bese verify` with their tokenizer counts these shards' documents and bytes"]
     if tokenizer := facts["tokenizer"]:
         lines = [
-            f"{tokenizer['file']}: {tokenizer['description']}, "
+            f"{title or tokenizer['file']}: {tokenizer['description']}, "
             f"{'lossless' if tokenizer['lossless'] else 'LOSSY'}"
         ]
         if facts["lossy_source"]:
             lines.append(f"The text came through a LOSSY tokenizer ({facts['lossy_source']}).")
-    return "\n".join([*lines, splits_table(facts["splits"]).to_text()])
+    return "\n".join([*lines, _splits_table(facts["splits"]).to_text()])
 
 
-def splits_table(splits: Facts) -> Table:
+def _splits_table(splits: Facts) -> Table:
     rows = [
         [
             name,

@@ -18,6 +18,7 @@ from bese.tokenizers.batching import Joiner, as_batch, as_bytes, group_texts, ke
 from bese.tokenizers.provenance import Provenance
 from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded, Specials, encode_around, special_pattern
 from bpe_fast import Batch
+from bpe_fast.model import id_dtype
 from bpe_fast.threads import share_work
 
 FILE_FORMAT = "bese-tokenizer"
@@ -89,7 +90,7 @@ class Tokenizer(ABC):
         check_count("threads", threads, least=1)
         keep_freed_memory()
         groups, size = group_texts(list(texts))
-        joiner = Joiner(size, np.uint16 if self.vocab_size <= 2**16 else np.uint32)
+        joiner = Joiner(size, id_dtype(self.vocab_size))
 
         def encode_group(number: int) -> None:
             joiner.add(number, self._encode_checked(as_batch(groups[number]), special_text))

@@ -10,6 +10,7 @@ from bpe_fast import Batch
 from bpe_fast.batch import PADDING, Scratch
 from bpe_fast.intrinsics import copy_bytes, get, put, shift_right, wrapping_multiply
 from bpe_fast.jit import helper, kernel
+from bpe_fast.model import id_dtype
 from bpe_fast.piece_keys import GOLDEN
 from bpe_fast.split import split_batch
 from bpe_fast.threads import Lender
@@ -32,7 +33,7 @@ class LongestMatcher:
         self._trie = _Trie(np.full(1 << bits, -1, np.int64), np.full(1 << bits, -1, np.int32), 64 - bits)
         _insert(self._trie, texts, np.array(list(tokens), np.int64))
         self._split, self._unknown = split, unknown
-        self._dtype = np.uint16 if vocab_size <= 2**16 else np.uint32
+        self._dtype = id_dtype(vocab_size)
         self._scratches = Lender(Scratch)
 
     def encode(self, batch: Batch) -> Encoded:

@@ -16,6 +16,7 @@ from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.longest_match import Joiner
 from bese.tokenizers.specials import Encoded, Specials, check_special_texts, with_bos
 from bpe_fast import Batch
+from bpe_fast.model import id_dtype
 
 SPACE = SENTENCEPIECE_SPACE.encode()
 # What SentencePiece would alter: its own sign for a space, and bytes that are not UTF-8.
@@ -53,7 +54,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.specials = Specials(bos, eos, pad, model.unk_id(), controls, tokens)
         self.vocab_size = max(size, bos + 1) + len(tokens)
         self.description = f"{self.kind}, {self.vocab_size:,} ids"
-        self._dtype = np.uint16 if self.vocab_size <= 2**16 else np.uint32
+        self._dtype = id_dtype(self.vocab_size)
         self._byte_ids = [model.piece_to_id(f"<0x{byte:02X}>") for byte in range(256)]
         self._adds_space = model.normalize("a").startswith(SENTENCEPIECE_SPACE)
         self.drops_unknowns = not all(map(model.is_byte, self._byte_ids))
