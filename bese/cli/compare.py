@@ -6,6 +6,7 @@ import click
 
 import bese
 from bese.cli import options
+from bese.cli.tokenizer_options import file_split_option
 from bese.corpus.reading import Corpus
 from bese.reports.comparison import MAX_BYTES, MODEL_DIM, as_table, measure, read_held_out
 
@@ -25,7 +26,7 @@ from bese.reports.comparison import MAX_BYTES, MODEL_DIM, as_table, measure, rea
     help="For the embedding's cost.",
 )
 @options.json_option
-@options.file_split_option
+@file_split_option
 @options.reader_options
 def command(
     files: tuple[Path, ...],

@@ -3,7 +3,8 @@ from pathlib import Path
 import click
 
 import bese
-from bese.cli.options import PATH, file_split_option, output_option
+from bese.cli.options import PATH, output_option
+from bese.cli.tokenizer_options import file_split_option
 from bese.formats.files import check_writable, write_atomically
 from bese.tokenizers.conversion import convert
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 import bese
-from bese.cli.options import PATH, file_split_option
+from bese.cli.options import PATH
+from bese.cli.tokenizer_options import file_split_option
 
 
 @click.command(

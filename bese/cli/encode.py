@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 import bese
-from bese.cli.options import PATH, file_split_option, special_text_option
+from bese.cli.options import PATH
+from bese.cli.tokenizer_options import file_split_option, special_text_option
 from bese.display import visible
 
 COLOURS = ("bright_cyan", "bright_yellow", "bright_green", "bright_magenta")

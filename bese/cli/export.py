@@ -5,6 +5,7 @@ import click
 
 import bese
 from bese.cli import options
+from bese.cli.tokenizer_options import file_split_option, special_text_option
 from bese.reports.inspection import shards_as_text
 
 
@@ -19,8 +20,8 @@ from bese.reports.inspection import shards_as_text
 @click.option("--max-tokens", type=options.Amount(), help="End the training split within this many tokens.")
 @click.option("--prefix", default="fineweb", show_default=True, help="Of the shards' names.")
 @click.option("--overwrite", is_flag=True, help="Replace another export in the folder.")
-@options.special_text_option
-@options.file_split_option
+@special_text_option
+@file_split_option
 @options.threads_option
 @options.scheduler_option
 @options.reader_options

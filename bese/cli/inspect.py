@@ -4,7 +4,8 @@ from pathlib import Path
 import click
 
 import bese
-from bese.cli.options import PATH, file_split_option, json_option
+from bese.cli.options import PATH, json_option
+from bese.cli.tokenizer_options import file_split_option
 from bese.reports.inspection import describe_shards, describe_tokenizer, shards_as_text, tokenizer_as_text
 
 

@@ -16,7 +16,6 @@ from bese.corpus.options import FORMATS, NEWLINES, ON_ERROR, TXT_DOCUMENTS, Loca
 Command = Callable[..., Any]
 
 PATH = click.Path(path_type=Path, readable=False)  # the library says what is wrong with a path
-SPLIT = click.Choice(["none", "gpt2", "cl100k"])
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -51,17 +50,10 @@ corpus_argument = click.argument("corpus", nargs=-1, required=True, callback=_as
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 threads_option = click.option("--threads", type=click.IntRange(1), help="Default: one for each core.")
 scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Work on this Dask cluster.")
-file_split_option = click.option("--split", type=SPLIT, help="For a .tiktoken file. Default: gpt2.")
 val_docs_option = click.option(
     "--val-docs",
     type=click.IntRange(0),
     help="The first N documents are validation. Default: 5%, up to 1 MB.",
-)
-special_text_option = click.option(
-    "--special-text",
-    type=click.Choice(["text", "token", "error"]),
-    default="text",
-    help="What text that spells a special token is. Default: ordinary text.",
 )
 
 
@@ -73,34 +65,6 @@ def corpus_option(purpose: str, required: bool = False) -> Callable[[Command], C
 
 def output_option(purpose: str) -> Callable[[Command], Command]:
     return click.option("-o", "--output", required=True, type=PATH, help=purpose)
-
-
-def training_options(command: Command) -> Command:
-    """The keyword arguments of `bese.train`, but for the vocabulary size."""
-    return _add(
-        command,
-        click.option(
-            "--model", type=click.Choice(["bpe", "chars", "wordpiece", "unigram", "sp-bpe"]), default="bpe"
-        ),
-        click.option(
-            "--alphabet", type=click.Choice(["bytes", "bese", "bese40", "bese-lossless"]), default="bytes"
-        ),
-        click.option("--split", type=SPLIT, help="Default: gpt2 for bytes, none for BESE."),
-        click.option(
-            "--special", "special_tokens", metavar="TEXT", multiple=True, help="Add a special token."
-        ),
-        click.option(
-            "--recipe",
-            type=click.Choice(["exact", "challenge"]),
-            default="exact",
-            help="For unigram and sp-bpe: keep every byte, or use the challenge's lossy settings.",
-        ),
-        val_docs_option,
-        click.option(
-            "--max-bytes", type=Amount(), help="Sample a larger corpus. Default: 100M to 1G, by model."
-        ),
-        threads_option,
-    )
 
 
 def reader_options(command: Command) -> Command:
@@ -118,7 +82,7 @@ def reader_options(command: Command) -> Command:
             read=ReadOptions(**{name: value for name, value in given.items() if value is not None}),
         )
 
-    return _add(
+    return add_options(
         with_read_options,
         click.option("--format", type=click.Choice(FORMATS), help="Default: by suffix, then by content."),
         click.option("--text-field", metavar="NAME", help="The field or column to read. Default: text."),
@@ -139,7 +103,7 @@ def reader_options(command: Command) -> Command:
     )
 
 
-def _add(command: Command, *options: Callable[[Command], Command]) -> Command:
+def add_options(command: Command, *options: Callable[[Command], Command]) -> Command:
     for option in reversed(options):
         command = option(command)
     return command

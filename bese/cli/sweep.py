@@ -5,6 +5,7 @@ import click
 
 import bese
 from bese.cli import options
+from bese.cli.tokenizer_options import training_options
 from bese.corpus.reading import Corpus
 from bese.reports.comparison import as_table
 from bese.training.settings import check_settings
@@ -15,7 +16,7 @@ from bese.workflows.sweep import run_sweep
 @options.corpus_argument
 @click.option("--vocab-sizes", required=True, type=options.Numbers(), help="Such as 512,1024,4096.")
 @options.output_option("The folder for the tokenizers, the figures and the picture.")
-@options.training_options
+@training_options
 @options.reader_options
 def command(
     corpus: list[bese.Location],

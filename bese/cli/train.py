@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 import bese
-from bese.cli.options import corpus_argument, output_option, reader_options, training_options
+from bese.cli.options import corpus_argument, output_option, reader_options
+from bese.cli.tokenizer_options import training_options
 from bese.corpus.listing import list_files
 from bese.formats.files import check_writable
 from bese.formats.shard import holds_shards

@@ -6,6 +6,7 @@ import click
 
 import bese
 from bese.cli import options
+from bese.cli.tokenizer_options import file_split_option
 from bese.formats.manifest import find_manifest
 
 
@@ -19,7 +20,7 @@ from bese.formats.manifest import find_manifest
 @click.option("--strict", is_flag=True, help="Fail on a warning too.")
 @options.json_option
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a record's README.")
-@options.file_split_option
+@file_split_option
 @options.threads_option
 @options.scheduler_option
 @options.reader_options
