@@ -1,14 +1,58 @@
-"""Reading and writing small files so that a failure is clear and leaves nothing half done."""
+"""Read and write small files, and lock folders, so that a failure is clear and leaves nothing half done."""
 
+import fcntl
 import json
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from bese.errors import InputError
+
+_locked_folders: set[int] = set()  # the descriptors through which this process holds folder locks
+
+
+@contextmanager
+def lock_folder(path: Path) -> Iterator[None]:
+    """Make the folder if it is missing, and be its only writer until the block ends.
+
+    The lock is the system's own, on the folder itself. It leaves no file, and it ends when its holder dies.
+    """
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileExistsError:
+        raise InputError(f"{path}: it is a file. Give a folder to write into.") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot use this folder: {error.strerror}. Give another one.") from None
+    _locked_folders.add(descriptor)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"{path}: another export, run or download is writing there. Wait, or choose another folder."
+            ) from None
+        except OSError:  # Some network file systems have no locks, and work on them must still be possible.
+            pass
+        yield
+    finally:
+        if descriptor in _locked_folders:  # It is not in a forked child, which must leave the lock alone.
+            _locked_folders.remove(descriptor)
+            with suppress(OSError):  # A child that was forked a moment ago may still have the descriptor.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+
+def _close_inherited_locks() -> None:
+    """A forked child shares its parent's locks, and would keep them after the parent is killed."""
+    while _locked_folders:
+        os.close(_locked_folders.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 @contextmanager

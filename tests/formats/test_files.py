@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from bese import InputError
+from bese.formats.files import lock_folder
+
+
+def test_a_folder_has_one_writer_by_any_name(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "out")
+    with lock_folder(tmp_path / "out"):
+        for name in ("out", "link", "link"):
+            with pytest.raises(InputError, match="is writing there"), lock_folder(tmp_path / name):
+                pass
+    with lock_folder(tmp_path / "link"):
+        assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(("name", "cause"), [("file", "it is a file"), ("file/below", "Not a directory")])
+def test_a_file_is_no_folder_to_lock(tmp_path, name, cause):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=cause), lock_folder(tmp_path / name):
+        pass
+
+
+FORKING_WRITER = """
+import os, sys
+from pathlib import Path
+from bese.formats.files import lock_folder
+
+with lock_folder(Path(sys.argv[1])):
+    if os.fork():
+        sys.stdin.read()
+print("the child has left the block", flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_forked_child_neither_ends_the_lock_nor_keeps_it_after_a_kill(tmp_path):
+    command = [sys.executable, "-c", FORKING_WRITER, os.fspath(tmp_path)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        assert writer.stdout.readline() == b"the child has left the block\n"
+        with pytest.raises(InputError, match="is writing there"), lock_folder(tmp_path):
+            pass
+        writer.kill()
+        writer.wait()
+        with lock_folder(tmp_path):  # The child lives until its standard input is closed.
+            pass
