@@ -9,23 +9,13 @@
 b'aaabac'
 """
 
-import functools
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from bpe_fast.unicode_classes import LETTER, NUMBER, WHITE, character_classes
+from bpe_fast.split.reference import split as split
 
 Pair = tuple[int, int]
-
-# tiktoken's patterns, with {L}, {N} and {W} for the letters, numbers and white space.
-SPLIT_PATTERNS = {
-    "none": r"(?s:.+)",
-    "gpt2": r"'(?:[sdmt]|ll|ve|re)| ?[{L}]+| ?[{N}]+| ?[^{W}{L}{N}]+|[{W}]+(?![^{W}])|[{W}]",
-    "cl100k": r"'(?i:[sdmt]|ll|ve|re)|[^\r\n{L}{N}]?[{L}]+|[{N}]{{1,3}}| ?[^{W}{L}{N}]+[\r\n]*"
-    r"|[{W}]+\Z|[{W}]*[\r\n]|[{W}]+(?![^{W}])|[{W}]",
-}
 
 
 def train(pieces: Iterable[Sequence[int]], base_size: int, vocab_size: int) -> list[Pair]:
@@ -71,18 +61,3 @@ def vocab(merges: Sequence[Pair], base_size: int) -> list[list[int]]:
 def decode(tokens: Iterable[int], merges: Sequence[Pair], base_size: int) -> list[int]:
     spellings = vocab(merges, base_size)
     return [symbol for token in tokens for symbol in spellings[token]]
-
-
-def split(text: bytes, name: str) -> list[bytes]:
-    """Cut a text into the pieces that no merge may cross. A byte that is not UTF-8 is punctuation."""
-    pieces = _compile_split(name).findall(text.decode(errors="surrogateescape"))
-    return [piece.encode(errors="surrogateescape") for piece in pieces]
-
-
-@functools.cache
-def _compile_split(name: str) -> re.Pattern[str]:
-    def ranges(kind: int) -> str:
-        runs = re.finditer(bytes([kind]) + b"+", character_classes())
-        return "".join(f"{chr(run.start())}-{chr(run.end() - 1)}" for run in runs)
-
-    return re.compile(SPLIT_PATTERNS[name].format(L=ranges(LETTER), N=ranges(NUMBER), W=ranges(WHITE)))

@@ -22,9 +22,7 @@ from bpe_fast.intrinsics import (
     wrapping_add,
 )
 from bpe_fast.jit import helper, kernel
-from bpe_fast.unicode_classes import LETTER, NUMBER, WHITE, character_classes
-
-SPLITS = ("none", "gpt2", "cl100k")
+from bpe_fast.split.unicode_classes import LETTER, NUMBER, WHITE, character_classes
 
 # Each block of 64 bytes has a row of masks. Columns 1 to 3 are LETTER, NUMBER and WHITE.
 EDGE = 0  # a text starts here, or the last one has just ended
@@ -33,15 +31,7 @@ START = 5  # a piece starts here
 COLUMNS = 6
 
 
-def check_split(split: str) -> None:
-    if split not in SPLITS:
-        raise ValueError(f"there is no split {split!r}; choose from {', '.join(SPLITS)}")
-
-
-def split_batch(batch: Batch, split: str, scratch: Scratch) -> Batch:
-    """The same bytes with an offset for each piece. The offsets live in `scratch`."""
-    if split == "none":
-        return batch
+def cut(batch: Batch, split: str, scratch: Scratch) -> Batch:
     size = batch.size
     masks = scratch.array("masks", (size // 64 + 2) * COLUMNS, np.int64)
     _classify(batch.data, batch.offsets, _classes(), masks)
