@@ -1,0 +1,92 @@
+"""What `verify` found. Each record's fields are those of `--json`, and can be read as attributes or keys."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Record:
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+
+@dataclass
+class Problem(Record):
+    code: str
+    message: str
+    severity: str  # "error", or "warning", which fails only under --strict
+
+
+@dataclass
+class SplitReport(Record):
+    documents: int = 0
+    tokens: int = 0
+    source_bytes: int | None = None
+    counted_bytes: int | None = None
+    exact_documents: int | None = None
+
+
+@dataclass
+class Blame(Record):
+    id: int
+    piece: str
+    claimed_bytes: int
+    true_bytes: int
+    occurrences: int
+
+
+@dataclass
+class Difference(Record):
+    split: str
+    document: int  # from 0, within the split
+    source_bytes: int
+    counted_bytes: int | None
+    offset: int | None  # of the first byte that differs
+    source: str  # from a little before that byte
+    decoded: str | None
+
+
+@dataclass
+class Loss(Record):
+    lost_bytes: dict[str, int]  # source bytes that do not come back, by kind
+    estimated_bits_per_byte: float
+    sample_bytes: int  # that the estimate was made on
+
+
+@dataclass
+class Report(Record):
+    ok: bool = True
+    lossless: bool | None = None  # did every document decode back exactly?
+    problems: list[Problem] = field(default_factory=list)
+    splits: dict[str, SplitReport] = field(default_factory=dict)
+    unchecked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    tokenizer: str | None = None
+    correction_factor: float | None = None  # a claimed score times this is the score per source byte
+    blame: list[Blame] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+    loss: Loss | None = None
+    validation_fingerprint: str | None = None  # of the source text
+    validation_token_fingerprint: str | None = None
+    validation_in_training: int | None = None  # documents
+    validation_in_tokenizer: int | None = None  # at least this many; None is unknown
+
+    def fail(self, code: str, message: str) -> None:
+        self.problems.append(Problem(code, message, "error"))
+        self.ok = False
+
+    def warn(self, code: str, message: str) -> None:
+        self.problems.append(Problem(code, message, "warning"))
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def to_text(self) -> str:
+        from bese.verifier.rendering import as_text
+
+        return as_text(self)
+
+    def to_markdown(self) -> str:
+        from bese.verifier.rendering import as_markdown
+
+        return as_markdown(self)
