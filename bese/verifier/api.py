@@ -15,7 +15,8 @@ from bese.tokenizers import Tokenizer
 from bese.verifier import accounting, structure, texts, validation
 from bese.verifier.claims import Claims, open_claims
 from bese.verifier.comparison import Comparison
-from bese.verifier.report import Report, SplitReport
+from bese.verifier.findings import SplitReport
+from bese.verifier.report import Report
 from bese.verifier.tally import DIFFERENCES_SHOWN, Tally
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
 from bese.tokenizers import Tokenizer
-from bese.verifier.report import Blame
+from bese.verifier.findings import Blame
 from bese.verifier.tally import Tally
 
 TOKENS_BLAMED = 10

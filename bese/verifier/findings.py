@@ -54,7 +54,9 @@ class Loss(Record):
 
 
 @dataclass
-class Report(Record):
+class Findings(Record):
+    """The checks fill this in. `Report` adds the ways to print it."""
+
     ok: bool = True
     lossless: bool | None = None  # did every document decode back exactly?
     problems: list[Problem] = field(default_factory=list)
@@ -80,13 +82,3 @@ class Report(Record):
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
-
-    def to_text(self) -> str:
-        from bese.verifier.rendering import as_text
-
-        return as_text(self)
-
-    def to_markdown(self) -> str:
-        from bese.verifier.rendering import as_markdown
-
-        return as_markdown(self)

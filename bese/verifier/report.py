@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bese.display import Table, count_of, escape_markdown, number, quoted
-from bese.verifier.report import Report
+from bese.verifier.findings import Findings
 
 Section = tuple[str, list[str] | Table]
 
@@ -13,24 +13,25 @@ ESTIMATE_METHOD = (
 )
 
 
-def as_text(report: Report) -> str:
-    parts = [verdict(report)]
-    for title, body in _sections(report):
-        lines = body.to_text().split("\n") if isinstance(body, Table) else body
-        parts.append("\n  ".join([title, *lines]))
-    return "\n\n".join(parts)
+class Report(Findings):
+    """What `verify` found. Its fields are those of `--json`, and can be read as attributes or keys."""
 
+    def to_text(self) -> str:
+        parts = [verdict(self)]
+        for title, body in _sections(self):
+            lines = body.to_text().split("\n") if isinstance(body, Table) else body
+            parts.append("\n  ".join([title, *lines]))
+        return "\n\n".join(parts)
 
-def as_markdown(report: Report) -> str:
-    parts = ["# Byte accounting", f"**{verdict(report)}**"]
-    for title, body in _sections(report):
-        parts.append(f"## {title}")
-        parts.append(
-            body.to_markdown()
-            if isinstance(body, Table)
-            else "\n".join(f"- {escape_markdown(line)}" for line in body)
-        )
-    return "\n\n".join(parts) + "\n"
+    def to_markdown(self) -> str:
+        parts = ["# Byte accounting", f"**{verdict(self)}**"]
+        for title, body in _sections(self):
+            parts.append(f"## {title}")
+            if isinstance(body, Table):
+                parts.append(body.to_markdown())
+            else:
+                parts.append("\n".join(f"- {escape_markdown(line)}" for line in body))
+        return "\n\n".join(parts) + "\n"
 
 
 def verdict(report: Report) -> str:

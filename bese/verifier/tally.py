@@ -9,8 +9,8 @@ from zlib_ng import zlib_ng
 from bese.formats.shard import TOKEN_DTYPE
 from bese.verifier.claims import SplitClaim
 from bese.verifier.digests import KEPT, SOURCE, BlockDigest, decode_documents, in_range, letters_of
+from bese.verifier.findings import Difference
 from bese.verifier.losses import LOSS_KINDS
-from bese.verifier.report import Difference
 from bese.verifier.source import Source
 from bpe_fast import Batch
 

@@ -3,8 +3,9 @@
 from bese.display import count_of
 from bese.verifier.claims import Claims
 from bese.verifier.comparison import Comparison
+from bese.verifier.findings import Loss
 from bese.verifier.losses import LOSS_KINDS, estimate_lost_bits
-from bese.verifier.report import Loss, Report
+from bese.verifier.report import Report
 from bese.verifier.tally import Tally
 
 
