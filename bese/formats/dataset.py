@@ -12,7 +12,8 @@ import sentencepiece
 
 from bese.errors import InputError
 from bese.formats.byte_table import SENTENCEPIECE_SPACE, ByteTable, load_byte_table
-from bese.formats.files import parse_json_object, read_file
+from bese.formats.files import parse_json_object
+from bese.formats.identity import file_sha256, join_checksums
 from bese.formats.manifest import is_export, load_manifest
 from bese.formats.published_bese import is_published_bese, parse_published_bese
 from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard
@@ -28,6 +29,18 @@ def count_target_bytes(tokens: np.ndarray, table: ByteTable) -> int:
     return sum(int(table.target_bytes(chunk[:-1], chunk[1:]).sum()) for chunk in chunks)
 
 
+def _read_whole(paths: list[Path]) -> np.ndarray:
+    """Each shard is copied, because a mapped one would keep its file open."""
+    return np.concatenate([np.array(map_shard(path)) for path in paths])
+
+
+@dataclass(frozen=True)
+class ShardScan:
+    crc32: int
+    size: int  # in bytes
+    highest_id: int
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     folder: Path
@@ -38,34 +51,39 @@ class Dataset:
     label: str  # goes beside every score on these shards
     checksums: dict[Path, int] = field(default_factory=dict)  # from the manifest
     sidecars: list[Path] = field(default_factory=list)  # a byte count for each validation token
+    _scans: dict[Path, ShardScan] = field(default_factory=dict, init=False, repr=False)
 
     def count_tokens(self, split: str) -> int:
         return sum(count_shard_tokens(path) for path in self.shards[split])
 
     def validation_tokens(self) -> np.ndarray:
-        return np.concatenate([map_shard(path) for path in self.shards["val"]])
+        return _read_whole(self.shards["val"])
 
     def validation_bytes(self) -> int:
         """The score's denominator. Sidecars overrule the table, which may count a transform's markers."""
         if self.sidecars:
-            return int(np.concatenate([map_shard(path) for path in self.sidecars])[1:].sum(dtype=np.int64))
+            return int(_read_whole(self.sidecars)[1:].sum(dtype=np.int64))
         return count_target_bytes(self.validation_tokens(), self.table)
 
     def fingerprint(self) -> str:
-        """Tells datasets apart by byte table, validation tokens, and the size and start of training."""
+        """Name the byte table and every token, wherever they lie. Compare two names with `same_data`.
+
+        This shares one reading of the shards with `check_shards`, so it is free after that call.
+        """
         digest = hashlib.sha256(self.table.to_npz("", ""))
         for path in self.shards["val"] + self.sidecars:
             digest.update(map_shard(path).data)
-        digest.update(map_shard(self.shards["train"][0])[:4096].data)
-        digest.update(str(self.count_tokens("train")).encode())
-        return digest.hexdigest()[:16]
+        train, released = self.shards["train"], digest.copy()
+        count = str(self.count_tokens("train")).encode()
+        released.update(map_shard(train[0])[:4096].tobytes() + count)
+        digest.update(
+            b"%s %d" % (count, join_checksums((scan.crc32, scan.size) for scan in self._scan(train)))
+        )
+        return f"{released.hexdigest()[:16]}-{digest.hexdigest()[:16]}"
 
     def check_shards(self, splits: Sequence[str] = SPLITS) -> None:
         """Read every shard once, so that damage or a wrong tokenizer is found before training."""
-        with ThreadPoolExecutor(8) as pool:
-            highest = max(
-                pool.map(self._check_shard, [path for split in splits for path in self.shards[split]])
-            )
+        highest = max(scan.highest_id for split in splits for scan in self._scan(self.shards[split]))
         size, tokens = self.table.vocab_size, sum(map(self.count_tokens, splits))
         if not self.checksums and highest < size // 2 and tokens > 10 * size:
             raise InputError(
@@ -73,17 +91,23 @@ class Dataset:
                 f"{size} ids. Set TOKENIZER_PATH to the tokenizer that made them."
             )
 
-    def _check_shard(self, path: Path) -> int:
+    def _scan(self, paths: list[Path]) -> list[ShardScan]:
+        unread = [path for path in paths if path not in self._scans]
+        with ThreadPoolExecutor(8) as pool:
+            self._scans.update(zip(unread, pool.map(self._scan_shard, unread), strict=True))
+        return [self._scans[path] for path in paths]
+
+    def _scan_shard(self, path: Path) -> ShardScan:
         tokens = map_shard(path)
-        if path in self.checksums and zlib.crc32(tokens.data) != self.checksums[path]:
+        scan = ShardScan(zlib.crc32(tokens.data), tokens.nbytes, int(tokens.max(initial=0)))
+        if scan.crc32 != self.checksums.get(path, scan.crc32):
             raise InputError(f"{path}: damaged shard: its checksum is not the manifest's. Export it again.")
-        highest = int(tokens.max(initial=0))
-        if highest >= self.table.vocab_size:
+        if scan.highest_id >= self.table.vocab_size:
             raise InputError(
-                f"{path}: it holds id {highest}, but {self.tokenizer_file} has only "
+                f"{path}: it holds id {scan.highest_id}, but {self.tokenizer_file} has only "
                 f"{self.table.vocab_size} ids. Set TOKENIZER_PATH to the tokenizer that made it."
             )
-        return highest
+        return scan
 
 
 def open_dataset(
@@ -109,9 +133,9 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
     manifest = load_manifest(folder)
     tokenizer, table_file = manifest.tokenizer, folder / manifest.byte_table.file
     for path, sha256 in (folder / tokenizer.file, tokenizer.sha256), (table_file, manifest.byte_table.sha256):
-        if _file_sha256(path) != sha256:
+        if file_sha256(path) != sha256:
             raise InputError(f"{path}: its checksum is not the manifest's. Copy or export it again.")
-    if given_tokenizer and _file_sha256(given_tokenizer) != tokenizer.sha256:
+    if given_tokenizer and file_sha256(given_tokenizer) != tokenizer.sha256:
         raise InputError(
             f"{given_tokenizer}: not the tokenizer that made {folder}. Export the text with this one, "
             "or leave TOKENIZER_PATH unset to train with the shards' own."
@@ -129,10 +153,6 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
         label=label,
         checksums={folder / shard.file: shard.crc32 for split in SPLITS for shard in entries[split]},
     )
-
-
-def _file_sha256(path: Path) -> str:
-    return hashlib.sha256(read_file(path, "file")).hexdigest()
 
 
 def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
