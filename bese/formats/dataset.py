@@ -15,7 +15,7 @@ from bese.formats.byte_table import SENTENCEPIECE_SPACE, ByteTable, load_byte_ta
 from bese.formats.files import parse_json_object
 from bese.formats.identity import file_sha256, join_checksums
 from bese.formats.manifest import is_export, load_manifest
-from bese.formats.published_bese import is_published_bese, parse_published_bese
+from bese.formats.published_bese import CONTROL_IDS, is_published_bese, parse_published_bese
 from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard
 
 CHALLENGE_TOKENIZER = "./data/tokenizers/fineweb_1024_bpe.model"
@@ -47,6 +47,8 @@ class Dataset:
     shards: dict[str, list[Path]]  # by split
     table: ByteTable
     tokenizer_file: Path
+    tokenizer_copy_name: str  # what a run calls its copy; the suffix says how to load it
+    bos_id: int | None  # None if the tokenizer has none
     lossless: bool | None  # None: only the source text could tell
     label: str  # goes beside every score on these shards
     checksums: dict[Path, int] = field(default_factory=dict)  # from the manifest
@@ -149,6 +151,8 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
         shards={split: [folder / shard.file for shard in entries[split]] for split in SPLITS},
         table=load_byte_table(table_file),
         tokenizer_file=folder / tokenizer.file,
+        tokenizer_copy_name=tokenizer.file,
+        bos_id=tokenizer.bos_id,
         lossless=tokenizer.lossless and not manifest.lossy_source,
         label=label,
         checksums={folder / shard.file: shard.crc32 for split in SPLITS for shard in entries[split]},
@@ -162,7 +166,7 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
         found = f"shards of several datasets ({', '.join(sorted(prefixes))})" if prefixes else "no shards"
         raise InputError(f"{folder}: it holds {found}. Set DATA_PATH to the folder of one dataset.")
     try:
-        table, lossless = _read_foreign_tokenizer(tokenizer_file.read_bytes())
+        table, bos_id, lossless = _read_foreign_tokenizer(tokenizer_file.read_bytes())
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(
@@ -172,7 +176,10 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
     label = f"{'LOSSY' if lossless is False else 'unverified'} tokenizer ({tokenizer_file.name})"
     if sidecars := _find_sidecars(shards["val"]):
         label += ", with unverified byte counts from sidecar files"
-    return Dataset(folder, shards, table, tokenizer_file, lossless, label, sidecars=sidecars)
+    copy_name = f"tokenizer{tokenizer_file.suffix}"
+    return Dataset(
+        folder, shards, table, tokenizer_file, copy_name, bos_id, lossless, label, sidecars=sidecars
+    )
 
 
 def _find_sidecars(val_shards: list[Path]) -> list[Path]:
@@ -185,8 +192,8 @@ def _find_sidecars(val_shards: list[Path]) -> list[Path]:
     return sidecars
 
 
-def _read_foreign_tokenizer(content: bytes) -> tuple[ByteTable, bool | None]:
-    """Return the byte table, with False if the tokenizer is seen to lose text and None otherwise."""
+def _read_foreign_tokenizer(content: bytes) -> tuple[ByteTable, int | None, bool | None]:
+    """Return the byte table and BOS, with False if the tokenizer is seen to lose text and None otherwise."""
     model = sentencepiece.SentencePieceProcessor()
     try:
         model.LoadFromSerializedProto(content)
@@ -197,8 +204,9 @@ def _read_foreign_tokenizer(content: bytes) -> tuple[ByteTable, bool | None]:
             raise ValueError(f"it is no SentencePiece model, and {error}") from None
         if not is_published_bese(record):
             raise ValueError("it is JSON, but not a published BESE file") from None
-        return parse_published_bese(record).byte_table(), False
+        return parse_published_bese(record).byte_table(), CONTROL_IDS[1], False
     if model.is_unknown(model.piece_to_id(SENTENCEPIECE_SPACE)):
         raise ValueError("it has no piece for a lone space, so spaces would count 3 bytes and flatter scores")
     survives = model.decode(model.encode(ROUND_TRIP_PROBE)) == ROUND_TRIP_PROBE
-    return ByteTable.from_sentencepiece(model), None if survives else False
+    bos_id = model.bos_id() if model.bos_id() >= 0 else None
+    return ByteTable.from_sentencepiece(model), bos_id, None if survives else False

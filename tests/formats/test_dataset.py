@@ -44,7 +44,7 @@ def open_bare(folder):
 def test_bare_shards_take_their_table_from_a_published_file(folder):
     (folder / "manifest.json").write_text('{"written by": "another program"}')
     dataset = open_bare(folder)
-    assert dataset.count_tokens("train") == 20_000
+    assert (dataset.count_tokens("train"), dataset.bos_id) == (20_000, 1)
     assert dataset.validation_bytes() == TOKEN_BYTES[read_shard(folder / VAL)[1:]].sum()
     assert (dataset.lossless, dataset.label) == (False, "LOSSY tokenizer (toy.json)")
 

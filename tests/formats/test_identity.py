@@ -44,7 +44,7 @@ def test_moving_the_shards_or_cutting_them_elsewhere_is_no_change(folder, tmp_pa
     tokens = [*read_shard(moved / FIRST), *read_shard(moved / SECOND)]
     write_shard(moved / FIRST, tokens[:5001])
     write_shard(moved / SECOND, tokens[5001:])
-    assert fingerprint(moved) == before
+    assert same_data(fingerprint(moved), before)
 
 
 def test_a_fingerprint_that_the_first_release_stored_still_matches(folder):
