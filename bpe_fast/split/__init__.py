@@ -1,6 +1,7 @@
-"""Splits cut a text into the pieces that no merge may cross. Read table.py first.
+"""Splits cut a text into the pieces that no merge may cross. Read table.py first, then masks.py and gpt2.py.
 
-Importing this package needs only the standard library. Numba is imported when a batch is first split.
+Importing this package needs only the standard library. A kernel is imported and compiled when its split is
+first used.
 """
 
 import importlib
@@ -21,6 +22,7 @@ def check_split(split: str) -> None:
 
 def split_batch(batch: "Batch", split: str, scratch: "Scratch") -> "Batch":
     """Return the same bytes with an offset for each piece. The offsets live in `scratch`."""
-    if SPLITS[split].kernel is None:
+    row = SPLITS[split]
+    if row.kernel is None:
         return batch
-    return importlib.import_module(f"{__name__}.kernels").cut(batch, SPLITS[split].kernel, scratch)
+    return importlib.import_module(f"{__name__}.{row.kernel}").cut(batch, scratch, **row.options)

@@ -4,10 +4,18 @@ import functools
 import re
 
 from bpe_fast.split.table import SPLITS
-from bpe_fast.split.unicode_classes import LETTER, NUMBER, WHITE, character_classes
+from bpe_fast.split.unicode_classes import CASELESS, LOWER, MARK, NUMBER, UPPER, WHITE, character_classes
 
-CLASSES = {r"\p{L}": LETTER, r"\p{N}": NUMBER, r"\s": WHITE}
-NAMED_CLASS = r"\\p\{\w+\}|\\s"
+CLASSES = {
+    r"\p{L}": [LOWER, UPPER, CASELESS],
+    r"\p{Ll}": [LOWER],
+    r"\p{Lu}\p{Lt}": [UPPER],
+    r"\p{Lm}\p{Lo}": [CASELESS],
+    r"\p{M}": [MARK],
+    r"\p{N}": [NUMBER],
+    r"\s": [WHITE],
+}
+NAMED_CLASS = "|".join(map(re.escape, CLASSES))
 
 
 def split(text: bytes, name: str) -> list[bytes]:
@@ -33,5 +41,5 @@ def _compile(name: str) -> re.Pattern[str]:
 
 
 def _ranges(name: str) -> str:
-    runs = re.finditer(bytes([CLASSES[name]]) + b"+", character_classes())
+    runs = re.finditer(b"[%s]+" % bytes(CLASSES[name]), character_classes())
     return "".join(f"{chr(run.start())}-{chr(run.end() - 1)}" for run in runs)
