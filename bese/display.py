@@ -1,8 +1,10 @@
-"""Showing arbitrary text and tables, so that nothing in a token is taken for markup or an escape code."""
+"""Show outside text and tables, so that no token or file name is taken for markup or an escape code."""
 
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from bese.errors import visible
 
 NUMBER = re.compile(r"[-+]?[\d,.]+%?|-")
 
@@ -17,7 +19,7 @@ class Table(NamedTuple):
     def to_text(self) -> str:
         from rich.cells import cell_len
 
-        lines = [self.header, *self.rows]
+        lines = [[visible(cell) for cell in line] for line in (self.header, *self.rows)]
         columns = []
         for column, cells in enumerate(zip(*lines, strict=True)):
             width, right = max(map(cell_len, cells)), self.is_numeric(column)
@@ -33,17 +35,12 @@ class Table(NamedTuple):
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def visible(text: str) -> str:
-    """Newlines, escape codes and other unprintable characters as Python spells them."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-
-
 def quoted(text: str) -> str:
     return f'"{visible(text)}"'
 
 
 def escape_markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", visible(text))
 
 
 def number(value: int | None) -> str:

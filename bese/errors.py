@@ -1,4 +1,4 @@
-"""What the project raises and warns with."""
+"""The project's exception and warning. Their messages may quote outside text, so both escape it."""
 
 import numbers
 import warnings
@@ -8,13 +8,21 @@ from collections.abc import Collection
 class InputError(ValueError):
     """Bad input or usage. The message names the place, the cause and the remedy; commands exit with 2."""
 
+    def __str__(self) -> str:
+        return visible(super().__str__())
+
 
 class BeseWarning(UserWarning):
     """The work was done, but not quite as the caller may expect."""
 
 
+def visible(text: object) -> str:
+    """Spell newlines, escape codes and other unprintable characters as Python does, for any `str(text)`."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(text))
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, BeseWarning, stacklevel=3)
+    warnings.warn(visible(message), BeseWarning, stacklevel=3)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bese.errors import visible
 from bese.progress import Advance
 
 FIRST_LINE_SECONDS, LINE_SECONDS = 2, 10
@@ -12,6 +13,7 @@ FIRST_LINE_SECONDS, LINE_SECONDS = 2, 10
 
 @contextmanager
 def show_progress(label: str, total: int | None, unit: str) -> Iterator[Advance]:
+    label = visible(label)
     if not sys.stderr.isatty():
         yield _log_lines(label, total, unit)
         return
@@ -22,7 +24,7 @@ def show_progress(label: str, total: int | None, unit: str) -> Iterator[Advance]
     if unit != "bytes":
         amount = [progress.TextColumn(f"{{task.completed:,}} {unit}")] if total else []
     clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()
-    columns = progress.TextColumn(label, markup=False), progress.BarColumn(), *amount, clock
+    columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), *amount, clock
     with progress.Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
     ) as bar:

@@ -15,7 +15,7 @@ import click
 
 from bese import progress
 from bese.cli.bars import show_progress
-from bese.errors import BeseWarning, InputError
+from bese.errors import BeseWarning, InputError, visible
 
 # Each name is a module of this package that defines `command`.
 COMMANDS = {
@@ -65,10 +65,13 @@ class LazyGroup(click.Group):
             ctx.exit(BAD_INPUT)
         except OSError as error:
             place = f"{error.filename}: " if error.filename else ""
-            click.echo(
-                f"error: {place}{error.strerror or error}. Mend that and run the command again.", err=True
-            )
+            cause = visible(f"{place}{error.strerror or error}")
+            click.echo(f"error: {cause}. Mend that and run the command again.", err=True)
             ctx.exit(BAD_INPUT)
+        except click.UsageError as error:
+            if not isinstance(error, click.exceptions.NoArgsIsHelpError):  # Its message is the help page.
+                error.message = visible(error.message)
+            raise
         except MemoryError:
             click.echo(
                 "error: out of memory. Use smaller documents, fewer --threads or a lower --max-bytes.",
@@ -84,7 +87,7 @@ class NoticeHandler(logging.Handler):
     """Writes to whatever `sys.stderr` is now: a progress bar replaces it while it is drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr, flush=True)
+        print(visible(record.getMessage()), file=sys.stderr, flush=True)
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -101,7 +104,7 @@ def cli() -> None:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    print(f"warning: {visible(message)}", file=sys.stderr, flush=True)
 
 
 def _leave_soon_after_interrupt() -> None:

@@ -99,6 +99,13 @@ def read_file(path: Path, what: str) -> bytes:
         raise InputError(f"{path}: cannot read the {what}: {error.strerror}. Check the path.") from None
 
 
+def text_encoding(start: bytes, default: str = "utf-8") -> str:
+    """Return the codec that a file's BOM names, which also drops the BOM. With no BOM, return `default`."""
+    found = json.detect_encoding(start)
+    # These three answers come from a BOM. The others are guesses.
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else default
+
+
 def parse_json_object(content: bytes) -> dict[str, Any]:
     """Parse a JSON object in UTF-8 or UTF-16, with or without a BOM. Raises ValueError with the cause."""
     try:

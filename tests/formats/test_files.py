@@ -5,7 +5,15 @@ import sys
 import pytest
 
 from bese import InputError
-from bese.formats.files import lock_folder
+from bese.formats.files import lock_folder, text_encoding
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_only_a_bom_names_the_encoding(encoding):
+    for text in "", "plain é 語":
+        marked = f"\ufeff{text}".encode(encoding)
+        assert marked.decode(text_encoding(marked, "cp1252")) == text
+        assert text_encoding(text.encode(encoding), "cp1252") == "cp1252"
 
 
 def test_a_folder_has_one_writer_by_any_name(tmp_path):
