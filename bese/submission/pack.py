@@ -16,6 +16,7 @@ import bese
 from bese.errors import InputError
 from bese.formats.dataset import open_dataset
 from bese.formats.files import read_file
+from bese.formats.identity import same_data
 from bese.formats.manifest import find_manifest
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
 from bese.submission.check import RECORD_GPUS, TIME_CAP_SECONDS
@@ -158,7 +159,7 @@ def _verify_shards(
     """Return None for shards with no manifest, unless a corpus asks for their verification."""
     if not shards.is_dir():
         raise InputError(f"{shards}: the runs' shards are gone. Say where they are now with --data.")
-    if open_dataset(shards, tokenizer).fingerprint() != run.data_fingerprint:
+    if not same_data(run.data_fingerprint, open_dataset(shards, tokenizer).fingerprint()):
         raise InputError(f"{shards}: these are not the shards that the runs used. Name those with --data.")
     manifest = find_manifest(shards)
     if not manifest and not corpus:
