@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from statistics import fmean
 
+from bese.bundler.packed import is_packed
 from bese.errors import InputError
 from bese.formats.files import read_file
 from bese.formats.run import SCRIPT_NAME, SIZE_CAP_BYTES
@@ -68,7 +69,7 @@ def _check_files(record: RecordFolder, report: RecordReport) -> None:
         if script.name != SCRIPT_NAME:
             report.add("warning", "files", f"there is no {SCRIPT_NAME}; took {script.name} for it")
         source = read_file(script, "script")
-        if SELF_UNPACKING.search(source) and re.search(rb"\b(exec|runpy)\b", source):
+        if SELF_UNPACKING.search(source) and b"exec" in source and not is_packed(source):
             report.add("warning", "files", f"{script.name} unpacks itself; its size is counted as shipped")
 
 
