@@ -32,7 +32,7 @@ from bpe_fast.intrinsics import (
 )
 from bpe_fast.jit import helper, kernel
 from bpe_fast.split.unicode_classes import LOWER, NUMBER, UPPER, WHITE, character_classes
-from bpe_fast.split.utf8 import decode_character
+from bpe_fast.utf8 import decode_character
 
 # Each block of 64 bytes has a row of masks. Columns 1 to 6 are the classes of unicode_classes.py.
 EDGE = 0  # a text starts here, or the last one has just ended; no rule looks across an edge
