@@ -16,6 +16,6 @@ if __name__ == "__main__":
         sys.exit(2)
 
     from bese.gpt.command_line import main
-    from bese.gpt.script import build_script
+    from bese.gpt.launch import build_code
 
-    sys.exit(main(build_script()))
+    sys.exit(main(build_code))

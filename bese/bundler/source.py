@@ -29,7 +29,9 @@ train_gpt.py is the same program, minified and compressed. `bese record check` c
 
 '''
 CLOSING = """if __name__ == "__main__":
-    sys.exit(main(Path(__file__).read_bytes()))
+    _script = Path(__file__)
+    _source = _script.with_name("train_gpt_source.py")
+    sys.exit(main(_script.read_bytes(), MODEL_SOURCE, _source.read_bytes() if _source.is_file() else b""))
 """
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ from bese.formats.manifest import build_entry
 
 RUN_NAME = "run.json"
 RUN_FORMAT = "bese-run"
-RUN_VERSION = 1
+RUN_VERSION = 2  # Version 1 has no `model`, `model_file` or `probe`.
+MODEL_VERSION = 1  # This rises if a model setting ever changes its meaning.
+MODEL_FILE_NAME = "model.py"
 METRICS_NAME = "metrics.jsonl"
 METRICS_HEADER = {"format": "bese-metrics", "version": 1}
 METRICS_EVENTS = ("start", "train", "val", "final")
@@ -58,6 +60,14 @@ class RunSummary:
     versions: dict  # of the libraries that ran it
     settings: dict  # every setting, by its lower-case name
     recipe: dict  # the settings that it takes to repeat the run, apart from paths and the seed
+    model: dict = field(default_factory=dict)  # its `version`, and every setting that shapes the model
+    model_file: str = ""  # the copy of MODEL_FILE in the run's folder, if the run had one
+    model_file_sha256: str = ""
+    probe: list = field(default_factory=list)  # losses on fixed ids, by which the model is known again
+
+    def stored_settings(self) -> dict[str, Any]:
+        """Return every setting that the run stored. The model's own record has the last word."""
+        return self.settings | {name: value for name, value in self.model.items() if name != "version"}
 
     def to_json(self) -> bytes:
         record = {"format": RUN_FORMAT, "version": RUN_VERSION, **asdict(self)}
@@ -75,9 +85,13 @@ def load_run_summary(folder: Path) -> RunSummary:
             raise ValueError("train_gpt.py did not write it")
         check_version(record, RUN_VERSION)
         summary = build_entry(RunSummary, record)
-        for name in summary.artifact_file, summary.tokenizer_file:
+        for name in summary.artifact_file, summary.tokenizer_file, summary.model_file:
             if Path(name).name != name:
                 raise ValueError(f"{name!r} is not a plain file name")
+        if record["version"] > 1:
+            check_version(summary.model, MODEL_VERSION)
+            if not summary.probe or any(type(loss) is not float for loss in summary.probe):
+                raise ValueError('"probe" should be a list of numbers')
         for name, kind in RECORDED_SETTINGS.items():
             typed_field(summary.settings, name, kind)
         for score in summary.score, summary.unquantized_score, summary.quantized_score:

@@ -4,27 +4,28 @@ result = train(make_config(data_path="shards", out_dir="runs/first"))
 run = load_run(result.folder)
 """
 
-from collections.abc import Callable
-
 from bese.gpt.bigram import bigram_bpb
 from bese.gpt.config import Config, make_config
+from bese.gpt.contract import LanguageModel, Linear, Role, TiedHead, rms_norm
+from bese.gpt.launch import train
 from bese.gpt.loop import DivergedError
+from bese.gpt.model import GPT
 from bese.gpt.saved_run import SavedRun, load_run
-from bese.gpt.script import build_script
-from bese.gpt.training import TrainingResult, run_training
+from bese.gpt.training import TrainingResult
 
 __all__ = [
+    "GPT",
     "Config",
     "DivergedError",
+    "LanguageModel",
+    "Linear",
+    "Role",
     "SavedRun",
+    "TiedHead",
     "TrainingResult",
     "bigram_bpb",
     "load_run",
     "make_config",
+    "rms_norm",
     "train",
 ]
-
-
-def train(config: Config, *, echo: Callable[[str], object] = print) -> TrainingResult:
-    """Train, write the run to `config.out_dir`, and score it. `echo` gets each line of output."""
-    return run_training(config, build_script(), echo)

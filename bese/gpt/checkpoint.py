@@ -1,49 +1,47 @@
-"""Everything that an interrupted run needs to go on as if it had not been."""
+"""A checkpoint holds everything that an interrupted run needs to go on as if it had never stopped."""
 
-import io
-import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from bese.errors import InputError
-from bese.formats.files import atomic_writer, read_file
-from bese.gpt.artifact import load_tensor_record
+from bese.formats.identity import same_data
+from bese.gpt.config import Config
+from bese.gpt.weights_file import load_tensor_file, save_tensor_file
 
 CHECKPOINT_NAME = "checkpoint.pt"
 CHECKPOINT_FORMAT = "bese-checkpoint"
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2  # Version 1 has no probe, no weight average and none of the record's settings.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
     seconds: float
-    experiment: dict[str, Any]  # the settings, and the fingerprint of the data
+    experiment: dict[str, Any]  # the settings, with the fingerprints of the data and of the model file
     learner: dict[str, Any]
+    probe: list[float] = field(default_factory=list)  # See `probe_model`.
 
     def save(self, path: Path) -> None:
-        with atomic_writer(path) as stream:
-            torch.save({"format": CHECKPOINT_FORMAT, "version": CHECKPOINT_VERSION, **vars(self)}, stream)
+        save_tensor_file(path, {"format": CHECKPOINT_FORMAT, "version": CHECKPOINT_VERSION, **vars(self)})
 
 
 def load_checkpoint(path: Path, experiment: dict[str, Any]) -> Checkpoint:
     """Read a checkpoint, and refuse it unless it comes from this very experiment."""
-    content = read_file(path, "checkpoint")
-    try:
-        record = load_tensor_record(content, CHECKPOINT_FORMAT, CHECKPOINT_VERSION)
-        if zipfile.ZipFile(io.BytesIO(content)).testzip():  # torch writes checksums, but does not read them
-            raise ValueError("a checksum is wrong")
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: damaged checkpoint: {error}. Start again with OVERWRITE=1.") from None
-    saved = record["experiment"]
+    remedy = "Start again with OVERWRITE=1."
+    record = load_tensor_file(path, "checkpoint", CHECKPOINT_FORMAT, CHECKPOINT_VERSION, remedy)
+    # A setting that is newer than the checkpoint had, in effect, its default.
+    saved = Config().experiment() | {"model_file_sha256": ""} | record["experiment"]
+    if not same_data(saved["data_fingerprint"], experiment["data_fingerprint"]):
+        raise InputError(
+            f"{path}: it was made with other shards (DATA_FINGERPRINT={saved['data_fingerprint']}, not "
+            f"{experiment['data_fingerprint']}). Resume with the same shards."
+        )
     changes = [
         f"{name.upper()}={value}, not {experiment.get(name)}"
         for name, value in saved.items()
-        if experiment.get(name) != value
+        if experiment.get(name) != value and name != "data_fingerprint"
     ]
     if changes:
         raise InputError(f"{path}: it was made with {'; '.join(changes)}. Resume with the same settings.")
-    return Checkpoint(record["step"], record["seconds"], saved, record["learner"])
+    return Checkpoint(record["step"], record["seconds"], saved, record["learner"], record.get("probe", []))

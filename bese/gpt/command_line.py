@@ -3,13 +3,21 @@
 import argparse
 import os
 import sys
-from dataclasses import fields
+from collections.abc import Callable
+from dataclasses import fields, replace
 from pathlib import Path
 
-from bese.errors import InputError
-from bese.gpt.config import SMALL_PRESET, Config, make_config
+import torch
+
+from bese.errors import InputError, visible
+from bese.formats.run import MODEL_FILE_NAME
+from bese.gpt.config import Config, make_config
+from bese.gpt.finishing import describe_artifact_plan
+from bese.gpt.journal import Code
 from bese.gpt.loop import DivergedError
-from bese.gpt.planning import describe_epochs, describe_size
+from bese.gpt.model_file import build_model, read_model_source
+from bese.gpt.planning import describe_epochs
+from bese.gpt.presets import PRESETS
 from bese.gpt.training import open_configured_dataset, run_training
 
 
@@ -21,10 +29,10 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--plan", action="store_true", help="print the epochs and projected size, and stop")
-    for spec in fields(Config):
+    for spec in sorted(fields(Config), key=lambda spec: bool(spec.kw_only)):
         notes = [f"one of {', '.join(map(str, spec.metadata['of']))}"] if spec.metadata["of"] else []
         notes += [f"default {spec.default}"] if spec.default != "" else []
-        notes += [f"small preset {SMALL_PRESET[spec.name]}"] if spec.name in SMALL_PRESET else []
+        notes += [f"{name} {preset[spec.name]}" for name, preset in PRESETS.items() if spec.name in preset]
         parser.add_argument(
             f"--{spec.name.replace('_', '-')}",
             default=os.environ.get(spec.name.upper()) or None,
@@ -35,25 +43,42 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def print_plan(config: Config, code_bytes: int) -> None:
-    """With VOCAB_SIZE and no shards, the size alone."""
+def print_plan(config: Config, code_bytes: int, model_source: str) -> None:
+    """Print the epochs and the projected size. With VOCAB_SIZE and no shards, print the size alone."""
     if not config.vocab_size or config.data_path != Config.data_path or Path(config.data_path).exists():
         config, dataset = open_configured_dataset(config)
         print(*describe_epochs(config, dataset.count_tokens("train")), sep="\n")
-    print(*describe_size(config, code_bytes), sep="\n")
+    model = build_model(config, torch.float32, model_source)
+    print(f"model_params:{sum(weights.numel() for weights in model.parameters())}")
+    print(*describe_artifact_plan(config, model, code_bytes), sep="\n")
 
 
-def main(script: bytes) -> int:
+def require_packed_model(config: Config, packed_source: str) -> Config:
+    """A single-file script trains only the model that it holds, since only its own bytes are counted."""
+    if config.model_file and read_model_source(config.model_file) != packed_source:
+        raise InputError(
+            f"{config.model_file}: this script does not hold that model, so its code would go uncounted. "
+            "Leave MODEL_FILE unset, or start bese's own train_gpt.py, which packs the file in."
+        )
+    return replace(config, model_file=config.model_file or MODEL_FILE_NAME) if packed_source else config
+
+
+def main(script: bytes | Callable[[str], Code], model_source: str = "", readable: bytes = b"") -> int:
+    """The single file gives its own `Code` as arguments. bese's launcher gives a function that builds it."""
     arguments = vars(build_parser().parse_args())
     plan_only = arguments.pop("plan")
     try:
         config = make_config(**{name: value for name, value in arguments.items() if value is not None})
+        if callable(script):
+            code = script(read_model_source(config.model_file))
+        else:
+            config, code = require_packed_model(config, model_source), Code(script, model_source, readable)
         if plan_only:
-            print_plan(config, len(script))
+            print_plan(config, len(code.script), code.model_source)
             return 0
-        run_training(config, script, echo=lambda line: print(line, flush=True))
+        run_training(config, code, echo=lambda line: print(line, flush=True))
     except (InputError, OSError, DivergedError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {visible(str(error))}", file=sys.stderr)
         return 1 if isinstance(error, DivergedError) else 2
     except KeyboardInterrupt:
         print("interrupted; RESUME=1 goes on from the last checkpoint, if there is one", file=sys.stderr)

@@ -1,24 +1,24 @@
 """Every setting of a run. `num_layers` here is NUM_LAYERS in the environment and --num-layers as a flag."""
 
 import difflib
-import math
-import os
 import secrets
 import time
-from dataclasses import Field, asdict, dataclass, field, fields
+from dataclasses import KW_ONLY, asdict, dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from bese.errors import InputError
-
-
-def setting(default: Any, meaning: str, *, least: float = 0, below: float = math.inf, of: tuple = ()) -> Any:
-    return field(default=default, metadata={"meaning": meaning, "least": least, "below": below, "of": of})
+from bese.formats.run import load_run_summary
+from bese.gpt.presets import PRESETS, preset_defaults
+from bese.gpt.scoring_settings import ScoringSettings
+from bese.gpt.setting import check_setting, convert_setting, setting
+from bese.gpt.techniques import ModelTechniques, TrainingTechniques
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(ScoringSettings, TrainingTechniques, ModelTechniques):
     """The defaults are the challenge's. Build one with `make_config`, which applies the preset."""
 
     data_path: str = setting("./data/datasets/fineweb10B_sp1024", "folder of shards")
@@ -26,7 +26,7 @@ class Config:
     run_id: str = setting("", "name of the run; by default its start time")
     out_dir: str = setting("", "where the run is written; by default runs/RUN_ID")
     seed: int = setting(1337, "seed of the weights and the shuffle", below=2**63)
-    preset: str = setting("auto", "defaults; auto is small on a CPU", of=("auto", "baseline", "small"))
+    preset: str = setting("auto", "defaults; auto is small on a CPU", of=("auto", *PRESETS))
 
     vocab_size: int = setting(0, "0 takes the tokenizer's; any other value must equal it", below=2**16 + 1)
     num_layers: int = setting(9, "transformer blocks", least=1)
@@ -68,8 +68,10 @@ class Config:
     val_loss_every: int = setting(1000, "steps between evaluations; 0 for only at the end")
     train_log_every: int = setting(200, "steps between log lines; 0 for none")
     eval_stride: int = setting(0, "step of the sliding window for the final score; 0 for plain windows")
-    quant_bits: int = setting(8, "bits a block weight in the artifact", of=(6, 8))
-    compressor: str = setting("auto", "auto is zlib for 8 bits, lzma for 6", of=("auto", "zlib", "lzma"))
+    quant_bits: int = setting(8, "bits a block weight in the artifact", of=(4, 5, 6, 7, 8))
+    compressor: str = setting(
+        "auto", "auto is zlib for 8 bits, else lzma", of=("auto", "zlib", "lzma", "ans")
+    )
     keep_float_max_numel: int = setting(65536, "tensors up to this size are not quantized")
 
     device: str = setting("auto", "auto is cuda when there is one", of=("auto", "cpu", "cuda"))
@@ -80,10 +82,18 @@ class Config:
     resume: bool = setting(False, "continue from the checkpoint in OUT_DIR, if there is one")
     overwrite: bool = setting(False, "replace the run in OUT_DIR")
 
+    _: KW_ONLY  # The settings above may be given by position, so their order is fixed.
+    bos_id: int = setting(-1, "-1 takes the tokenizer's; any other value must equal it", least=-1)
+    model_file: str = setting("", "Python file with your own model")
+    init_from: str = setting("", "run folder or .safetensors file with the first weights")
+    kernels: str = setting("auto", "Triton kernels; auto is 1 on a Hopper GPU", of=("auto", "0", "1"))
+
     def __post_init__(self) -> None:
         for spec in fields(self):
-            _check_setting(spec, getattr(self, spec.name))
-        length = self.train_seq_len
+            check_setting(spec, getattr(self, spec.name))
+        length, serial_layers = self.train_seq_len, self.num_layers - self.parallel_layers
+        rope_fits = self.rope_dims % 2 == 0 and self.rope_dims * self.num_heads <= self.model_dim
+        loop_fits = self.loop_passes == 1 or self.loop_last_layer < serial_layers
         rules = [
             (self.model_dim % (2 * self.num_heads) == 0, "model_dim", "a multiple of twice", "num_heads"),
             (self.num_heads % self.num_kv_heads == 0, "num_heads", "a multiple of", "num_kv_heads"),
@@ -92,6 +102,10 @@ class Config:
             (self.val_batch_size >= length, "val_batch_size", "at least", "train_seq_len"),
             (self.eval_stride <= length, "eval_stride", "at most", "train_seq_len"),
             (not (self.resume and self.overwrite), "resume", "used without", "overwrite"),
+            (rope_fits, "rope_dims", "even, and at most a head's share of", "model_dim"),
+            (serial_layers >= 0, "parallel_layers", "at most", "num_layers"),
+            (self.loop_first_layer <= self.loop_last_layer, "loop_first_layer", "at most", "loop_last_layer"),
+            (loop_fits, "loop_last_layer", "below the PARALLEL_LAYERS that end", "num_layers"),
         ]
         for holds, name, relation, other in rules:
             if not holds:
@@ -99,14 +113,24 @@ class Config:
                     f"{name.upper()}={getattr(self, name)} must be {relation} "
                     f"{other.upper()}={getattr(self, other)}. Change one of them."
                 )
+        super().__post_init__()
+        if 0 < self.max_wallclock_seconds <= self.reserved_seconds():
+            raise InputError(
+                f"MAX_WALLCLOCK_SECONDS={self.max_wallclock_seconds} leaves no time to train. "
+                f"Raise it, or lower CALIBRATION_SECONDS={self.reserved_seconds()}."
+            )
+
+    def model_settings(self) -> dict[str, Any]:
+        """Return the settings that, with the weights, decide what the model computes."""
+        return {name: getattr(self, name) for name in MODEL_SETTINGS}
 
     def experiment(self) -> dict[str, Any]:
-        """The settings that decide the result, as opposed to where and how it is written."""
+        """Return the settings that decide the result, without those that say where it is written."""
         return {name: value for name, value in asdict(self).items() if name not in HOUSEKEEPING}
 
     def recipe(self) -> dict[str, Any]:
-        """The fewest settings from which `make_config` gives this experiment again, but for the seed."""
-        usual = _preset_defaults(self.preset, self.iterations) | {"iterations": None, "seed": self.seed}
+        """Return the fewest settings from which `make_config` gives this experiment, but for the seed."""
+        usual = preset_defaults(self.preset, self.iterations) | {"iterations": None, "seed": self.seed}
         defaults = asdict(Config()) | usual
         return {name: value for name, value in self.experiment().items() if value != defaults[name]}
 
@@ -114,78 +138,41 @@ class Config:
 HOUSEKEEPING = (
     *("data_path", "tokenizer_path", "run_id", "out_dir", "device", "threads"),
     *("val_loss_every", "train_log_every", "checkpoint_every", "resume", "overwrite"),
+    *("bos_id", "model_file", "kernels"),
 )
-
-# Sized for about 75 seconds on two cores. A larger model would learn less in that time.
-SMALL_PRESET = {
-    "num_layers": 3,
-    "model_dim": 96,
-    "num_heads": 4,
-    "num_kv_heads": 2,
-    "iterations": 750,
-    "warmup_steps": 0,
-    "train_batch_tokens": 2048,
-    "train_seq_len": 128,
-    "micro_batch_tokens": 8192,
-    "shuffle": True,
-    "max_wallclock_seconds": 0.0,
-    "tied_embed_lr": 0.02,
-    "matrix_lr": 0.02,
-    "scalar_lr": 0.02,
-    "val_batch_size": 8192,
-    "val_loss_every": 0,
-    "train_log_every": 100,
-    "keep_float_max_numel": 1024,  # or nothing in so small a model would be quantized
-}
+MODEL_SETTINGS = (
+    *("vocab_size", "bos_id", "num_layers", "model_dim", "num_heads", "num_kv_heads", "mlp_mult"),
+    *("mlp_hidden", "tie_embeddings", "rope_base", "logit_softcap", "train_seq_len"),
+    *(spec.name for spec in fields(ModelTechniques)),
+)
 
 
 def make_config(**settings: Any) -> Config:
     """Return the given settings on top of the preset's. Values may be strings, as in the environment."""
     specs = {spec.name: spec for spec in fields(Config)}
-    for name in settings.keys() - specs.keys():
-        nearest = difflib.get_close_matches(name.lower(), specs, n=1, cutoff=0)[0]
-        raise InputError(f"{name}: no such setting. The nearest is {nearest}.")
-    given = {name: _convert_setting(specs[name], value) for name, value in settings.items()}
-    if given.get("preset", "auto") == "auto":
-        device = given.get("device", "auto")
-        on_cuda = device == "cuda" or (device == "auto" and torch.cuda.is_available())
-        given["preset"] = "baseline" if on_cuda else "small"
+    unknown = [name for name in settings if name not in specs]
+    if unknown:
+        nearest = difflib.get_close_matches(unknown[0].lower(), specs, n=1, cutoff=0)[0]
+        raise InputError(f"{unknown[0]}: no such setting. The nearest is {nearest}.")
+    given = {name: convert_setting(specs[name], value) for name, value in settings.items()}
+    for name, value in given.items():
+        check_setting(specs[name], value)
+    if given.get("preset") == "auto":
+        del given["preset"]
+    if given.get("init_from") and Path(given["init_from"]).is_dir():
+        given = _inherited_settings(Path(given["init_from"])) | given
+    device = given.get("device", "auto")
+    on_cuda = device == "cuda" or (device == "auto" and torch.cuda.is_available())
+    given.setdefault("preset", "baseline" if on_cuda else "small")
     if given.get("resume") and not (given.get("run_id") or given.get("out_dir")):
         raise InputError("RESUME=1 names no run. Set the RUN_ID or OUT_DIR of the run to continue.")
     given["run_id"] = given.get("run_id") or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     given["out_dir"] = given.get("out_dir") or f"runs/{given['run_id']}"
-    iterations = given.get("iterations", SMALL_PRESET["iterations"])
-    return Config(**(_preset_defaults(given["preset"], iterations) | given))
+    return Config(**(preset_defaults(given["preset"], given.get("iterations")) | given))
 
 
-def _preset_defaults(preset: str, iterations: int) -> dict[str, Any]:
-    return SMALL_PRESET | {"warmdown_iters": iterations // 2} if preset == "small" else {}
-
-
-def _convert_setting(spec: Field, value: Any) -> Any:
-    """Convert what plainly means a value of the setting's type, and leave the rest for `_check_setting`."""
-    kind: Any = spec.type
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if kind is bool or spec.name == "compile":
-        flag = {"1": True, "true": True, "0": False, "false": False}.get(str(value).strip().lower())
-        return value if flag is None else kind(int(flag))
-    try:
-        return kind(value) if isinstance(value, str) or (kind, type(value)) == (float, int) else value
-    except ValueError:
-        return value
-
-
-def _check_setting(spec: Field, value: Any) -> None:
-    kind: Any = spec.type
-    limits = spec.metadata
-    if type(value) is not kind:
-        wanted = {bool: "0 or 1", int: "a whole number", float: "a number", str: "text"}[kind]
-    elif limits["of"] and value not in limits["of"]:
-        wanted = f"one of {', '.join(map(str, limits['of']))}"
-    elif kind in (int, float) and not limits["least"] <= value < limits["below"]:
-        wanted = f"at least {limits['least']} and "
-        wanted += "finite" if limits["below"] == math.inf else f"below {limits['below']}"
-    else:
-        return
-    raise InputError(f"{spec.name.upper()}={value!r} is not allowed. It must be {wanted}.")
+def _inherited_settings(folder: Path) -> dict[str, Any]:
+    """Return the preset and the model of the run that INIT_FROM names. Its layers loop from the start."""
+    stored = load_run_summary(folder).stored_settings()
+    inherited = {name: stored.get(name, getattr(Config, name)) for name in ("preset", *MODEL_SETTINGS)}
+    return inherited | {"loop_start": 0.0}

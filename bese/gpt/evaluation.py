@@ -10,7 +10,7 @@ from torch import Tensor
 from bese.errors import InputError
 from bese.formats.run import Score
 from bese.gpt.config import Config
-from bese.gpt.model import UNSCORED
+from bese.gpt.contract import UNSCORED
 from bese.gpt.runtime import Runtime
 
 

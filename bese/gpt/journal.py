@@ -3,15 +3,33 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from bese.errors import InputError
+from bese.bundler.packed import SOURCE_NAME
+from bese.errors import InputError, visible
 from bese.formats.files import write_atomically
-from bese.formats.run import LOG_NAME, METRICS_HEADER, METRICS_NAME, RUN_NAME, SCRIPT_NAME, load_metrics
+from bese.formats.run import (
+    LOG_NAME,
+    METRICS_HEADER,
+    METRICS_NAME,
+    MODEL_FILE_NAME,
+    RUN_NAME,
+    SCRIPT_NAME,
+    load_metrics,
+)
 from bese.gpt.checkpoint import CHECKPOINT_NAME
 from bese.gpt.config import Config
+from bese.gpt.weights_file import WEIGHTS_NAME
 
 Echo = Callable[[str], object]
+
+
+class Code(NamedTuple):
+    """The code of a run, which its folder keeps."""
+
+    script: bytes  # This is the single file that a record ships, and its size counts.
+    model_source: str = ""  # This is the text of MODEL_FILE, which the script holds too.
+    readable: bytes = b""  # This is the script before it was packed.
 
 
 def check_out_dir(config: Config) -> None:
@@ -30,21 +48,26 @@ class Journal:
     def __init__(self, folder: Path, echo: Echo, writes: bool) -> None:
         self.folder, self.echo, self.writes = folder, echo, writes
 
-    def begin(self, script: bytes, label: str, resumed_step: int) -> None:
+    def begin(self, code: Code, label: str, resumed_step: int) -> None:
         """Clear away what an earlier attempt wrote after `resumed_step`."""
         if not self.writes:
             return
-        self.echo(f"out_dir:{self.folder}")  # kept out of the log, which a record publishes
+        self.echo(f"out_dir:{visible(self.folder)}")  # The log leaves this out, since a record publishes it.
         rows: list[dict[str, Any]] = [METRICS_HEADER]
         if resumed_step:
             rows += [row for row in load_metrics(self.folder) if row["step"] <= resumed_step]
         else:
             rows.append({"event": "start", "step": 0, "label": label})
-            for name in RUN_NAME, CHECKPOINT_NAME, LOG_NAME, "final_model.int8.ptz", "final_model.int6.ptz":
-                (self.folder / name).unlink(missing_ok=True)
-        for half_written in self.folder.glob(f".{CHECKPOINT_NAME}.*.tmp"):  # left by a kill
+            for pattern in RUN_NAME, CHECKPOINT_NAME, LOG_NAME, WEIGHTS_NAME, "final_model.*.ptz":
+                for path in self.folder.glob(pattern):
+                    path.unlink()
+        for half_written in self.folder.glob(".*.pt.*.tmp"):  # A kill leaves these.
             half_written.unlink()
-        self.save(SCRIPT_NAME, script)
+        self.save(SCRIPT_NAME, code.script)
+        (self.folder / SOURCE_NAME).unlink(missing_ok=True)
+        for name, content in (SOURCE_NAME, code.readable), (MODEL_FILE_NAME, code.model_source.encode()):
+            if content:
+                self.save(name, content)
         self.save(METRICS_NAME, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def save(self, name: str, content: bytes) -> None:
@@ -52,7 +75,7 @@ class Journal:
             write_atomically(self.folder / name, content)
 
     def log(self, *lines: str) -> None:
-        for line in lines if self.writes else ():
+        for line in map(visible, lines) if self.writes else ():
             self._append(LOG_NAME, line)
             self.echo(line)
 

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from bese.gpt.config import Config
+from bese.gpt.contract import LanguageModel
 from bese.gpt.model import GPT
-from bese.gpt.muon import Muon
+from bese.gpt.model_file import build_model
+from bese.gpt.optimizers import WeightAverage, build_optimizers
 from bese.gpt.runtime import Runtime
+from bese.gpt.schedule import momentum_at
 
 
 class StepReport:
@@ -26,12 +29,10 @@ class StepReport:
 
 
 class Learner:
-    def __init__(self, config: Config, runtime: Runtime) -> None:
+    def __init__(self, config: Config, runtime: Runtime, model: LanguageModel | None = None) -> None:
         self.config, self.runtime = config, runtime
-        with torch.random.fork_rng(devices=[]):  # built on the CPU, so every rank and device starts alike
-            torch.default_generator.manual_seed(config.seed)
-            self.model = GPT(config, runtime.dtype).to(runtime.device)
-        self.summed_loss = runtime.compiled(self.model)
+        self.model = (build_model(config, runtime.dtype) if model is None else model).to(runtime.device)
+        self.training_loss = runtime.compiled(self.model.training_loss)
 
         # All gradients live in one buffer, followed by the loss and the clock: a step is one all-reduce.
         parameters = list(self.model.parameters())
@@ -41,47 +42,58 @@ class Learner:
         for parameter, gradient in zip(parameters, self.gradients.split(sizes), strict=True):
             parameter.grad = gradient.view_as(parameter)
 
-        named = dict(self.model.named_parameters())
-        matrices = [named[name] for name in named if name.startswith("blocks.") and name.endswith(".weight")]
-        scalars = [named[name] for name in named if not name.endswith(".weight")]
-        embed_lr = config.tied_embed_lr if config.tie_embeddings else config.embed_lr
-        rates = [([self.model.tok_emb.weight], embed_lr), (scalars, config.scalar_lr)]
-        if self.model.lm_head is not None:
-            rates.append(([self.model.lm_head.weight], config.head_lr))
-        groups = [{"params": members, "lr": rate} for members, rate in rates]
-        self.adam = torch.optim.Adam(
-            groups, betas=(config.beta1, config.beta2), eps=config.adam_eps, fused=True
+        self.optimizers = build_optimizers(self.model, runtime)
+        self.average = WeightAverage(self.model, config.ema_decay) if config.ema_decay else None
+
+    def model_forms(self) -> list[bool]:
+        """Return the values that `set_looped` takes in the course of the run."""
+        starts_unlooped = (
+            isinstance(self.model, GPT) and self.config.loop_passes > 1 and self.config.loop_start
         )
-        self.muon = Muon(matrices, config.matrix_lr, config.muon_momentum, config.muon_backend_steps, runtime)
-        for group in self.adam.param_groups + self.muon.param_groups:
-            group["full_lr"] = group["lr"]
+        return [False, True] if starts_unlooped else [True]
+
+    def set_looped(self, looped: bool) -> None:
+        if isinstance(self.model, GPT):
+            self.model.looped = looped
+
+    def compute_gradients(self, batch: Tensor) -> None:
+        """Put this rank's share of the mean loss and of its gradients into the shared buffer."""
+        self.shared.zero_()
+        self.model.train()
+        with self.runtime.fast_attention():
+            for ids, targets in batch:
+                loss = self.training_loss(ids, targets) / self.config.train_batch_tokens
+                loss.backward()
+                self.loss += loss.detach()
+        self.model.eval()
 
     def step(self, batch: Tensor, step: int, rate_scale: float = 1.0, seconds: float = 0.0) -> StepReport:
         config = self.config
-        self.shared.zero_()
-        for ids, targets in batch:
-            loss = self.summed_loss(ids, targets) / config.train_batch_tokens
-            loss.backward()
-            self.loss += loss.detach()
+        self.compute_gradients(batch)
         self.clock.fill_(seconds if self.runtime.rank == 0 else 0.0)
         self.runtime.sum_over_ranks(self.shared)
         if config.grad_clip_norm:
             self.gradients *= (config.grad_clip_norm / (self.gradients.norm() + 1e-6)).clamp(max=1.0)
 
-        warm = (
-            min(1.0, step / config.muon_momentum_warmup_steps) if config.muon_momentum_warmup_steps else 1.0
-        )
-        for group in self.muon.param_groups:
-            group["momentum"] = (1 - warm) * config.muon_momentum_warmup_start + warm * config.muon_momentum
-        for group in self.adam.param_groups + self.muon.param_groups:
-            group["lr"] = group["full_lr"] * rate_scale
-        self.adam.step()
-        self.muon.step()
+        for name, optimizer in self.optimizers.items():
+            for group in optimizer.param_groups:
+                group["lr"] = group["full_lr"] * rate_scale
+                if name == "muon":
+                    group["momentum"] = momentum_at(config, step)
+            optimizer.step()
+        if self.average:
+            self.average.step()
         return StepReport(self.shared[-2:])
 
+    def final_weights(self) -> dict[str, Tensor]:
+        return (self.average or self.model).state_dict()
+
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name).state_dict() for name in ("model", "adam", "muon")}
+        return {name: part.state_dict() for name, part in self._stateful_parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in ("model", "adam", "muon"):
-            getattr(self, name).load_state_dict(state[name])
+        for name, part in self._stateful_parts().items():
+            part.load_state_dict(state[name])
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        return {"model": self.model, **self.optimizers} | ({"average": self.average} if self.average else {})

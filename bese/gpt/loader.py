@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from itertools import accumulate, count
 from pathlib import Path
 
@@ -10,18 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bese.formats.shard import map_shard
+from bese.formats.shard import count_shard_tokens, map_shard
 from bese.gpt.config import Config
-from bese.gpt.model import UNSCORED
+from bese.gpt.contract import UNSCORED
 from bese.gpt.runtime import Runtime
+
+MOST_OPEN_SHARDS = 128  # Each mapped shard holds a file descriptor, and a process often has only 1,024.
 
 
 class TokenRing:
     """The shards end to end, with the first following the last."""
 
     def __init__(self, shards: list[Path]) -> None:
-        self.shards = [map_shard(path).view(np.ndarray) for path in shards]
-        self.starts = list(accumulate(map(len, self.shards), initial=0))
+        self.shard = lru_cache(MOST_OPEN_SHARDS)(lambda number: map_shard(shards[number]).view(np.ndarray))
+        self.starts = list(accumulate(map(count_shard_tokens, shards), initial=0))
         self.size = self.starts[-1]
 
     def read(self, start: int, length: int) -> np.ndarray:
@@ -29,7 +32,7 @@ class TokenRing:
         while length:
             start %= self.size
             number = bisect_right(self.starts, start) - 1
-            piece = self.shards[number][start - self.starts[number] :][:length]
+            piece = self.shard(number)[start - self.starts[number] :][:length].copy()
             pieces.append(piece)
             start, length = start + len(piece), length - len(piece)
         return np.concatenate(pieces)

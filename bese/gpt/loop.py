@@ -9,13 +9,16 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from bese.errors import InputError
 from bese.formats.run import Score
 from bese.gpt.checkpoint import CHECKPOINT_NAME, Checkpoint
-from bese.gpt.config import Config
+from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
 from bese.gpt.journal import Journal
 from bese.gpt.learner import Learner, StepReport
 from bese.gpt.loader import TrainingBatches
+from bese.gpt.model_checks import matches_probe, probe_model, require_causal
+from bese.gpt.schedule import rate_scale, share_done, time_budget
 
 FIRST_STEPS_LOGGED = 10
 
@@ -30,14 +33,6 @@ def require_finite(value: float, what: str, step: int) -> None:
             f"the {what} is {value} at step {step}, so the run has no score. "
             "Lower the learning rates, or set GRAD_CLIP_NORM."
         )
-
-
-def rate_scale(config: Config, step: int, step_seconds: float) -> float:
-    """1 until WARMDOWN_ITERS steps remain, by count or by clock, whichever is nearer; then down to 0."""
-    steps_left: float = config.iterations - step
-    if config.max_wallclock_seconds and step_seconds:
-        steps_left = min(steps_left, config.max_wallclock_seconds / step_seconds - step)
-    return min(1.0, max(0.0, steps_left) / config.warmdown_iters) if config.warmdown_iters else 1.0
 
 
 def is_due(step: int, every: int) -> bool:
@@ -59,6 +54,8 @@ class TrainingLoop:
     step: int = 0
     banked_seconds: float = 0.0  # training time up to the last pause
     step_seconds: float = 0.0
+    recent_step_seconds: float = 0.0  # Steps get slower once the layers loop, so the mean is not enough.
+    looped: bool = False
     running_since: float | None = None
     unread: deque[tuple[int, StepReport]] = field(default_factory=deque)
 
@@ -67,20 +64,33 @@ class TrainingLoop:
         return self.banked_seconds + running
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        self.learner.load_state_dict(checkpoint.learner)
+        """Take up the checkpoint's state, unless the model's code has changed since it was written."""
+        try:
+            self.learner.load_state_dict(checkpoint.learner)
+            same_model = not checkpoint.probe or matches_probe(self.learner.model, checkpoint.probe)
+        except RuntimeError:  # The weights have other names or shapes.
+            same_model = False
+        if not same_model:
+            raise InputError(
+                f"{self.journal.folder / CHECKPOINT_NAME}: it was made by a script with another model. "
+                "Resume with the train_gpt.py that lies beside it."
+            )
         self.step, self.banked_seconds = checkpoint.step, checkpoint.seconds
         self.step_seconds = checkpoint.seconds / checkpoint.step
-        self.journal.log(f"resumed_from_step:{self.step}")
 
-    def run(self) -> Score:
-        """Train to the end, and return the score of the unquantized weights."""
+    def run(self) -> None:
+        """Train until the steps or the time are used up."""
         config = self.learner.config
-        self._prime_compiler()
+        if self.step < config.iterations:
+            self._prime_compiler()
+        self.looped = len(self.learner.model_forms()) == 1
+        self.learner.set_looped(self.looped)
         if self.step == 0 and config.val_loss_every and config.iterations:
-            self._validate()
+            self.validate(self.learner.model)
         self.running_since = time.perf_counter()
         with closing(self.batches.prefetched(self.step)) as batches:
             while not self._is_over():
+                self._start_loop_if_due()
                 scale = rate_scale(config, self.step, self.step_seconds)
                 report = self.learner.step(next(batches), self.step, scale, self.seconds())
                 self.step += 1
@@ -88,24 +98,34 @@ class TrainingLoop:
                 self._read_reports(leave=0 if self._logs_step() else 1)
                 if is_due(self.step, config.val_loss_every) and self.step < config.iterations:
                     with self._clock_stopped():
-                        self._validate()
+                        self.validate(self.learner.model)
                 if is_due(self.step, config.checkpoint_every):
                     with self._clock_stopped():
                         self._save_checkpoint()
         self._stop_clock()
-        score = self._validate()
-        if self.step < config.iterations:
-            self.journal.log(
-                f"stopping_early: wallclock_cap train_time:{1000 * self.seconds():.0f}ms "
-                f"step:{self.step}/{config.iterations}"
-            )
+        self.learner.set_looped(True)
+
+    def validate(self, model: LanguageModel) -> Score:
+        """Score the model and log the result. A model that looks ahead is refused first."""
+        require_causal(model)
+        score = self.evaluator.score(self.learner.runtime.compiled(model))
+        require_finite(score.val_loss, "validation loss", self.step)
+        self._measure("val", self.step, val_loss=score.val_loss, val_bpb=score.val_bpb)
+        self._log_step(f"val_loss:{score.val_loss:.4f} val_bpb:{score.val_bpb:.4f}")
         return score
+
+    def _start_loop_if_due(self) -> None:
+        config = self.learner.config
+        if not self.looped and share_done(config, self.step, self.step_seconds) >= config.loop_start:
+            self.looped = True
+            self.learner.set_looped(True)
+            self.journal.log(f"layer_loop_from_step:{self.step}")
 
     def _is_over(self) -> bool:
         config = self.learner.config
-        # The next step must end in time, and the host's clock is one step behind the GPU's work.
-        out_of_time = 0 < config.max_wallclock_seconds < (self.step + 2) * self.step_seconds
-        return self.step >= config.iterations or out_of_time
+        # The latest report's clock was read four steps before the next step would end.
+        next_end = (self.step - 2) * self.step_seconds + 4 * max(self.step_seconds, self.recent_step_seconds)
+        return self.step >= config.iterations or 0 < time_budget(config) < next_end
 
     def _logs_step(self) -> bool:
         every = self.learner.config.train_log_every
@@ -114,8 +134,10 @@ class TrainingLoop:
     def _prime_compiler(self) -> None:
         if steps := self.learner.config.warmup_steps:
             untouched = copy.deepcopy(self.learner.state_dict())
-            for step in range(steps):
-                self.learner.step(self.batches.batch(step).to(self.learner.runtime.device), step)
+            for looped in self.learner.model_forms():
+                self.learner.set_looped(looped)
+                for step in range(steps):
+                    self.learner.step(self.batches.batch(step).to(self.learner.runtime.device), step)
             self.learner.load_state_dict(untouched)
             self.learner.runtime.wait_for_device()
             self.journal.log(f"warmup_step:{steps}/{steps}")
@@ -125,6 +147,8 @@ class TrainingLoop:
             step, report = self.unread.popleft()
             loss, started = report.read()
             require_finite(loss, "training loss", step)
+            latest = started - self.step_seconds * (step - 2)
+            self.recent_step_seconds += 0.1 * (latest - self.recent_step_seconds)
             self.step_seconds = started / (step - 1) if step > 1 else 0.0
             self._measure("train", step, train_loss=loss)
             if step == self.step and self._logs_step():
@@ -140,19 +164,17 @@ class TrainingLoop:
         yield
         self.running_since = time.perf_counter()
 
-    def _validate(self) -> Score:
-        score = self.evaluator.score(self.learner.summed_loss)
-        require_finite(score.val_loss, "validation loss", self.step)
-        self._measure("val", self.step, val_loss=score.val_loss, val_bpb=score.val_bpb)
-        self._log_step(f"val_loss:{score.val_loss:.4f} val_bpb:{score.val_bpb:.4f}")
-        return score
-
     def _save_checkpoint(self) -> None:
         # Broken weights must not replace the last good ones.
         total = sum(weights.detach().abs().sum() for weights in self.learner.model.parameters())
         require_finite(float(total), "sum of the weights", self.step)
         if self.journal.writes:
-            checkpoint = Checkpoint(self.step, self.seconds(), self.experiment, self.learner.state_dict())
+            self.learner.set_looped(True)  # `resume` probes the model in this form.
+            probe = probe_model(self.learner.model)
+            self.learner.set_looped(self.looped)
+            checkpoint = Checkpoint(
+                self.step, self.seconds(), self.experiment, self.learner.state_dict(), probe
+            )
             checkpoint.save(self.journal.folder / CHECKPOINT_NAME)
         self.journal.log(f"checkpoint_step:{self.step}")
 

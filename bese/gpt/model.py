@@ -1,77 +1,44 @@
-"""The challenge's baseline GPT, with the same weight names.
+"""The GPT. With every technique off it is the challenge's baseline, and with all on it is the record's model.
 
-Weights are float32. Activations take the model's `compute_dtype`, and each weight is cast to it where it is
-used, so the optimizer never loses a small update to bf16's rounding.
+The weights have the names that the challenge's scripts give them. Read `GPT.final_states` first.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bese.gpt.attention import GATE_INPUTS, Attention, Window, document_mask, rotary_tables
 from bese.gpt.config import Config
-
-UNSCORED = -100  # a target that adds no loss: padding, or context in a sliding window
-NORM_EPS = torch.finfo(torch.float32).eps
+from bese.gpt.contract import LanguageModel, Linear, Role, TiedHead, at_least_float32, rms_norm
 
 
-def rms_norm(x: Tensor) -> Tensor:
-    return functional.rms_norm(x, (x.size(-1),), eps=NORM_EPS)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn the halves (a, b) of each head into (a cos + b sin, b cos - a sin)."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat((a * cos + b * sin, b * cos - a * sin), dim=-1)
-
-
-class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int, *, zero: bool = False) -> None:
-        super().__init__(inputs, outputs, bias=False)
-        if zero:  # a block that starts as the identity needs no learning-rate warm-up
-            nn.init.zeros_(self.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight.to(x.dtype))
-
-
-class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        width = config.model_dim
-        self.head_dim = width // config.num_heads
-        self.c_q = Linear(width, width)
-        self.c_k = Linear(width, config.num_kv_heads * self.head_dim)
-        self.c_v = Linear(width, config.num_kv_heads * self.head_dim)
-        self.proj = Linear(width, width, zero=True)
-        self.q_gain = nn.Parameter(torch.full((config.num_heads,), config.qk_gain_init))
-
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.c_q, self.c_k, self.c_v))
-        if not x.is_cuda:  # the CPU's attention kernel is several times slower in bf16
-            q, k, v = q.float(), k.float(), v.float()
-        cos, sin = cos.to(q.dtype), sin.to(q.dtype)
-        q = rotate(rms_norm(q), cos, sin) * self.q_gain.to(q.dtype)[:, None]
-        k = rotate(rms_norm(k), cos, sin)
-        heads = functional.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, enable_gqa=True
-        )
-        return self.proj(heads.transpose(1, 2).flatten(2).to(x.dtype))
+def layer_visits(config: Config, looped: bool) -> list[int]:
+    """Return the layers in the order in which they run. A loop adds depth without adding parameters."""
+    layers = list(range(config.num_layers))
+    first, end = config.loop_first_layer, config.loop_last_layer + 1
+    return layers[:first] + layers[first:end] * (config.loop_passes if looped else 1) + layers[end:]
 
 
 class MLP(nn.Module):
+    adapts = True
+
     def __init__(self, config: Config) -> None:
         super().__init__()
-        hidden = config.mlp_hidden or config.mlp_mult * config.model_dim
-        self.fc = Linear(config.model_dim, hidden)
-        self.proj = Linear(hidden, config.model_dim, zero=True)
+        hidden, self.leak = config.mlp_hidden or config.mlp_mult * config.model_dim, config.mlp_leak
+        self.fc = Linear(config.model_dim, hidden, Role.MLP, adapts=False)
+        self.proj = Linear(hidden, config.model_dim, Role.MLP, zero=True, adapts=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.fc(x).relu()
+        hidden = functional.leaky_relu(self.fc(x), self.leak) if self.leak else self.fc(x).relu()
         return self.proj(hidden * hidden)
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config) -> None:
+    """One layer. Its two methods return what attention and the MLP add to the residual stream."""
+
+    def __init__(self, config: Config, layer: int) -> None:
         super().__init__()
         width = config.model_dim
         self.attn = Attention(config)
@@ -79,57 +46,131 @@ class Block(nn.Module):
         self.attn_scale = nn.Parameter(torch.ones(width))
         self.mlp_scale = nn.Parameter(torch.ones(width))
         self.resid_mix = nn.Parameter(torch.stack((torch.ones(width), torch.zeros(width))))
+        self.norm_scale = (layer + 1) ** -0.5 if config.norm_scale else 1.0
 
-    def forward(self, x: Tensor, embedded: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        mix = self.resid_mix.to(x.dtype)
-        x = mix[0] * x + mix[1] * embedded
-        x = x + self.attn_scale.to(x.dtype) * self.attn(rms_norm(x), cos, sin)
-        return x + self.mlp_scale.to(x.dtype) * self.mlp(rms_norm(x))
+    def mix(self, x: Tensor, embedded: Tensor) -> Tensor:
+        shares = self.resid_mix.to(x.dtype)
+        return shares[0] * x + shares[1] * embedded
+
+    def attention_update(self, x: Tensor, window: Window) -> Tensor:
+        return self.attn_scale.to(x.dtype) * self.attn(self._norm(x), window)
+
+    def mlp_update(self, x: Tensor, window: Window) -> Tensor:
+        return self.mlp_scale.to(x.dtype) * self.mlp(self._norm(x))
+
+    def _norm(self, x: Tensor) -> Tensor:
+        return rms_norm(x) if self.norm_scale == 1 else self.norm_scale * rms_norm(x)
 
 
-class GPT(nn.Module):
-    """A U-shaped transformer: each block of the second half also sees its mirror image's output."""
+class GPT(LanguageModel):
+    """A U-shaped transformer: each visit of the second half also sees the output of its mirror image."""
 
-    cos: Tensor
-    sin: Tensor
+    rotary: Tensor
 
     def __init__(self, config: Config, compute_dtype: torch.dtype = torch.float32) -> None:
-        super().__init__()
-        self.compute_dtype = compute_dtype
-        self.softcap = config.logit_softcap
-        self.tok_emb = nn.Embedding(config.vocab_size, config.model_dim)
-        self.skip_weights = nn.Parameter(torch.ones(config.num_layers // 2, config.model_dim))
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.num_layers))
-        self.lm_head = None
+        super().__init__(config, compute_dtype)
+        self.looped = True  # Training turns this off until LOOP_START.
+        self.fused = False  # Training turns this on once the kernels have passed their check.
+        width, layers = config.model_dim, config.num_layers
+        skips = len(layer_visits(config, looped=True)) // 2
+        self.tok_emb = nn.Embedding(config.vocab_size, width)
+        self.skip_weights = nn.Parameter(torch.ones(skips, width))
+        self.blocks: Any = nn.ModuleList(Block(config, layer) for layer in range(layers))
+        self.lm_head: TiedHead | Linear
         if config.tie_embeddings:
             nn.init.normal_(self.tok_emb.weight, std=config.tied_embed_init_std)
+            self.lm_head = TiedHead(self.tok_emb)
         else:
-            self.lm_head = Linear(config.model_dim, config.vocab_size, zero=True)
-
-        # Computed once and in float32: bf16 frequencies would be off by radians at the far positions.
-        head_dim = config.model_dim // config.num_heads
-        frequencies = config.rope_base ** (-torch.arange(0, head_dim, 2) / head_dim)
-        angles = torch.outer(torch.arange(config.train_seq_len), frequencies)[:, None]
-        self.register_buffer("cos", angles.cos(), persistent=False)
-        self.register_buffer("sin", angles.sin(), persistent=False)
+            self.lm_head = Linear(width, config.vocab_size, Role.HEAD, zero=True)
+        if config.smear:
+            self.smear_gate = Linear(min(GATE_INPUTS, width), 1, Role.CONTROL, zero=True)
+            self.smear_lambda = nn.Parameter(torch.zeros(1))
+        if config.skip_gates:
+            self.skip_gates = nn.Parameter(torch.zeros(skips, width))
+        if config.parallel_layers:  # The record keeps a row for every layer, though only the last use theirs.
+            self.parallel_post_lambdas = nn.Parameter(torch.ones(layers, 2, 2))
+            self.parallel_resid_lambdas = nn.Parameter(torch.full((layers, 2), 1.1))
+        for block in self.blocks if config.orthogonal_init else ():
+            for matrix in block.attn.c_q, block.attn.c_k, block.attn.c_v, block.mlp.fc:
+                nn.init.orthogonal_(matrix.weight)
+        self.register_buffer("rotary", rotary_tables(config, config.train_seq_len), persistent=False)
 
     def logits(self, ids: Tensor) -> Tensor:
-        """Map ids (batch, time) to float32 logits (batch, time, vocabulary); time <= TRAIN_SEQ_LEN."""
-        cos, sin = self.cos[: ids.size(1)], self.sin[: ids.size(1)]
-        x = embedded = rms_norm(self.tok_emb(ids)).to(self.compute_dtype)
-        half = len(self.blocks) // 2
-        skips: list[Tensor] = []
-        for depth, block in enumerate(self.blocks):
-            if depth >= half and skips:
-                x = x + self.skip_weights[depth - half].to(x.dtype) * skips.pop()
-            x = block(x, embedded, cos, sin)
-            if depth < half:
-                skips.append(x)
-        head = self.tok_emb if self.lm_head is None else self.lm_head
-        logits = functional.linear(rms_norm(x), head.weight.to(x.dtype)).float()
-        return self.softcap * torch.tanh(logits / self.softcap)
+        return self.predict(ids)
 
-    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
-        """Return the summed loss of the targets, in nats."""
-        logits = self.logits(ids).flatten(0, 1)
-        return functional.cross_entropy(logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum")
+    def predict(self, ids: Tensor, last: int = 0, cache: dict[str, Any] | None = None) -> Tensor:
+        return self._head(self.final_states(ids, cache)[:, -last:])
+
+    def final_states(self, ids: Tensor, cache: dict[str, Any] | None = None, fused: bool = False) -> Tensor:
+        """Run the layers, and return the residual stream (batch, time, width) that the head reads."""
+        visits = layer_visits(self.config, self.looped)
+        half, first_parallel = len(visits) // 2, self.config.num_layers - self.config.parallel_layers
+        window = self._window(ids, cache, len(visits), fused)
+        x = embedded = self._embed(ids, cache)
+        mlp_lane = None  # In the parallel layers, x is attention's lane and this is the MLP's.
+        skips: list[Tensor] = []
+        for visit, layer in enumerate(visits):
+            block = self.blocks[layer]
+            if layer == first_parallel:
+                mlp_lane = x
+            if visit >= half and skips:
+                x = self._add_skip(x, skips.pop(), visit - half)
+            if mlp_lane is None:
+                x = block.mix(x, embedded)
+                x = x + block.attention_update(x, window)
+                x = x + block.mlp_update(x, window)
+            else:
+                x, mlp_lane = self._parallel_layer(layer, x, mlp_lane, embedded, window)
+            if visit < half:
+                skips.append(x)
+        return x if mlp_lane is None else (x + mlp_lane) / 2
+
+    def _window(self, ids: Tensor, cache: dict[str, Any] | None, visits: int, fused: bool) -> Window:
+        if cache is not None and not cache:
+            cache.update(ids=ids[:, :0], past=[(torch.empty(0), torch.empty(0))] * visits)
+        seen = ids
+        if cache is not None:
+            seen = cache["ids"] = torch.cat((cache["ids"], ids), dim=1)
+        start, end = seen.size(1) - ids.size(1), seen.size(1)
+        tables = self.rotary if end <= self.rotary.size(1) else rotary_tables(self.config, end, ids.device)
+        mask: Any = None
+        if self.config.document_masks:
+            mask = document_mask(seen == self.config.bos_id, sparse=fused and ids.is_cuda)
+            mask = mask[:, :, start:] if start else mask
+        return Window(tables[0, start:end], tables[1, start:end], mask, cache and cache["past"], fused)  # type: ignore[arg-type]
+
+    def _embed(self, ids: Tensor, cache: dict[str, Any] | None) -> Tensor:
+        embedded = self.tok_emb(ids)
+        if self.config.smear:
+            # The smear hands each token its predecessor for free. It never crosses into a new document.
+            if cache and cache["ids"].size(1) > ids.size(1):
+                previous = self.tok_emb(cache["ids"][:, -2:-1])
+            else:
+                previous = functional.pad(embedded[:, :-1], (0, 0, 1, 0))
+            gate = self.smear_lambda * self.smear_gate(embedded[..., :GATE_INPUTS]).sigmoid()
+            embedded = embedded + gate * (ids != self.config.bos_id)[..., None] * previous
+        return rms_norm(embedded).to(self.compute_dtype)
+
+    def _add_skip(self, x: Tensor, skipped: Tensor, row: int) -> Tensor:
+        skipped = self.skip_weights[row].to(x.dtype) * skipped
+        if not self.config.skip_gates:
+            return x + skipped
+        return torch.lerp(skipped, x, self.skip_gates[row].sigmoid().to(x.dtype))
+
+    def _parallel_layer(
+        self, layer: int, attention_lane: Tensor, mlp_lane: Tensor, embedded: Tensor, window: Window
+    ) -> tuple[Tensor, Tensor]:
+        """Attention and the MLP each read their own lane, and both write to both lanes."""
+        block = self.blocks[layer]
+        attended = block.attention_update(block.mix(attention_lane, embedded), window)
+        fed = block.mlp_update(mlp_lane, window)
+        keep = self.parallel_resid_lambdas[layer].to(fed.dtype)
+        post = self.parallel_post_lambdas[layer].to(fed.dtype)
+        return (
+            keep[0] * attention_lane + post[0, 0] * attended + post[1, 0] * fed,
+            keep[1] * mlp_lane + post[0, 1] * attended + post[1, 1] * fed,
+        )
+
+    def _head(self, states: Tensor) -> Tensor:
+        cap = self.config.logit_softcap
+        return cap * torch.tanh(at_least_float32(self.lm_head(rms_norm(states))) / cap)

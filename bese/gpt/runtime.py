@@ -3,17 +3,23 @@
 import importlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bese.errors import InputError
 from bese.gpt.config import Config
 
-FLASH_MAX_HEAD_DIM = 256
+FASTEST_ATTENTION_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,18 @@ class Runtime:
 
     def compiled(self, function: Any) -> Any:
         """With `fullgraph`, a graph break is an error and not a silent loss of speed."""
-        if not self.compiles:
-            return function
-        torch.compiler.reset()  # or earlier runs in this process use up torch's limit on recompilations
-        return torch.compile(function, dynamic=False, fullgraph=True)
+        return torch.compile(function, dynamic=False, fullgraph=True) if self.compiles else function
+
+    def fast_attention(self) -> AbstractContextManager:
+        """Prefer cuDNN's attention. It is the fastest on an H100, but is slow to plan each new shape."""
+        return sdpa_kernel(FASTEST_ATTENTION_FIRST, set_priority=True) if self.on_cuda else nullcontext()
+
+    def from_first_rank(self, value: Any) -> Any:
+        """Return rank 0's `value` on every rank."""
+        values = [value]
+        if self.ranks > 1:
+            distributed.broadcast_object_list(values, src=0)
+        return values[0]
 
     def sum_over_ranks(self, tensor: Tensor) -> None:
         if self.ranks > 1:
@@ -63,16 +77,11 @@ def choose_runtime(config: Config, rank: int = 0, ranks: int = 1, local_rank: in
     device = _claim_gpu(local_rank) if on_cuda else torch.device("cpu")
     bf16 = config.precision == "bf16" or (config.precision == "auto" and _has_native_bf16(device))
     if on_cuda:
-        # Insist on flash attention wherever it can run: a fallback would be silent and much slower.
-        flash = (
-            bf16 and _has_native_bf16(device) and config.model_dim <= FLASH_MAX_HEAD_DIM * config.num_heads
-        )
-        torch.backends.cuda.enable_flash_sdp(True)
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        torch.backends.cuda.enable_mem_efficient_sdp(not flash)
-        torch.backends.cuda.enable_math_sdp(not flash)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # `fast_attention` allows it where the shapes are fixed.
         torch.set_float32_matmul_precision("high")  # TF32
     compiles = on_cuda if config.compile == "auto" else config.compile == "1"
+    if compiles:
+        torch.compiler.reset()  # Earlier runs in this process would use up torch's limit on recompilations.
     return Runtime(device, torch.bfloat16 if bf16 else torch.float32, compiles, rank, ranks)
 
 

@@ -1,6 +1,5 @@
 """A finished run, opened again to score or to write text."""
 
-import hashlib
 import math
 import os
 from collections.abc import Sequence
@@ -13,12 +12,11 @@ import torch
 from bese.errors import InputError
 from bese.formats.byte_table import ByteTable, load_byte_table
 from bese.formats.dataset import count_target_bytes, open_dataset
-from bese.formats.files import read_file
-from bese.formats.run import RUN_NAME, RUN_TABLE_NAME, RunSummary, Score, load_run_summary
-from bese.gpt.artifact import load_artifact
-from bese.gpt.config import Config, make_config
+from bese.formats.run import RUN_TABLE_NAME, RunSummary, Score, load_run_summary
+from bese.gpt.config import Config
+from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
-from bese.gpt.model import GPT
+from bese.gpt.run_model import load_run_model, run_config
 from bese.gpt.runtime import Runtime, choose_runtime
 
 
@@ -27,7 +25,7 @@ class SavedRun:
     folder: Path
     summary: RunSummary
     config: Config
-    model: GPT  # with the quantized weights
+    model: LanguageModel  # with the quantized weights
     byte_table: ByteTable
     tokenizer_path: Path
     _runtime: Runtime
@@ -80,26 +78,17 @@ class SavedRun:
         return array
 
 
-def load_run(folder: str | os.PathLike, *, device: str = "auto", precision: str | None = None) -> SavedRun:
+def load_run(
+    folder: str | os.PathLike, *, device: str = "auto", precision: str | None = None, run_code: bool = False
+) -> SavedRun:
     """Open a run's folder. `precision` is "bf16", "fp32" or "auto", and by default the run's own setting."""
     folder = Path(folder)
     summary = load_run_summary(folder)
     here = {"device": device, "threads": 0, "compile": "auto"} | (
         {"precision": precision} if precision else {}
     )
-    config = make_config(**(summary.settings | here))
-    artifact = folder / summary.artifact_file
-    if hashlib.sha256(read_file(artifact, "model")).hexdigest() != summary.artifact_sha256:
-        raise InputError(f"{artifact}: damaged, or from another run than {RUN_NAME}. Copy it again.")
+    config = run_config(folder, summary, **here)
     runtime = choose_runtime(config)
-    with torch.random.fork_rng(devices=[]):  # leave the caller's random numbers as they were
-        model = GPT(config, runtime.dtype)
-    try:
-        model.load_state_dict(load_artifact(artifact))
-    except RuntimeError:
-        raise InputError(
-            f"{folder / RUN_NAME}: its settings do not fit the weights. Copy it again."
-        ) from None
-    model.to(runtime.device).requires_grad_(False)
+    model = load_run_model(folder, summary, config, runtime, run_code)
     table = load_byte_table(folder / RUN_TABLE_NAME)
     return SavedRun(folder, summary, config, model, table, folder / summary.tokenizer_file, runtime)

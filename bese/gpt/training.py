@@ -1,8 +1,8 @@
-"""A whole run: check the inputs, say the plan, train, write the artifact, and score what was written."""
+"""A whole run, stage by stage: check the inputs, build the model, train, average, quantize and score."""
 
 import hashlib
-import math
-import time
+import importlib.metadata
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -12,19 +12,23 @@ import torch
 
 from bese.errors import InputError
 from bese.formats.dataset import Dataset, open_dataset
-from bese.formats.files import read_file
-from bese.formats.run import RUN_NAME, RUN_TABLE_NAME, SIZE_CAP_BYTES, RunSummary, Score
+from bese.formats.files import lock_folder, read_file
+from bese.formats.run import MODEL_FILE_NAME, MODEL_VERSION, RUN_NAME, RUN_TABLE_NAME, RunSummary, Score
 from bese.formats.shard import SPLITS
-from bese.gpt.artifact import artifact_name, codec_name, load_artifact, pack_artifact
 from bese.gpt.checkpoint import CHECKPOINT_NAME, load_checkpoint
 from bese.gpt.config import Config
+from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
-from bese.gpt.journal import Echo, Journal, check_out_dir
+from bese.gpt.finishing import Outcome, TrainedRun, describe_artifact_plan, finish_run
+from bese.gpt.journal import Code, Echo, Journal, check_out_dir
 from bese.gpt.learner import Learner
 from bese.gpt.loader import TrainingBatches, split_batch
-from bese.gpt.loop import TrainingLoop, require_finite
-from bese.gpt.planning import describe_epochs, describe_size
-from bese.gpt.runtime import join_ranks
+from bese.gpt.loop import TrainingLoop
+from bese.gpt.model_checks import probe_model, require_causal, with_noisy_weights
+from bese.gpt.model_file import build_model, source_digest
+from bese.gpt.planning import describe_epochs
+from bese.gpt.runtime import Runtime, join_ranks
+from bese.gpt.weights_file import WEIGHTS_NAME, load_initial_weights, save_weights
 
 
 @dataclass(frozen=True)
@@ -42,57 +46,82 @@ class TrainingResult:
 
 
 def open_configured_dataset(config: Config) -> tuple[Config, Dataset]:
-    """Open the shards, and return the config with their vocabulary size filled in."""
+    """Open the shards, and return the config with their vocabulary size and BOS id filled in."""
     tokenizer_file = Path(config.tokenizer_path) if config.tokenizer_path else None
     dataset = open_dataset(Path(config.data_path), tokenizer_file)
-    size = dataset.table.vocab_size
+    size, bos_id = dataset.table.vocab_size, -1 if dataset.bos_id is None else dataset.bos_id
+    remedy = "Give the shards that INIT_FROM was trained on." if config.init_from else "Leave it unset."
     if config.vocab_size not in (0, size):
         raise InputError(
-            f"VOCAB_SIZE={config.vocab_size}, but {dataset.tokenizer_file} has {size} ids. Leave it unset."
+            f"VOCAB_SIZE={config.vocab_size}, but {dataset.tokenizer_file} has {size} ids. {remedy}"
         )
-    return replace(config, vocab_size=size), dataset
+    if config.bos_id not in (-1, bos_id):
+        raise InputError(
+            f"BOS_ID={config.bos_id}, but {dataset.tokenizer_file} has {dataset.bos_id}. {remedy}"
+        )
+    return replace(config, vocab_size=size, bos_id=bos_id), dataset
 
 
-def run_training(config: Config, script: bytes, echo: Echo) -> TrainingResult:
-    """`script` is the single file that a submission ships: it is kept with the run, and its size counts."""
+def run_training(config: Config, code: Code, echo: Echo) -> TrainingResult:
     config, dataset = open_configured_dataset(config)
     folder = Path(config.out_dir)
-    experiment = config.experiment() | {"data_fingerprint": dataset.fingerprint()}
-    with join_ranks(config) as runtime:
+    with join_ranks(config) as runtime, ExitStack() as cleanup:
+        model, notes = _initial_model(config, runtime, code.model_source)
         if runtime.rank == 0:
+            cleanup.enter_context(lock_folder(folder))
             check_out_dir(config)
         dataset.check_shards(SPLITS if runtime.rank == 0 else ["val"])
-        resumes = config.resume and (folder / CHECKPOINT_NAME).exists()
-        checkpoint = load_checkpoint(folder / CHECKPOINT_NAME, experiment) if resumes else None
+        experiment = config.experiment() | {
+            "data_fingerprint": runtime.from_first_rank(runtime.rank == 0 and dataset.fingerprint()),
+            "model_file_sha256": source_digest(code.model_source),
+        }
         evaluator = Evaluator(dataset.validation_tokens(), dataset.validation_bytes(), config, runtime)
         batches = TrainingBatches(dataset.shards["train"], config, runtime)
         journal = Journal(folder, echo, writes=runtime.rank == 0)
-        loop = TrainingLoop(Learner(config, runtime), batches, evaluator, journal, experiment)
+        loop = TrainingLoop(Learner(config, runtime, model), batches, evaluator, journal, experiment)
+        if config.resume and (folder / CHECKPOINT_NAME).exists():
+            loop.resume(load_checkpoint(folder / CHECKPOINT_NAME, experiment))
+            notes.append(f"resumed_from_step:{loop.step}")
 
-        journal.begin(script, dataset.label, checkpoint.step if checkpoint else 0)
-        journal.save(_tokenizer_copy_name(dataset), read_file(dataset.tokenizer_file, "tokenizer"))
+        journal.begin(code, dataset.label, loop.step)
+        journal.save(dataset.tokenizer_copy_name, read_file(dataset.tokenizer_file, "tokenizer"))
         journal.save(RUN_TABLE_NAME, dataset.table.to_npz("run", dataset.tokenizer_file.name))
-        _log_plan(loop, dataset, len(script))
-        if checkpoint:
-            loop.resume(checkpoint)
-        unquantized = loop.run()
-        summary = _finish(loop, dataset, unquantized, len(script))
+        journal.log(*_plan_lines(loop, dataset, len(code.script)), *notes)
+        loop.run()
+        model, unquantized = _final_model(loop, dataset, code.model_source)
+        trained = TrainedRun(
+            *(config, runtime, model, dataset, batches, evaluator, journal),
+            *(loop.step, loop.seconds(), unquantized, len(code.script)),
+        )
+        outcome = finish_run(trained)
+        score, tokens = outcome.score, loop.step * config.train_batch_tokens
+        journal.measure("final", loop.step, tokens=tokens, val_loss=score.val_loss, val_bpb=score.val_bpb)
+        summary = _summarize(trained, outcome, experiment)
         journal.save(RUN_NAME, summary.to_json())
     return TrainingResult(folder, summary)
 
 
-def _tokenizer_copy_name(dataset: Dataset) -> str:
-    return f"tokenizer{dataset.tokenizer_file.suffix}"
+def _initial_model(config: Config, runtime: Runtime, source: str) -> tuple[LanguageModel, list[str]]:
+    """Return the model before its first step, with lines for the log."""
+    model = build_model(config, runtime.dtype, source).to(runtime.device)
+    if source:  # A model that looks ahead is refused now, and not after its training.
+        with with_noisy_weights(model, spread=0.05):
+            require_causal(model)
+    if not config.init_from:
+        return model, []
+    if Path(config.init_from).resolve().is_relative_to(Path(config.out_dir).resolve()):
+        raise InputError(f"{config.init_from}: the run would overwrite its INIT_FROM. Set another OUT_DIR.")
+    return model, load_initial_weights(model, Path(config.init_from))
 
 
-def _log_plan(loop: TrainingLoop, dataset: Dataset, code_bytes: int) -> None:
-    config, runtime, log = loop.learner.config, loop.learner.runtime, loop.journal.log
-    if config.preset == "small":
-        log(
-            f"Using the small preset, the default on a CPU: {config.num_layers} layers of width "
-            f"{config.model_dim}, {config.train_batch_tokens} tokens a step. PRESET=baseline is full size."
-        )
-    log(
+def _plan_lines(loop: TrainingLoop, dataset: Dataset, code_bytes: int) -> list[str]:
+    config, runtime = loop.learner.config, loop.learner.runtime
+    small = (
+        f"Using the small preset, the default on a CPU: {config.num_layers} layers of width "
+        f"{config.model_dim}, {config.train_batch_tokens} tokens a step. PRESET=baseline is full size."
+    )
+    return [
+        *([small] if config.preset == "small" else []),
         "settings: " + " ".join(f"{name.upper()}={value}" for name, value in config.recipe().items()),
         f"seed:{config.seed}",
         f"hardware:{runtime.describe()} dtype:{runtime.dtype} compile:{runtime.compiles:d} "
@@ -102,82 +131,65 @@ def _log_plan(loop: TrainingLoop, dataset: Dataset, code_bytes: int) -> None:
         f"val_loader:shards tokens:{loop.evaluator.targets} bytes:{loop.evaluator.text_bytes}",
         f"score_label: {dataset.label}",
         *describe_epochs(config, dataset.count_tokens("train")),
-        *describe_size(config, code_bytes),
-    )
+        *describe_artifact_plan(config, loop.learner.model, code_bytes),
+    ]
 
 
-def _write_artifact(loop: TrainingLoop, code_bytes: int) -> bytes:
-    """Write the artifact, and replace the model's weights with those read back from it."""
-    config, runtime, model = loop.learner.config, loop.learner.runtime, loop.learner.model
-    path, codec = loop.journal.folder / artifact_name(config), codec_name(config)
-    artifact = b""
-    if runtime.rank == 0:
-        loop.journal.save(path.name, pack_artifact(model.state_dict(), config))
-        model.load_state_dict(load_artifact(path))
-        artifact = read_file(path, "model")
-    if runtime.ranks > 1:
-        for weights in model.parameters():
-            torch.distributed.broadcast(weights.detach(), src=0)
-    total = len(artifact) + code_bytes
-    loop.journal.log(
-        f"Code size: {code_bytes} bytes",
-        f"Serialized model {codec}: {len(artifact)} bytes",
-        f"Total submission size {codec}: {total} bytes",
-    )
-    if total > SIZE_CAP_BYTES:
-        loop.journal.log(f"WARNING: that is {total - SIZE_CAP_BYTES:,} bytes over the challenge's cap.")
-    return artifact
+def _final_model(loop: TrainingLoop, dataset: Dataset, source: str) -> tuple[LanguageModel, Score]:
+    """Return a new model with the averaged weights, and its score. Save those weights.
 
-
-def _finish(loop: TrainingLoop, dataset: Dataset, unquantized: Score, code_bytes: int) -> RunSummary:
+    The model is built again so that nothing but its parameters can carry over from training into the score.
+    """
     config, runtime, log = loop.learner.config, loop.learner.runtime, loop.journal.log
+    model = build_model(config, runtime.dtype, source).to(runtime.device)
+    model.load_state_dict(loop.learner.final_weights())
+    if loop.step and (share := config.ema_decay**loop.step) > 0.01:
+        log(f"WARNING: the first weights still make up {share:.0%} of the average. Lower EMA_DECAY.")
+    score = loop.validate(model)
+    if loop.step < config.iterations:
+        steps = f"{loop.step}/{config.iterations}"
+        log(f"stopping_early: wallclock_cap train_time:{1000 * loop.seconds():.0f}ms step:{steps}")
     tokens = loop.step * config.train_batch_tokens
     speed = tokens / loop.seconds() if tokens else 0
     log(f"tokens_per_second:{speed:.0f} epochs:{tokens / dataset.count_tokens('train'):.2f}")
     if runtime.on_cuda:
         allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         log(f"peak memory allocated: {allocated >> 20} MiB reserved: {reserved >> 20} MiB")
-    artifact = _write_artifact(loop, code_bytes)
+    if runtime.rank == 0:
+        save_weights(loop.journal.folder / WEIGHTS_NAME, model, probe_model(model))
+    return model, score
 
-    started = time.perf_counter()
-    score = quantized = loop.evaluator.score(loop.learner.summed_loss)
-    if runtime.rank == 0 and not math.isfinite(score.val_loss):
-        (loop.journal.folder / artifact_name(config)).unlink()
-    require_finite(score.val_loss, "quantized model's loss", loop.step)
-    log(f"quantization: bpb_before:{unquantized.val_bpb:.6f} bpb_after:{quantized.val_bpb:.6f}")
-    if config.eval_stride:
-        score = loop.evaluator.score(loop.learner.summed_loss, config.eval_stride)
-    eval_seconds = time.perf_counter() - started
 
-    name = f"final_{codec_name(config).replace('+', '_')}_roundtrip"
-    stride = f" eval_stride:{config.eval_stride}" if config.eval_stride else ""
-    log(
-        f"score_label: {dataset.label}",
-        f"{name} val_loss:{score.val_loss:.4f} val_bpb:{score.val_bpb:.4f} "
-        f"eval_time:{1000 * eval_seconds:.0f}ms{stride}",
-        f"{name}_exact val_loss:{score.val_loss:.8f} val_bpb:{score.val_bpb:.8f}{stride}",
-    )
-    loop.journal.measure("final", loop.step, tokens=tokens, val_loss=score.val_loss, val_bpb=score.val_bpb)
+def _summarize(trained: TrainedRun, outcome: Outcome, experiment: dict) -> RunSummary:
+    config, runtime, dataset = trained.config, trained.runtime, trained.dataset
     paths = {"data_path": dataset.folder, "tokenizer_path": dataset.tokenizer_file}
+    versions = {library.__name__: str(library.__version__) for library in (torch, np, sentencepiece)}
+    for name, used in ("constriction", outcome.codec.endswith("ans")), ("triton", runtime.on_cuda):
+        with suppress(importlib.metadata.PackageNotFoundError):  # Some builds of torch rename Triton.
+            versions |= {name: importlib.metadata.version(name)} if used else {}
     return RunSummary(
-        score=score,
-        unquantized_score=unquantized,
-        quantized_score=quantized,
+        score=outcome.score,
+        unquantized_score=trained.unquantized,
+        quantized_score=outcome.quantized_score,
         label=dataset.label,
-        codec=codec_name(config),
-        parameters=len(loop.learner.gradients),
-        steps=loop.step,
-        train_seconds=loop.seconds(),
-        eval_seconds=eval_seconds,
-        artifact_file=artifact_name(config),
-        artifact_bytes=len(artifact),
-        artifact_sha256=hashlib.sha256(artifact).hexdigest(),
-        code_bytes=code_bytes,
-        tokenizer_file=_tokenizer_copy_name(dataset),
-        data_fingerprint=loop.experiment["data_fingerprint"],
+        codec=outcome.codec,
+        parameters=sum(weights.numel() for weights in trained.model.parameters()),
+        steps=trained.step,
+        train_seconds=trained.train_seconds + outcome.calibration_seconds,
+        eval_seconds=outcome.eval_seconds,
+        artifact_file=outcome.artifact_file,
+        artifact_bytes=len(outcome.artifact),
+        artifact_sha256=hashlib.sha256(outcome.artifact).hexdigest(),
+        code_bytes=trained.code_bytes,
+        tokenizer_file=dataset.tokenizer_copy_name,
+        data_fingerprint=experiment["data_fingerprint"],
         hardware=runtime.describe(),
         ranks=runtime.ranks,
-        versions={library.__name__: str(library.__version__) for library in (torch, np, sentencepiece)},
+        versions=versions,
         settings=asdict(config) | {name: str(path.resolve()) for name, path in paths.items()},
         recipe=config.recipe(),
+        model={"version": MODEL_VERSION, **config.model_settings()},
+        model_file=MODEL_FILE_NAME if experiment["model_file_sha256"] else "",
+        model_file_sha256=experiment["model_file_sha256"],
+        probe=probe_model(trained.model),
     )

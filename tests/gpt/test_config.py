@@ -32,7 +32,7 @@ def test_with_a_gpu_the_defaults_are_the_challenges(monkeypatch):
         ({"matrix_lr": "nan"}, "MATRIX_LR.*finite"),
         ({"beta2": "1"}, "below 1"),
         ({"tie_embeddings": "2"}, "0 or 1"),
-        ({"quant_bits": "7"}, "one of 6, 8"),
+        ({"quant_bits": "3"}, "one of 4, 5, 6, 7, 8"),
         ({"num_heads": 5}, "MODEL_DIM=512 must be a multiple of twice NUM_HEADS=5"),
         ({"num_kv_heads": 3}, "NUM_KV_HEADS=3"),
         ({"train_seq_len": 1000}, "TRAIN_BATCH_TOKENS"),

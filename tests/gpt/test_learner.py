@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from bese.gpt.learner import Learner
-from bese.gpt.loop import rate_scale
 from bese.gpt.muon import Muon, orthogonalize
 from bese.gpt.runtime import Runtime, choose_runtime
+from bese.gpt.schedule import rate_scale
 from tests.gpt.toy import VOCAB_SIZE, tiny_config
 
 CPU = Runtime(torch.device("cpu"), torch.float32)
@@ -62,7 +62,7 @@ def test_gradients_are_clipped():
 def test_a_step_reads_no_value_from_the_device():
     """Meta tensors hold no values, so whatever would make a host wait for its GPU raises here."""
     learner = Learner(tiny_config(grad_clip_norm=1.0), Runtime(torch.device("meta"), torch.bfloat16))
-    learner.adam.step = lambda: None  # torch's fused Adam takes no meta tensors
+    learner.optimizers["adam"].step = lambda: None  # torch's fused Adam takes no meta tensors
     with pytest.raises(NotImplementedError) as stop:
         learner.step(torch.zeros(2, 2, 5, 16, dtype=torch.int64, device="meta"), 0)
     assert "non_blocking=True" in str(stop.traceback[-1].statement)  # the report's copy, which comes last

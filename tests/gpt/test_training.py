@@ -117,7 +117,7 @@ def test_a_failed_save_keeps_the_last_checkpoint(data, finished, tmp_path, monke
     real_save = torch.save
 
     def fill_the_disk(record, stream):
-        if record["step"] == 8:
+        if record.get("step") == 8:
             stream.write(b"half")
             raise OSError("No space left on device")
         real_save(record, stream)

@@ -1,0 +1,100 @@
+"""A run's float weights, and INIT_FROM, which starts a new run from them or from a .safetensors file."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bese.errors import InputError
+from bese.formats.files import atomic_writer, read_file
+from bese.formats.run import RunSummary, load_run_summary
+from bese.gpt.artifact import load_artifact, load_tensor_record
+from bese.gpt.contract import LanguageModel
+from bese.gpt.model_checks import matches_probe
+
+WEIGHTS_NAME = "final_model.pt"
+WEIGHTS_FORMAT = "bese-weights"
+WEIGHTS_VERSION = 1
+
+
+def save_tensor_file(path: Path, record: dict[str, Any]) -> None:
+    """Replace the file in one step. If the disk is full, the file that was there stays whole."""
+    content = io.BytesIO()  # Writing to a file, torch would hide the system's error behind its own.
+    torch.save(record, content)
+    try:
+        with atomic_writer(path) as stream:
+            stream.write(content.getbuffer())
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot write it: {error.strerror or error}. Make room. RESUME=1 then goes on from the "
+            "last checkpoint, if there is one."
+        ) from None
+
+
+def load_tensor_file(
+    path: Path, what: str, expected_format: str, version: int, remedy: str
+) -> dict[str, Any]:
+    content = read_file(path, what)
+    try:
+        record = load_tensor_record(content, expected_format, version)
+        if zipfile.ZipFile(io.BytesIO(content)).testzip():  # torch writes checksums, but does not read them.
+            raise ValueError("a checksum is wrong")
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path}: damaged {what}: {error}. {remedy}") from None
+    return record
+
+
+def save_weights(path: Path, model: LanguageModel, probe: list[float]) -> None:
+    weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    record = {"format": WEIGHTS_FORMAT, "version": WEIGHTS_VERSION, "weights": weights, "probe": probe}
+    save_tensor_file(path, record)
+
+
+def load_initial_weights(model: LanguageModel, path: Path) -> list[str]:
+    """Put the weights that INIT_FROM names into the model, and return lines for the log."""
+    if not path.is_dir():
+        fit_weights(model, _read_safetensors(path), path)
+        return [f"init_from:{path.name}"]
+    summary: RunSummary = load_run_summary(path)
+    if (path / WEIGHTS_NAME).exists():
+        record = load_tensor_file(path / WEIGHTS_NAME, "weights", WEIGHTS_FORMAT, WEIGHTS_VERSION, "Copy it.")
+        weights, probe, lines = record["weights"], record["probe"], [f"init_from:{path.name}"]
+    else:
+        weights, probe = load_artifact(path / summary.artifact_file), summary.probe
+        lines = [f"init_from:{path.name}, which has no {WEIGHTS_NAME}, so these are its quantized weights"]
+    if summary.model_file and not model.config.model_file:
+        raise InputError(f"{path}: it has its own model. Set MODEL_FILE={path / summary.model_file} as well.")
+    fit_weights(model, weights, path)
+    if probe and not matches_probe(model, list(probe)):
+        lines.append(f"WARNING: this model's code or settings are not those that trained {path.name}.")
+    return lines
+
+
+def fit_weights(model: LanguageModel, weights: dict[str, Tensor], source: Path) -> None:
+    """Load the weights, or name the first one that is missing, spare or of another shape."""
+    wanted = model.state_dict()
+    for name in sorted(wanted.keys() | weights.keys()):
+        ours, theirs = (tuple(side[name].shape) if name in side else "absent" for side in (wanted, weights))
+        if ours != theirs:
+            raise InputError(
+                f"{source}: its weights do not fit the model: {name} is {theirs} there, and {ours} in the "
+                "model. Use the settings and the code that made them."
+            )
+        if not weights[name].is_floating_point():
+            raise InputError(f"{source}: {name} holds {weights[name].dtype}. Give weights that are floats.")
+    model.load_state_dict(weights)
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    content = read_file(path, "weights")
+    try:
+        import safetensors.torch
+    except ModuleNotFoundError:
+        raise InputError("this needs safetensors. Install it with: pip install safetensors") from None
+    try:
+        return safetensors.torch.load(content)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path}: {error}. Give INIT_FROM a run folder or a .safetensors file.") from None
