@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from bese.gpt.config import Config
 from bese.gpt.contract import Linear, Role, at_least_float32, rms_norm
+from bese.gpt.kernels import prepare_heads
 
 GATE_INPUTS = 12  # The record's gates read only the first dimensions of the stream.
 
@@ -102,6 +103,17 @@ class Attention(nn.Module):
         q = rotate(rms_norm(q), window.cos, window.sin) * self.q_gain.to(q.dtype)[:, None]
         k = rotate(rms_norm(k), window.cos, window.sin)
         return self.proj(self.head_outputs(x, q, k, v, window))
+
+    def fused_forward(self, x: Tensor, window: Window, scale: Tensor) -> Tensor:
+        """Return `scale * self(x, window)`, with one product for q, k and v and one kernel for their heads.
+
+        The scale goes into the projection's weights, where it needs no saved activation.
+        """
+        matrices = torch.cat((self.c_q.weight, self.c_k.weight, self.c_v.weight))
+        qkv = functional.linear(x, matrices.to(x.dtype)).unflatten(-1, (-1, self.head_dim))
+        q, k, v = prepare_heads(qkv, window.cos, window.sin, self.q_gain)
+        projection = (scale[:, None] * self.proj.weight).to(x.dtype)
+        return functional.linear(self.head_outputs(x, q, k, v, window), projection)
 
     def head_outputs(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, window: Window) -> Tensor:
         """Return the heads' outputs side by side, ready for the projection."""

@@ -86,6 +86,7 @@ class LanguageModel(nn.Module):
     def __init__(self, config: Config, compute_dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config, self.compute_dtype = config, compute_dtype
+        self.fused = False  # Training turns this on once GPT's kernels have passed their check.
 
     def logits(self, ids: Tensor) -> Tensor:
         """Map ids (batch, time) to logits (batch, time, vocabulary). No position may see a later id."""
@@ -94,8 +95,8 @@ class LanguageModel(nn.Module):
     def predict(self, ids: Tensor, last: int = 0, cache: dict[str, Any] | None = None) -> Tensor:
         """Return the logits of the `last` positions, or of all if that is 0.
 
-        A `cache` starts as an empty dict. Each later call with it gives one more id for each row. A model may
-        override this method to save work; this version computes everything again.
+        A `cache` starts as an empty dict. Each later call with it gives one more id for each row. GPT then
+        reuses its keys and values, and other models compute everything again.
         """
         count = last or ids.size(1)
         if cache is not None:

@@ -15,6 +15,7 @@ from bese.gpt.checkpoint import CHECKPOINT_NAME, Checkpoint
 from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
 from bese.gpt.journal import Journal
+from bese.gpt.kernel_check import choose_kernels
 from bese.gpt.learner import Learner, StepReport
 from bese.gpt.loader import TrainingBatches
 from bese.gpt.model_checks import matches_probe, probe_model, require_causal
@@ -132,12 +133,15 @@ class TrainingLoop:
         return every > 0 and (self.step <= FIRST_STEPS_LOGGED or self.step % every == 0)
 
     def _prime_compiler(self) -> None:
+        """Compile each form of the model and take a few steps that are then undone, all off the clock."""
+        device = self.learner.runtime.device
+        self.journal.log(*choose_kernels(self.learner, self.batches.batch(0).to(device)))
         if steps := self.learner.config.warmup_steps:
             untouched = copy.deepcopy(self.learner.state_dict())
             for looped in self.learner.model_forms():
                 self.learner.set_looped(looped)
                 for step in range(steps):
-                    self.learner.step(self.batches.batch(step).to(self.learner.runtime.device), step)
+                    self.learner.step(self.batches.batch(step).to(device), step)
             self.learner.load_state_dict(untouched)
             self.learner.runtime.wait_for_device()
             self.journal.log(f"warmup_step:{steps}/{steps}")

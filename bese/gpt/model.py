@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from bese.gpt.attention import GATE_INPUTS, Attention, Window, document_mask, rotary_tables
 from bese.gpt.config import Config
-from bese.gpt.contract import LanguageModel, Linear, Role, TiedHead, at_least_float32, rms_norm
+from bese.gpt.contract import LanguageModel, Linear, Role, TiedHead, at_least_float32, rms_norm, token_losses
+from bese.gpt.kernels import FusedMLP
 
 
 def layer_visits(config: Config, looped: bool) -> list[int]:
@@ -34,6 +35,11 @@ class MLP(nn.Module):
         hidden = functional.leaky_relu(self.fc(x), self.leak) if self.leak else self.fc(x).relu()
         return self.proj(hidden * hidden)
 
+    def fused_forward(self, x: Tensor, scale: Tensor) -> Tensor:
+        """Return `scale * self(x)`, with the activation inside the first product."""
+        up, down = self.fc.weight.to(x.dtype), (scale[:, None] * self.proj.weight).to(x.dtype)
+        return FusedMLP.apply(x.flatten(0, 1), up, down, self.leak).view_as(x)
+
 
 class Block(nn.Module):
     """One layer. Its two methods return what attention and the MLP add to the residual stream."""
@@ -53,9 +59,13 @@ class Block(nn.Module):
         return shares[0] * x + shares[1] * embedded
 
     def attention_update(self, x: Tensor, window: Window) -> Tensor:
+        if window.fused:
+            return self.attn.fused_forward(self._norm(x), window, self.attn_scale)
         return self.attn_scale.to(x.dtype) * self.attn(self._norm(x), window)
 
     def mlp_update(self, x: Tensor, window: Window) -> Tensor:
+        if window.fused:
+            return self.mlp.fused_forward(self._norm(x), self.mlp_scale)
         return self.mlp_scale.to(x.dtype) * self.mlp(self._norm(x))
 
     def _norm(self, x: Tensor) -> Tensor:
@@ -70,7 +80,6 @@ class GPT(LanguageModel):
     def __init__(self, config: Config, compute_dtype: torch.dtype = torch.float32) -> None:
         super().__init__(config, compute_dtype)
         self.looped = True  # Training turns this off until LOOP_START.
-        self.fused = False  # Training turns this on once the kernels have passed their check.
         width, layers = config.model_dim, config.num_layers
         skips = len(layer_visits(config, looped=True)) // 2
         self.tok_emb = nn.Embedding(config.vocab_size, width)
@@ -96,10 +105,17 @@ class GPT(LanguageModel):
         self.register_buffer("rotary", rotary_tables(config, config.train_seq_len), persistent=False)
 
     def logits(self, ids: Tensor) -> Tensor:
-        return self.predict(ids)
+        return self._head(self.final_states(ids))
 
     def predict(self, ids: Tensor, last: int = 0, cache: dict[str, Any] | None = None) -> Tensor:
+        if type(self) is not GPT:  # A subclass may look back in ways that the cache does not cover.
+            return super().predict(ids, last, cache)
         return self._head(self.final_states(ids, cache)[:, -last:])
+
+    def training_loss(self, ids: Tensor, targets: Tensor) -> Tensor:
+        if not self.fused:
+            return self.forward(ids, targets)
+        return token_losses(self._head(self.final_states(ids, fused=True)), targets).sum()
 
     def final_states(self, ids: Tensor, cache: dict[str, Any] | None = None, fused: bool = False) -> Tensor:
         """Run the layers, and return the residual stream (batch, time, width) that the head reads."""

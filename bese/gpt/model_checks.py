@@ -62,14 +62,13 @@ def require_causal(model: LanguageModel) -> None:
         for cut in sorted(cut for cut in cuts if cut > 0):
             changed = (ids + 1 + cut % (model.config.vocab_size - 1 or 1)) % model.config.vocab_size
             changed[0, :cut] = ids[0, :cut]
-            for logits in model.logits(changed), model.predict(changed):
-                moved = (logits[0, :cut].log_softmax(-1) - expected[:cut]).abs().amax(-1)
-                if moved.max() > CAUSALITY_TOLERANCE:
-                    raise InputError(
-                        f"{model.config.model_file or 'the model'}: it failed the causality check, so it has "
-                        f"no score. The prediction at position {int(moved.argmax())} changed when the tokens "
-                        f"from position {cut} on and the other rows changed. Let it look only backwards."
-                    )
+            moved = (model.logits(changed)[0, :cut].log_softmax(-1) - expected[:cut]).abs().amax(-1)
+            if moved.max() > CAUSALITY_TOLERANCE:
+                raise InputError(
+                    f"{model.config.model_file or 'the model'}: it failed the causality check, so it has no "
+                    f"score. The prediction at position {int(moved.argmax())} changed with the tokens from "
+                    f"position {cut} on, or with another row. Let it look only backwards."
+                )
 
 
 @torch.no_grad()

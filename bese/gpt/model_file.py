@@ -87,9 +87,9 @@ def _model_class(source: str) -> Any:
 
 @torch.no_grad()
 def _check_contract(model: LanguageModel) -> None:
-    for method in "forward", "losses", "__call__":
-        if getattr(type(model), method) is not getattr(LanguageModel, method):
-            raise InputError(f"Model overrides `{method}`, which sees the targets. Write `logits` instead.")
+    for method in "forward", "losses", "predict", "__call__":
+        if getattr(type(model), method) not in (getattr(LanguageModel, method), getattr(GPT, method)):
+            raise InputError(f"Model overrides `{method}`, which the scorers own. Write `logits` instead.")
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not isinstance(module, Linear):
             raise InputError(f"{name} has no role. Use `Linear(inputs, outputs, role)` from bese.gpt.")

@@ -3,36 +3,52 @@ import torch
 
 from bese.formats.run import load_run_summary
 from bese.gpt import load_run
+from bese.gpt.kernel_check import choose_kernels
 from bese.gpt.learner import Learner
 from bese.gpt.runtime import choose_runtime
 from tests.gpt.toy import LAUNCHER, TINY, TWO_RANKS, VOCAB_SIZE, launch, tiny_config, train_tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
-SHAPE = {"model_dim": 64, "iterations": 30}
+# The preset is named because the automatic one gives a GPU another schedule than a CPU.
+SHAPE = {"preset": "small", "model_dim": 64, "iterations": 30}
 ON_GPU = SHAPE | {"device": "cuda", "precision": "auto", "warmup_steps": 2}
+RECORD_TECHNIQUES = {"preset": "record-small", "num_layers": 3, "ema_decay": 0.5, "eval_mode": "stream"}
 
 
 @pytest.fixture(autouse=True)
-def attention_kernels_restored():
-    """A GPU run turns the fallback kernels off for the whole process."""
+def precision_restored():
+    """A GPU run turns TF32 on for the whole process."""
     yield
-    torch.backends.cuda.enable_math_sdp(True)
-    torch.backends.cuda.enable_mem_efficient_sdp(True)
     torch.set_float32_matmul_precision("highest")
 
 
-def test_a_gpu_run_scores_like_a_cpu_run(data, tmp_path):
-    on_cpu = train_tiny(tmp_path / "cpu", **data, **SHAPE)
-    on_gpu = train_tiny(tmp_path / "gpu", **data, **ON_GPU)
+@pytest.mark.parametrize("settings", [{}, RECORD_TECHNIQUES], ids=["baseline", "record"])
+def test_a_gpu_run_scores_like_a_cpu_run(data, tmp_path, settings):
+    lines = []
+    on_cpu = train_tiny(tmp_path / "cpu", **data, **(SHAPE | settings))
+    on_gpu = train_tiny(tmp_path / "gpu", lines.append, **data, **(ON_GPU | settings))
+    if torch.cuda.get_device_capability()[0] == 9:
+        assert any(line.startswith("kernels:triton") for line in lines), lines
     assert on_gpu.val_bpb == pytest.approx(on_cpu.val_bpb, rel=0.05)
     assert load_run(on_gpu.folder, device="cpu").evaluate()[0].val_bpb == pytest.approx(
         on_gpu.val_bpb, rel=0.01
     )
 
 
+@pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper"
+)
+def test_flex_attention_masks_documents_as_the_plain_mask_does():
+    shape = {"model_dim": 128, "train_seq_len": 256, "train_batch_tokens": 1024}
+    config = tiny_config(**(ON_GPU | shape), document_masks=True, bos_id=1)
+    learner = Learner(config, choose_runtime(config))
+    (line,) = choose_kernels(learner, torch.randint(VOCAB_SIZE, (1, 2, 4, 256), device="cuda"))
+    assert learner.model.fused, line
+
+
 def test_a_step_never_waits_for_the_gpu():
-    config = tiny_config(**ON_GPU, grad_clip_norm=1.0)
+    config = tiny_config(**(ON_GPU | RECORD_TECHNIQUES))
     learner = Learner(config, choose_runtime(config))
     batch = torch.randint(VOCAB_SIZE, (2, 2, 5, 16), device="cuda")
     learner.step(batch, 0)
