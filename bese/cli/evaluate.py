@@ -1,31 +1,56 @@
+"""`bese evaluate`, and the options that it shares with `compress` and `decompress`."""
+
 import json
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
+from bese.cli.options import PATH
+from bese.errors import visible
 from bese.extras import require
+
+mode_option = click.option(
+    "--mode",
+    type=click.Choice(["stream", "documents", "ttt"], case_sensitive=False),
+    help="Score one stream, each document alone, or with test-time training. Default: the run's own.",
+)
+stride_option = click.option(
+    "--stride", type=int, help="Sliding-window step; 0 for plain windows. Default: the run's own."
+)
+run_code_option = click.option("--run-code", is_flag=True, help="Run the MODEL_FILE in the run's folder.")
 
 
 @click.command("evaluate")
-@click.argument("run_dir", type=click.Path(path_type=Path))
-@click.option("--data", type=click.Path(path_type=Path), help="Shards to score. Default: the run's own.")
-@click.option("--stride", type=int, help="Sliding-window step; 0 for plain windows. Default: the run's own.")
+@click.argument("run_dir", type=PATH)
+@click.option("--data", type=PATH, help="Shards to score. Default: the run's own.")
+@mode_option
+@stride_option
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True)
+@run_code_option
 @click.option("--json", "as_json", is_flag=True, help="Print the score as JSON.")
-def command(run_dir: Path, data: Path | None, stride: int | None, device: str, as_json: bool) -> None:
-    """Score a saved run's quantized model on validation shards, without training."""
+def command(
+    run_dir: Path,
+    data: Path | None,
+    mode: str | None,
+    stride: int | None,
+    device: str,
+    run_code: bool,
+    as_json: bool,
+) -> None:
+    """Score a saved run's quantized model on validation shards."""
     require("torch", extra="gpt")
     from bese.gpt import load_run
 
-    run = load_run(run_dir, device=device)
-    stride = run.config.eval_stride if stride is None else stride
-    score, label = run.evaluate(data, stride=stride)
+    run = load_run(run_dir, device=device, run_code=run_code)
+    score, label = run.evaluate(data, stride=stride, mode=mode)
+    mode, stride = run.mode_and_stride(mode, stride)
     if as_json:
-        click.echo(json.dumps(asdict(score) | {"eval_stride": stride, "label": label}, indent=2))
+        how = {"eval_stride": stride, "eval_mode": mode, "label": label}
+        click.echo(json.dumps(asdict(score) | how, indent=2))
     else:
-        click.echo(f"score_label: {label}")
+        click.echo(f"score_label: {visible(label)}")
         click.echo(
-            f"val_loss:{score.val_loss:.8f} val_bpb:{score.val_bpb:.8f} "
-            f"tokens:{score.tokens} bytes:{score.bytes} eval_stride:{stride}"
+            f"val_loss:{score.val_loss:.8f} val_bpb:{score.val_bpb:.8f} tokens:{score.tokens} "
+            f"bytes:{score.bytes} eval_stride:{stride}" + (f" eval_mode:{mode}" if mode != "stream" else "")
         )

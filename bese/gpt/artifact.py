@@ -1,79 +1,129 @@
-"""The submitted weights: quantized row by row, then compressed."""
+"""The artifact: a model's quantized weights as one file. docs/scoring.md gives the layout.
+
+An index and the raw arrays go through zlib or LZMA. With COMPRESSOR=ans, the codes of the matrices go through
+an entropy coder instead, since they are close to independent and only their histogram is worth modelling.
+"""
 
 import io
+import json
 import lzma
+import math
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bese.errors import InputError
 from bese.formats.files import check_version, read_file
-from bese.gpt.config import Config
 
 ARTIFACT_FORMAT = "bese-artifact"
-ARTIFACT_VERSION = 1
-SMALLEST_STEP = 1 / 127  # the challenge's floor: rows of small weights use few levels, and so compress well
+ARTIFACT_VERSION = 2
 XZ_MAGIC = b"\xfd7zXZ\0"
 # A weight says nothing of its neighbour, so LZMA gets no context bits and does little searching.
 LZMA_FILTER = {"id": lzma.FILTER_LZMA2, "lc": 0, "lp": 0, "pb": 0, "dict_size": 4096, "mf": lzma.MF_BT4}
 
 
-def compressor_name(config: Config) -> str:
-    if config.compressor == "auto":
-        return "zlib" if config.quant_bits == 8 else "lzma"
-    return config.compressor
+class StoredTensor(NamedTuple):
+    """A matrix as int8 codes with one fp16 step for each row, or any tensor as floats with no steps."""
+
+    values: Tensor
+    steps: Tensor | None = None
+
+    def weights(self) -> Tensor:
+        return self.values.float() * (1 if self.steps is None else self.steps)
 
 
-def codec_name(config: Config) -> str:
-    return f"int{config.quant_bits}+{compressor_name(config)}"
+def entropy_coding() -> Any:
+    """Import constriction, which only the runs that use it need."""
+    try:
+        import constriction
+    except ImportError:
+        raise InputError(
+            "this needs constriction. Install it with: pip install 'constriction~=0.5.0'"
+        ) from None
+    return constriction.stream
 
 
-def artifact_name(config: Config) -> str:
-    return f"final_model.int{config.quant_bits}.ptz"
+def code_histogram(symbols: np.ndarray) -> np.ndarray:
+    """Return the square roots of the 256 counts as bytes. Rounding them costs no more than chance does."""
+    roots = np.sqrt(torch.from_numpy(symbols).bincount(minlength=256).numpy())
+    return np.ceil(roots * min(1, 254 / max(1, roots.max()))).astype(np.uint8)
 
 
-def quantize_rows(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Return int8 levels and one fp16 step a row, whose product is within half a step of the matrix."""
-    top = 2 ** (bits - 1) - 1
-    steps = (matrix.abs().amax(dim=1, keepdim=True) / top).clamp(min=SMALLEST_STEP).half()
-    return (matrix / steps.float()).round().clamp(-top, top).to(torch.int8), steps
+def code_distribution(histogram: np.ndarray) -> Any:
+    return entropy_coding().model.Categorical(histogram.astype(np.float64) ** 2, perfect=False)
 
 
-def store_tensor(name: str, tensor: Tensor, config: Config) -> tuple[Tensor, ...]:
-    """Return (levels, steps) for a large matrix, and (values,) for anything else."""
-    if not name.endswith(".weight"):
-        return (tensor.clone(),)  # gains and scales are few, and every activation passes through them
-    if tensor.numel() <= config.keep_float_max_numel:
-        return (tensor.half(),)
-    # The embedding and the head suffer most from rounding, so they always get 8 bits.
-    return quantize_rows(tensor, config.quant_bits if name.startswith("blocks.") else 8)
+def pack_artifact(tensors: dict[str, StoredTensor], compressor: str) -> bytes:
+    """Return the file's bytes. `compressor` is "zlib", "lzma" or "ans"."""
+    coder = entropy_coding().stack.AnsCoder() if compressor == "ans" else None
+    index, arrays = [], []
+    for name, (values, steps) in reversed(tensors.items()):  # ANS is a stack: the last in is the first out
+        array = values.cpu().numpy()
+        kind = "ans" if coder and steps is not None else array.dtype.name
+        if coder and steps is not None:
+            symbols = array.reshape(-1).view(np.uint8)
+            array = code_histogram(symbols)
+            coder.encode_reverse(symbols.astype(np.int32), code_distribution(array))
+        index.append([name, kind, list(values.shape)])
+        arrays.append(array.tobytes() + (b"" if steps is None else steps.cpu().numpy().tobytes()))
+    words = coder.get_compressed().tobytes() if coder else b""
+    head = {
+        "format": ARTIFACT_FORMAT,
+        "version": ARTIFACT_VERSION,
+        "crc32": zlib.crc32(words),
+        "tensors": index[::-1],
+    }
+    plain = json.dumps(head, separators=(",", ":")).encode() + b"\n" + b"".join(arrays[::-1])
+    if compressor == "zlib":
+        return zlib.compress(plain, 9)
+    return lzma.compress(plain, filters=[LZMA_FILTER]) + words
 
 
-def compress_payload(payload: bytes, config: Config) -> bytes:
-    if compressor_name(config) == "zlib":
-        return zlib.compress(payload, 9)
-    return lzma.compress(payload, filters=[LZMA_FILTER])
+def unpack_artifact(content: bytes) -> dict[str, StoredTensor]:
+    """Undo `pack_artifact`. `load_artifact` turns the errors of a damaged file into an InputError."""
+    stream = lzma.LZMADecompressor() if content.startswith(XZ_MAGIC) else zlib.decompressobj()
+    payload, words = stream.decompress(content), stream.unused_data
+    if not stream.eof:
+        raise ValueError("it is cut short")
+    if not payload.startswith(b"{"):  # Version 1 is `torch.save` of the same pairs.
+        stored = load_tensor_record(payload, ARTIFACT_FORMAT, 1)["tensors"]
+        return {name: StoredTensor(*parts) for name, parts in stored.items()}
+    plain = io.BytesIO(payload)
+    head = json.loads(plain.readline())
+    check_version(head, ARTIFACT_VERSION)
+    if zlib.crc32(words) != head["crc32"]:
+        raise ValueError("its checksum is wrong")
 
+    def read(kind: str, *shape: int) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(kind).itemsize
+        return np.frombuffer(plain.read(size), kind).reshape(shape).copy()
 
-def pack_artifact(weights: dict[str, Tensor], config: Config) -> bytes:
-    tensors = {name: store_tensor(name, tensor.cpu(), config) for name, tensor in weights.items()}
-    payload = io.BytesIO()
-    torch.save({"format": ARTIFACT_FORMAT, "version": ARTIFACT_VERSION, "tensors": tensors}, payload)
-    return compress_payload(payload.getvalue(), config)
+    tensors, coder = {}, None
+    for name, kind, shape in head["tensors"]:
+        if kind == "ans":
+            coder = coder or entropy_coding().stack.AnsCoder(np.frombuffer(words, np.uint32))
+            symbols = coder.decode(code_distribution(read("uint8", 256)), math.prod(shape))
+            values = symbols.astype(np.int8).reshape(shape)
+        else:
+            values = read(kind, *shape)
+        steps = torch.from_numpy(read("float16", shape[0], 1)) if values.dtype == np.int8 else None
+        tensors[name] = StoredTensor(torch.from_numpy(values), steps)
+    return tensors
 
 
 def load_artifact(path: Path) -> dict[str, Tensor]:
-    """Return the float32 weights that an artifact stands for."""
+    """Return the float32 weights that an artifact of any version stands for."""
     content = read_file(path, "model")
     try:
-        payload = lzma.decompress(content) if content.startswith(XZ_MAGIC) else zlib.decompress(content)
-        stored = load_tensor_record(payload, ARTIFACT_FORMAT, ARTIFACT_VERSION)["tensors"]
-    except (ValueError, zlib.error, lzma.LZMAError) as error:
+        return {name: stored.weights() for name, stored in unpack_artifact(content).items()}
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path}: damaged model: {error}. Copy it or train it again.") from None
-    return {name: values.float() * (steps[0] if steps else 1) for name, (values, *steps) in stored.items()}
 
 
 def load_tensor_record(payload: bytes, expected_format: str, newest_version: int) -> dict[str, Any]:

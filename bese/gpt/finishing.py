@@ -1,23 +1,28 @@
-"""The stages that follow training: quantize the weights, write the artifact, and score what was written."""
+"""The stages that follow training: calibrate, quantize, write the artifact, and score what was written."""
 
 import math
 import time
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from bese.formats.dataset import Dataset
-from bese.formats.files import read_file
 from bese.formats.run import SIZE_CAP_BYTES, Score
-from bese.gpt.artifact import artifact_name, codec_name, load_artifact, pack_artifact
+from bese.gpt.artifact import load_artifact, pack_artifact
 from bese.gpt.config import Config
 from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
+from bese.gpt.gptq import collect_hessians
 from bese.gpt.journal import Journal
 from bese.gpt.loader import TrainingBatches
 from bese.gpt.loop import require_finite
-from bese.gpt.planning import describe_size
+from bese.gpt.planning import describe_artifact_plan  # noqa: F401
+from bese.gpt.quantization import artifact_budget, codec_name, compressor_name, quantize
 from bese.gpt.runtime import Runtime
+
+CALIBRATION_PASS_TOKENS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -46,46 +51,80 @@ class Outcome:
     calibration_seconds: float = 0.0  # These count as training time.
 
 
-def describe_artifact_plan(config: Config, model: LanguageModel, code_bytes: int) -> list[str]:
-    """Return the lines about the artifact's size that are printed before the first step."""
-    return describe_size(config, code_bytes)
-
-
 def finish_run(trained: TrainedRun) -> Outcome:
     """Write and score the artifact. The model is left with the weights that were read back from it."""
-    config, log = trained.config, trained.journal.log
-    artifact = _write_artifact(trained)
-    summed_loss = trained.runtime.compiled(trained.model)
+    config, log, model = trained.config, trained.journal.log, trained.model
+    codec, file_name = codec_name(config), f"final_model.int{config.quant_bits}.ptz"
+    hessians, calibration_seconds = _calibrate(trained) if config.quantizer == "gptq" else ({}, 0.0)
+    artifact = _write_artifact(trained, hessians, file_name)
+    del hessians
 
     started = time.perf_counter()
-    score = quantized = trained.evaluator.score(summed_loss)
+    score = quantized = trained.evaluator.score(trained.runtime.compiled(model))
+    eval_seconds = time.perf_counter() - started
     if trained.runtime.rank == 0 and not math.isfinite(score.val_loss):
-        (trained.journal.folder / artifact_name(config)).unlink()
+        (trained.journal.folder / file_name).unlink()
     require_finite(score.val_loss, "quantized model's loss", trained.step)
     log(f"quantization: bpb_before:{trained.unquantized.val_bpb:.6f} bpb_after:{quantized.val_bpb:.6f}")
-    if config.eval_stride:
-        score = trained.evaluator.score(summed_loss, config.eval_stride)
-    eval_seconds = time.perf_counter() - started
 
-    name = f"final_{codec_name(config).replace('+', '_')}_roundtrip"
-    stride = f" eval_stride:{config.eval_stride}" if config.eval_stride else ""
+    how = f" eval_mode:{config.eval_mode}" if config.eval_mode != "stream" else ""
+    how += f" eval_stride:{config.eval_stride}" if config.eval_stride else ""
+    if how:
+        # As in training, the compiler's warm-up is off the clock. Only adapters need gradients now.
+        take_score = trained.evaluator.scorer(model.requires_grad_(config.eval_mode != "ttt"))
+        started = time.perf_counter()
+        score = take_score()
+        eval_seconds += time.perf_counter() - started
+        require_finite(score.val_loss, "final loss", trained.step)
+
+    name = f"final_{codec.replace('+', '_')}_roundtrip"
     log(
         f"score_label: {trained.dataset.label}",
         f"{name} val_loss:{score.val_loss:.4f} val_bpb:{score.val_bpb:.4f} "
-        f"eval_time:{1000 * eval_seconds:.0f}ms{stride}",
-        f"{name}_exact val_loss:{score.val_loss:.8f} val_bpb:{score.val_bpb:.8f}{stride}",
+        f"eval_time:{1000 * eval_seconds:.0f}ms{how}",
+        f"{name}_exact val_loss:{score.val_loss:.8f} val_bpb:{score.val_bpb:.8f}{how}",
     )
-    return Outcome(score, quantized, codec_name(config), artifact_name(config), artifact, eval_seconds)
+    return Outcome(score, quantized, codec, file_name, artifact, eval_seconds, calibration_seconds)
 
 
-def _write_artifact(trained: TrainedRun) -> bytes:
+def _calibrate(trained: TrainedRun) -> tuple[dict[str, Tensor], float]:
+    """Return the Hessians of random training sequences, summed over the ranks, and the seconds taken."""
+    config, runtime, ring = trained.config, trained.runtime, trained.batches.ring
+    started, length = time.perf_counter(), config.train_seq_len
+    count = max(runtime.ranks, config.calibration_tokens // length)
+    mine = np.random.default_rng(config.seed).integers(ring.size, size=count)[runtime.rank :: runtime.ranks]
+    rows = max(
+        1, min(CALIBRATION_PASS_TOKENS, config.micro_batch_tokens, config.train_batch_tokens) // length
+    )
+    batches = (
+        torch.from_numpy(np.array([ring.read(start, length) for start in mine[at : at + rows]], np.int64)).to(
+            runtime.device
+        )
+        for at in range(0, len(mine), rows)
+    )
+    # A fifth of the time that the cap leaves is kept for the sum over the ranks.
+    allowed = 0.8 * ((config.max_wallclock_seconds or math.inf) - trained.train_seconds)
+    hessians, tokens = collect_hessians(trained.model, batches, allowed)
+    tokens_read = torch.tensor(tokens, device=runtime.device)
+    for tensor in *hessians.values(), tokens_read:
+        runtime.sum_over_ranks(tensor)
+    tokens, seconds = int(tokens_read), time.perf_counter() - started
+    trained.journal.log(
+        f"calibration: tokens:{tokens}/{count * length} calibration_time:{1000 * seconds:.0f}ms "
+        f"train_time:{1000 * (trained.train_seconds + seconds):.0f}ms"
+    )
+    return hessians, seconds
+
+
+def _write_artifact(trained: TrainedRun, hessians: dict[str, Tensor], file_name: str) -> bytes:
+    """Write the artifact on rank 0, and give every rank the weights that are read back from that file."""
     config, runtime, model, journal = trained.config, trained.runtime, trained.model, trained.journal
-    path, codec = journal.folder / artifact_name(config), codec_name(config)
-    artifact = b""
+    artifact, budget, codec = b"", artifact_budget(config, trained.code_bytes), codec_name(config)
     if runtime.rank == 0:
-        journal.save(path.name, pack_artifact(model.state_dict(), config))
-        model.load_state_dict(load_artifact(path))
-        artifact = read_file(path, "model")
+        tensors = quantize(model.state_dict(), model.roles(), config, hessians, budget)
+        artifact = pack_artifact(tensors, compressor_name(config))
+        journal.save(file_name, artifact)
+        model.load_state_dict(load_artifact(journal.folder / file_name))
     if runtime.ranks > 1:
         for weights in model.parameters():
             torch.distributed.broadcast(weights.detach(), src=0)
@@ -95,6 +134,11 @@ def _write_artifact(trained: TrainedRun) -> bytes:
         f"Serialized model {codec}: {len(artifact)} bytes",
         f"Total submission size {codec}: {total} bytes",
     )
+    if len(artifact) < 0.99 * budget:
+        journal.log(
+            f"WARNING: the weights fill {len(artifact) / budget:.1%} of their budget. "
+            "Raise QUANT_BITS, or the model's size."
+        )
     if total > SIZE_CAP_BYTES:
         journal.log(f"WARNING: that is {total - SIZE_CAP_BYTES:,} bytes over the challenge's cap.")
     return artifact

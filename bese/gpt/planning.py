@@ -1,53 +1,69 @@
 """What can be told before the first step: the epochs, and the size of the artifact."""
 
-from dataclasses import replace
+import functools
+import math
 
 import torch
 
+from bese.errors import InputError
 from bese.formats.run import SIZE_CAP_BYTES
-from bese.gpt.artifact import codec_name, compress_payload, store_tensor
+from bese.gpt.artifact import pack_artifact
 from bese.gpt.config import Config
-from bese.gpt.model import GPT
+from bese.gpt.contract import LanguageModel, Role
+from bese.gpt.quantization import artifact_budget, codec_name, compressor_name, is_quantized, quantize
 
 STARVATION_EPOCHS = 4
 SIZE_SAMPLE_WEIGHTS = 1 << 17
-TENSOR_OVERHEAD_BYTES = 60  # a stored tensor's name and archive entry, once compressed
 
 
-def project_weight_bytes(config: Config) -> tuple[int, int]:
-    """Return the artifact's projected bytes outside the blocks, and for each block.
+def project_tensor_bytes(model: LanguageModel, config: Config) -> dict[str, float]:
+    """Return the bytes that each tensor is likely to take in an artifact with no budget.
 
     Long training leaves weights close to Gaussian, so the real codec is run on a Gaussian sample of each
-    tensor. A short run comes out smaller, since its small weights use few levels.
+    tensor. A short run comes out smaller, since its small weights use few codes.
     """
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        weights = GPT(replace(config, num_layers=1)).state_dict()
-        weights["blocks.0.skip"] = torch.empty(config.model_dim // 2)  # two blocks share one skip weight
-        outside, block = 0.0, 0.0
-        for name, tensor in weights.items():
-            size = 0.0
-            for part in store_tensor(name, tensor.normal_(), config):
-                sample = part.flatten()[:SIZE_SAMPLE_WEIGHTS].numpy()
-                packed = len(compress_payload(sample.tobytes(), config)) - len(compress_payload(b"", config))
-                size += packed * part.numel() / max(1, len(sample)) + TENSOR_OVERHEAD_BYTES
-            outside, block = (
-                (outside, block + size) if name.startswith("blocks.") else (outside + size, block)
+    compressor, roles = compressor_name(config), model.roles()
+    empty = len(pack_artifact({}, compressor))
+
+    @functools.cache
+    def projected(shape: torch.Size, role: Role) -> float:
+        sample = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        if is_quantized(sample, role, config):
+            sample = sample[: math.ceil(max(SIZE_SAMPLE_WEIGHTS, config.keep_float_max_numel + 1) / shape[1])]
+        packed = len(pack_artifact(quantize({"": sample}, {"": role}, config), compressor)) - empty
+        return packed * shape.numel() / max(1, sample.numel())
+
+    return {name: projected(weights.shape, roles[name]) for name, weights in model.named_parameters()}
+
+
+def describe_artifact_plan(config: Config, model: LanguageModel, code_bytes: int) -> list[str]:
+    """Return the lines about the artifact's size. Refuse now what could not be packed or scored later."""
+    codec, budget = codec_name(config), artifact_budget(config, code_bytes)
+    if budget:
+        pack_artifact({}, compressor_name(config))  # This fails now if constriction is missing.
+        roles, weights = model.roles(), model.state_dict()
+        codes = sum(
+            tensor.numel() for name, tensor in weights.items() if is_quantized(tensor, roles[name], config)
+        )
+        floats = 2 * (sum(tensor.numel() for tensor in weights.values()) - codes)
+        if budget < floats:
+            raise InputError(
+                f"ARTIFACT_BYTES leaves {budget:,} bytes, and the weights that stay floats take {floats:,}. "
+                "Raise it, or lower KEEP_FLOAT_MAX_NUMEL."
             )
-    return round(outside), round(block)
-
-
-def describe_size(config: Config, code_bytes: int) -> list[str]:
-    outside, block = project_weight_bytes(config)
-    total = code_bytes + outside + config.num_layers * block
-    deepest = max(0, (SIZE_CAP_BYTES - code_bytes - outside) // block)
-    lines = [
-        f"projected_size:{total} of {SIZE_CAP_BYTES} bytes ({codec_name(config)}, with the code) "
-        f"deepest_fit:NUM_LAYERS={deepest} at MODEL_DIM={config.model_dim} VOCAB_SIZE={config.vocab_size}"
-    ]
+        total, remedy = code_bytes + budget, "Lower ARTIFACT_BYTES."
+        note = f"bits_a_weight:{min(config.quant_bits, 8 * (budget - floats) / max(1, codes)):.2f}"
+    else:
+        sizes = project_tensor_bytes(model, config)
+        total, note, remedy = code_bytes + round(sum(sizes.values())), "", "Set ARTIFACT_BYTES=-1."
+        if not config.model_file:
+            block = sum(size for name, size in sizes.items() if name.startswith("blocks.0."))
+            deepest = max(0, config.num_layers + math.floor((SIZE_CAP_BYTES - total) / block))
+            note = f"deepest_fit:NUM_LAYERS={deepest} at MODEL_DIM={config.model_dim} "
+            note += f"VOCAB_SIZE={config.vocab_size}"
+            remedy = f"Set NUM_LAYERS={deepest}, or ARTIFACT_BYTES=-1." if deepest else remedy
+    lines = [f"projected_size:{total} of {SIZE_CAP_BYTES} bytes ({codec}, with the code) {note}".strip()]
     if total > SIZE_CAP_BYTES:
-        remedy = f"Set NUM_LAYERS={deepest}" if deepest else "Lower MODEL_DIM or the vocabulary"
-        remedy += ", or QUANT_BITS=6." if config.quant_bits == 8 else "."
         lines.append(f"WARNING: fully trained, this is {total - SIZE_CAP_BYTES:,} bytes too large. {remedy}")
     return lines
 

@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,10 @@ from bese.formats.run import RUN_TABLE_NAME, RunSummary, Score, load_run_summary
 from bese.gpt.config import Config
 from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
-from bese.gpt.run_model import load_run_model, run_config
+from bese.gpt.model_file import build_model
+from bese.gpt.run_model import load_run_model, run_config, run_model_source
 from bese.gpt.runtime import Runtime, choose_runtime
+from bese.gpt.scoring_settings import EVAL_MODES
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,25 +32,70 @@ class SavedRun:
     byte_table: ByteTable
     tokenizer_path: Path
     _runtime: Runtime
+    _model_source: str = ""  # the text of the run's MODEL_FILE
 
-    def score(self, ids: Sequence[int] | np.ndarray, *, stride: int | None = None) -> Score:
-        """Score every id but the first. `stride` defaults to the run's EVAL_STRIDE; 0 is plain windows."""
+    def score(
+        self,
+        ids: Sequence[int] | np.ndarray,
+        *,
+        stride: int | None = None,
+        mode: str | None = None,
+        text_bytes: int | None = None,
+    ) -> Score:
+        """Score every id but the first. `stride` and `mode` default to the run's own.
+
+        The bytes are counted by the run's table. Give `text_bytes` where no table can count them (CaseOps).
+        """
         tokens = self._checked(ids)
-        evaluator = Evaluator(tokens, count_target_bytes(tokens, self.byte_table), self.config, self._runtime)
-        return evaluator.score(self.model, self._stride(stride))  # not compiled: each length is a new shape
+        if text_bytes is None or len(tokens) == 1:
+            text_bytes = count_target_bytes(tokens, self.byte_table)
+        config = self._scoring_config(mode, stride, bos_id=int(tokens[0]))
+        runtime = replace(self._runtime, compiles=False)  # Each length of text would be compiled anew.
+        return Evaluator(tokens, text_bytes, config, runtime).scorer(self.model)()
 
     def evaluate(
-        self, data_path: str | os.PathLike | None = None, *, stride: int | None = None
+        self,
+        data_path: str | os.PathLike | None = None,
+        *,
+        stride: int | None = None,
+        mode: str | None = None,
     ) -> tuple[Score, str]:
         """Return the score and its label on the validation split of `data_path`, or of the run's own."""
         folder = Path(data_path or self.config.data_path)
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder. Say where the run's shards are now.")
         dataset = open_dataset(folder, self.tokenizer_path, splits=["val"])
+        config = self._scoring_config(mode, stride, dataset.bos_id)
         dataset.check_shards(["val"])
-        tokens, text_bytes = dataset.validation_tokens(), dataset.validation_bytes()
-        evaluator = Evaluator(tokens, text_bytes, self.config, self._runtime)
-        return evaluator.score(self._runtime.compiled(self.model), self._stride(stride)), dataset.label
+        evaluator = Evaluator(dataset.validation_tokens(), dataset.validation_bytes(), config, self._runtime)
+        return evaluator.scorer(self.model)(), dataset.label
+
+    def mode_and_stride(self, mode: str | None, stride: int | None) -> tuple[str, int]:
+        """Check a mode and a stride, and put the run's own in the place of None."""
+        config = self.config
+        if mode is not None and mode not in EVAL_MODES:
+            raise InputError(f"{mode!r} is no way to score. Give one of {', '.join(EVAL_MODES)}.")
+        if stride is not None and not 0 <= stride <= config.train_seq_len:
+            raise InputError(f"a stride of {stride} is not allowed. Give 0 to {config.train_seq_len}.")
+        if (mode or config.eval_mode) != "ttt":
+            return mode or config.eval_mode, config.eval_stride if stride is None else int(stride)
+        if stride:
+            raise InputError(
+                "the mode ttt has no stride. Leave it out, or give the mode documents or stream."
+            )
+        return "ttt", 0
+
+    @contextmanager
+    def model_in_float64(self) -> Iterator[LanguageModel]:
+        """Give a copy of the model on the CPU. Inside the block, torch's default type is float64 too."""
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            model = build_model(self.config, torch.float64, self._model_source)
+            model.load_state_dict(self.model.state_dict())
+            yield model.requires_grad_(False)
+        finally:
+            torch.set_default_dtype(default)
 
     @torch.no_grad()
     def generate(
@@ -66,10 +114,12 @@ class SavedRun:
             ids.append(int(candidates[torch.multinomial(chances, 1, generator=generator)]))
         return ids[len(prompt) :]
 
-    def _stride(self, asked: int | None) -> int:
-        if asked is not None and not 0 <= asked <= self.config.train_seq_len:
-            raise InputError(f"a stride of {asked} is not allowed. Give 0 to {self.config.train_seq_len}.")
-        return self.config.eval_stride if asked is None else asked
+    def _scoring_config(self, mode: str | None, stride: int | None, bos_id: int | None) -> Config:
+        """`bos_id` serves the runs of format version 1, which stored none."""
+        mode, stride = self.mode_and_stride(mode, stride)
+        if bos_id is None or self.config.bos_id >= 0:
+            bos_id = self.config.bos_id
+        return replace(self.config, eval_mode=mode, eval_stride=stride, bos_id=bos_id)
 
     def _checked(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         array = np.asarray(ids)
@@ -81,7 +131,10 @@ class SavedRun:
 def load_run(
     folder: str | os.PathLike, *, device: str = "auto", precision: str | None = None, run_code: bool = False
 ) -> SavedRun:
-    """Open a run's folder. `precision` is "bf16", "fp32" or "auto", and by default the run's own setting."""
+    """Open a run's folder. `precision` is "bf16", "fp32" or "auto", and by default the run's own setting.
+
+    A run with a MODEL_FILE opens only with `run_code=True`, since opening it runs that file.
+    """
     folder = Path(folder)
     summary = load_run_summary(folder)
     here = {"device": device, "threads": 0, "compile": "auto"} | (
@@ -91,4 +144,5 @@ def load_run(
     runtime = choose_runtime(config)
     model = load_run_model(folder, summary, config, runtime, run_code)
     table = load_byte_table(folder / RUN_TABLE_NAME)
-    return SavedRun(folder, summary, config, model, table, folder / summary.tokenizer_file, runtime)
+    source = run_model_source(folder, summary, run_code)
+    return SavedRun(folder, summary, config, model, table, folder / summary.tokenizer_file, runtime, source)

@@ -1,49 +1,80 @@
 import io
-import lzma
+import sys
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from bese.errors import InputError
-from bese.gpt import make_config
-from bese.gpt.artifact import load_artifact, pack_artifact, quantize_rows
-from bese.gpt.planning import describe_epochs, describe_size, project_weight_bytes
-from tests.gpt.toy import random_model, tiny_config
+from bese.gpt.artifact import StoredTensor, load_artifact, pack_artifact, unpack_artifact
+from tests.gpt.toy import FROZEN
+
+COMPRESSORS = ["zlib", "lzma", "ans"]
 
 
-@pytest.mark.parametrize("bits", [6, 8])
-def test_rounding_uses_its_bits_and_errs_by_half_a_step(bits):
-    torch.manual_seed(0)
-    matrix = torch.randn(3, 5000) * torch.tensor([[0.0], [1.0], [100.0]])
-    levels, steps = quantize_rows(matrix, bits)
-    assert levels.abs().amax(dim=1).tolist() == [0, 2 ** (bits - 1) - 1, 2 ** (bits - 1) - 1]
-    assert ((levels * steps.float() - matrix).abs() <= 0.5001 * steps.float()).all()
+def stored(codes):
+    return StoredTensor(codes.clamp(-127, 127).to(torch.int8), torch.full((len(codes), 1), 0.25).half())
 
 
-def test_int6_with_lzma_is_the_smallest_and_reads_back(tmp_path):
-    shape = {"model_dim": 128, "num_layers": 1}
-    weights = random_model(tiny_config(**shape)).state_dict()
-    int8 = pack_artifact(weights, tiny_config(**shape))
-    int6_zlib = pack_artifact(weights, tiny_config(**shape, quant_bits=6, compressor="zlib"))
-    int6 = pack_artifact(weights, tiny_config(**shape, quant_bits=6))
-    assert len(int6) < len(int6_zlib) < 0.8 * len(int8)
-    assert lzma.decompress(int6) == zlib.decompress(int6_zlib)
-    for artifact, error in (int8, 0.011), (int6, 0.045):
-        (tmp_path / "model").write_bytes(artifact)
-        torch.testing.assert_close(load_artifact(tmp_path / "model"), dict(weights), atol=error, rtol=0)
+def sample_tensors():
+    """The values follow from whole numbers, so they are the same with every version of torch."""
+    spread = (torch.arange(600) ** 2 % 255 - 127).view(20, 30)
+    return {
+        "wide": stored(spread),
+        "gain": StoredTensor(torch.tensor([0.1, -3.0])),
+        "zero": stored(torch.zeros(3, 5)),
+        "scalar": StoredTensor(torch.tensor(2.5)),
+        "empty": StoredTensor(torch.zeros(0, 4)),
+        "narrow\n": stored((spread // 50).T),
+        "small": StoredTensor(spread[:2].half()),
+    }
 
 
-@pytest.mark.parametrize("bits", [6, 8])
-def test_a_cut_artifact_is_refused(tmp_path, bits):
-    config = tiny_config(quant_bits=bits)
-    (tmp_path / "model").write_bytes(pack_artifact(random_model(config).state_dict(), config)[:-9])
-    with pytest.raises(InputError, match="damaged model"):
-        load_artifact(tmp_path / "model")
+@pytest.mark.parametrize("compressor", COMPRESSORS)
+def test_every_tensor_comes_back_exactly(compressor):
+    tensors = sample_tensors()
+    torch.testing.assert_close(unpack_artifact(pack_artifact(tensors, compressor)), tensors, rtol=0, atol=0)
 
 
-def test_loading_runs_no_code_from_the_file(tmp_path):
+@pytest.mark.parametrize("compressor", COMPRESSORS)
+def test_a_frozen_artifact_of_version_2_still_loads(compressor):
+    expected = {name: tensor.weights() for name, tensor in sample_tensors().items()}
+    torch.testing.assert_close(
+        load_artifact(FROZEN / f"artifacts/{compressor}.ptz"), expected, rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("spread", [0.5, 2.7, 30])
+@pytest.mark.parametrize("tails", [3, 100])
+def test_the_whole_ans_file_is_within_one_percent_of_the_codes_entropy(spread, tails):
+    random = np.random.default_rng(0)
+    matrices = [random.standard_t(tails, (256, 512)) * spread * (1 + at) + at for at in range(3)]
+    tensors = {str(at): stored(torch.from_numpy(matrix).round()) for at, matrix in enumerate(matrices)}
+    counts = [np.unique(tensor.values.numpy(), return_counts=True)[1] for tensor in tensors.values()]
+    entropy = sum(-(count * np.log2(count / count.sum())).sum() / 8 for count in counts)
+    assert entropy < len(pack_artifact(tensors, "ans")) < 1.01 * entropy
+
+
+@pytest.mark.parametrize("compressor", COMPRESSORS)
+def test_damage_anywhere_is_refused(tmp_path, compressor):
+    content, path = pack_artifact(sample_tensors(), compressor), tmp_path / "model"
+    for at in [*range(20), *range(20, len(content), 37)]:
+        for damaged in content[:at], content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :]:
+            path.write_bytes(damaged)
+            with pytest.raises(InputError, match="damaged model"):
+                load_artifact(path)
+
+
+def test_only_ans_needs_constriction(monkeypatch):
+    monkeypatch.setitem(sys.modules, "constriction", None)
+    assert load_artifact(FROZEN / "artifacts/lzma.ptz")
+    with pytest.raises(InputError, match=r"^this needs constriction"):
+        load_artifact(FROZEN / "artifacts/ans.ptz")
+
+
+def test_loading_version_1_runs_no_code_from_the_file(tmp_path):
     class Toucher:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
@@ -54,26 +85,3 @@ def test_loading_runs_no_code_from_the_file(tmp_path):
     with pytest.raises(InputError, match="more than tensors"):
         load_artifact(tmp_path / "model")
     assert not (tmp_path / "ran").exists()
-
-
-def test_the_projection_is_near_the_baselines_published_size():
-    outside, block = project_weight_bytes(make_config(preset="baseline", vocab_size=1024))
-    assert outside + 9 * block == pytest.approx(15_815_847, rel=0.01)
-
-
-def test_the_deepest_fit_fits_and_one_more_layer_does_not():
-    def plan(layers):
-        return "\n".join(
-            describe_size(make_config(preset="baseline", vocab_size=8192, num_layers=layers), 90_000)
-        )
-
-    assert "deepest_fit:NUM_LAYERS=7 " in plan(7)
-    assert "WARNING" not in plan(7)
-    assert "too large. Set NUM_LAYERS=7" in plan(8)
-
-
-def test_starvation_is_announced():
-    baseline = make_config(preset="baseline")
-    assert "DATA STARVATION" in describe_epochs(baseline, 12_600_000)[1]
-    (line,) = describe_epochs(baseline, 8_000_000_000)
-    assert line.startswith("planned_epochs:1.31 ")
