@@ -4,7 +4,9 @@ import click
 
 import bese
 from bese.cli import options
+from bese.errors import visible
 from bese.extras import require
+from bese.formats.files import lock_folder
 
 
 @click.command("experiment")
@@ -15,6 +17,18 @@ from bese.extras import require
 @options.output_option("The experiment's folder. Use it again to go on, or to add tokenizers and seeds.")
 @click.option("--seeds", type=options.Numbers(), default="1,2,3", show_default=True)
 @click.option("--preset", type=click.Choice(["cpu", "h100"]), default="cpu", show_default=True)
+@click.option(
+    "--gpt-preset",
+    "gpt_presets",
+    multiple=True,
+    type=click.Choice(["small", "record-small", "baseline", "record"]),
+    help="A PRESET of train_gpt.py. Repeat it to compare them. Default: small, or with h100 baseline.",
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, min_open=True),
+    help="Train each run for this long, not for equal steps.",
+)
 @click.option(
     "--set", "overrides", metavar="NAME=VALUE", multiple=True, help="Change a setting of train_gpt.py."
 )
@@ -32,13 +46,15 @@ def command(
     output: Path,
     seeds: list[int],
     preset: str,
+    gpt_presets: tuple[str, ...],
+    seconds: float | None,
     overrides: tuple[str, ...],
     jobs: int | None,
     gpus: int,
     val_docs: int | None,
     read: bese.ReadOptions,
 ) -> None:
-    """Train the same GPT on the same text for each tokenizer and seed, at equal parameters and compute."""
+    """Train a GPT on the same text for each tokenizer, preset and seed, at equal compute or equal time."""
     tokenizers = {file.stem: bese.load(file) for file in files}
     if len(tokenizers) < len(files):
         raise bese.InputError(
@@ -55,17 +71,19 @@ def command(
     from bpe_fast.threads import thread_count
 
     settings = {name.lower(): value for name, _, value in (override.partition("=") for override in overrides)}
-    experiment = Experiment(output, preset, settings)
-    runs = [
-        experiment.plan_run(name, tokenizer.vocab_size, seed)
-        for seed in dict.fromkeys(seeds)
-        for name, tokenizer in tokenizers.items()
-    ]
-    try:
-        for name, tokenizer in tokenizers.items():
-            experiment.prepare(name, tokenizer, corpus, val_docs, read)
-    except AccountingFailed as failure:
-        click.echo(f"error: {failure}", err=True)
-        raise SystemExit(1) from None
-    experiment.train(runs, jobs or (thread_count(None) if preset == "cpu" else 1), gpus)
-    click.echo(f"{write_results(output)}\n\nThe picture is {output / 'results.png'}.")
+    with lock_folder(output):
+        experiment = Experiment(output, preset, settings, seconds)
+        runs = [
+            experiment.plan_run(name, tokenizer.vocab_size, seed, gpt_preset)
+            for seed in dict.fromkeys(seeds)
+            for name, tokenizer in tokenizers.items()
+            for gpt_preset in dict.fromkeys(gpt_presets or [None])
+        ]
+        try:
+            for name, tokenizer in tokenizers.items():
+                experiment.prepare(name, tokenizer, corpus, val_docs, read)
+        except AccountingFailed as failure:
+            click.echo(f"error: {failure}", err=True)
+            raise SystemExit(1) from None
+        experiment.train(runs, jobs or (thread_count(None) if preset == "cpu" else 1), gpus)
+        click.echo(f"{write_results(output)}\n\nThe picture is {visible(output / 'results.png')}.")

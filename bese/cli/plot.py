@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from bese.errors import visible
 from bese.reports.curves import plot_curves, sketch_curve
 
 
@@ -13,4 +14,4 @@ def command(runs: tuple[Path, ...], output: Path | None) -> None:
     if output:
         plot_curves(runs, output)
     else:
-        click.echo("\n\n".join(f"{run}\n{sketch_curve(run)}" for run in runs))
+        click.echo("\n\n".join(f"{visible(run)}\n{sketch_curve(run)}" for run in runs))

@@ -19,14 +19,14 @@ from bese.gpt.checkpoint import CHECKPOINT_NAME, load_checkpoint
 from bese.gpt.config import Config
 from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
-from bese.gpt.finishing import Outcome, TrainedRun, describe_artifact_plan, finish_run
+from bese.gpt.finishing import Outcome, TrainedRun, finish_run
 from bese.gpt.journal import Code, Echo, Journal, check_out_dir
 from bese.gpt.learner import Learner
 from bese.gpt.loader import TrainingBatches, split_batch
 from bese.gpt.loop import TrainingLoop
 from bese.gpt.model_checks import probe_model, require_causal, with_noisy_weights
 from bese.gpt.model_file import build_model, source_digest
-from bese.gpt.planning import describe_epochs
+from bese.gpt.planning import describe_artifact_plan, describe_epochs
 from bese.gpt.runtime import Runtime, join_ranks
 from bese.gpt.weights_file import WEIGHTS_NAME, load_initial_weights, save_weights
 
@@ -83,10 +83,11 @@ def run_training(config: Config, code: Code, echo: Echo) -> TrainingResult:
             loop.resume(load_checkpoint(folder / CHECKPOINT_NAME, experiment))
             notes.append(f"resumed_from_step:{loop.step}")
 
+        plan = _plan_lines(loop, dataset, len(code.script))  # This may still refuse the run.
         journal.begin(code, dataset.label, loop.step)
         journal.save(dataset.tokenizer_copy_name, read_file(dataset.tokenizer_file, "tokenizer"))
         journal.save(RUN_TABLE_NAME, dataset.table.to_npz("run", dataset.tokenizer_file.name))
-        journal.log(*_plan_lines(loop, dataset, len(code.script)), *notes)
+        journal.log(*plan, *notes)
         loop.run()
         model, unquantized = _final_model(loop, dataset, code.model_source)
         trained = TrainedRun(

@@ -1,6 +1,6 @@
-"""The same GPT recipe for several tokenizers and seeds, at equal parameters and equal compute.
+"""Train a GPT for several tokenizers, presets and seeds, at equal compute or for an equal time.
 
-Every run has the same depth, width, context and number of tokens. Only the MLP's width varies: it takes up
+Under one preset every run has the same depth, width and context. Only the MLP's width varies: it takes up
 the parameters that a vocabulary saves against REFERENCE_VOCAB. The embedding is also the output head, so
 equal parameters make equal arithmetic for each token.
 """
@@ -23,6 +23,8 @@ from bese.corpus.reading import CorpusLike
 from bese.errors import InputError, warn
 from bese.formats.files import check_version, parse_json_object, read_file, write_atomically
 from bese.formats.run import RUN_NAME, SCRIPT_NAME
+from bese.gpt.model_file import read_model_source, source_digest
+from bese.gpt.script import build_script
 from bpe_fast.threads import thread_count
 
 REFERENCE_VOCAB = 1024
@@ -31,7 +33,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {"preset": "small", "device": "cpu", "iterations": 2000, "checkpoint_every": 200},
     "h100": {"preset": "baseline", "iterations": 13000, "max_wallclock_seconds": 0, "checkpoint_every": 2000},
 }
-WIDTH_STEP = {"cpu": 1, "h100": 8}  # tensor cores want multiples of 8
+WIDTH_STEP = {"cpu": 1, "h100": 8}  # Tensor cores want multiples of 8.
+ENDLESS_STEPS = 1_000_000  # With a time limit, the clock ends each run.
 CHOSEN_HERE = {
     "data_path",
     "tokenizer_path",
@@ -60,19 +63,37 @@ class Run:
 class Experiment:
     """A folder with one recipe and one text. More tokenizers and seeds can be added at any time."""
 
-    def __init__(self, folder: Path, preset: str, overrides: dict[str, str]) -> None:
+    def __init__(
+        self, folder: Path, preset: str, overrides: dict[str, str], seconds: float | None = None
+    ) -> None:
         if fixed := CHOSEN_HERE & overrides.keys():
             raise InputError(f"the experiment chooses {min(fixed).upper()} itself. Leave out that --set.")
-        self.folder, self._preset, self._settings = folder, preset, PRESETS[preset] | overrides
-        self._config = gpt.make_config(**self._settings)
-        if not self._config.tie_embeddings or self._config.max_wallclock_seconds:
+        self.folder, self._preset, self._seconds = folder, preset, seconds
+        self._settings = PRESETS[preset] | overrides
+        config = gpt.make_config(**self._settings)
+        if not config.tie_embeddings or config.max_wallclock_seconds:
             raise InputError(
-                "equal compute needs TIE_EMBEDDINGS=1 and MAX_WALLCLOCK_SECONDS=0. Leave out that --set."
+                "equal compute needs TIE_EMBEDDINGS=1 and MAX_WALLCLOCK_SECONDS=0. Leave out that --set. "
+                "--seconds gives every run an equal time."
             )
-        self._hold_to("recipe", self._config.recipe())
+        if seconds:
+            self._settings |= {"iterations": ENDLESS_STEPS} | overrides | {"max_wallclock_seconds": seconds}
+        self._config = gpt.make_config(**self._settings)
+        self._model_source = read_model_source(config.model_file)
+        code = {"model_file_sha256": source_digest(self._model_source)} if self._model_source else {}
+        self._hold_to("recipe", self._config.recipe() | code)
 
-    def mlp_width(self, vocab_size: int) -> int:
-        config, step = self._config, WIDTH_STEP[self._preset]
+    def settings_for(self, gpt_preset: str | None) -> dict[str, Any]:
+        """Return the settings of the runs under one of train_gpt.py's presets, or under the experiment's."""
+        settings = self._settings | ({"preset": gpt_preset} if gpt_preset else {})
+        config = gpt.make_config(**settings)
+        if self._seconds and config.preset == "small" and "warmdown_iters" not in settings:
+            # This preset warms down over half of its steps, and their number is not known here.
+            return {"warmdown_frac": 0.5} | settings
+        return settings
+
+    def mlp_width(self, vocab_size: int, gpt_preset: str | None = None) -> int:
+        config, step = gpt.make_config(**self.settings_for(gpt_preset)), WIDTH_STEP[self._preset]
         saved_per_matrix = (REFERENCE_VOCAB - vocab_size) / (2 * config.num_layers)
         width = step * round((config.mlp_mult * config.model_dim + saved_per_matrix) / step)
         if width < step:
@@ -98,12 +119,12 @@ class Experiment:
         if not report.ok:
             raise AccountingFailed(f"{name}: {report.to_text()}")
         for problem in report.problems:
-            if problem.code != "lossy_tokenizer":  # the results say that
+            if problem.code != "lossy_tokenizer":  # The results say so.
                 warn(f"{name}: {problem.message}")
         epochs = (
             self._config.iterations * self._config.train_batch_tokens / max(report.splits["train"].tokens, 1)
         )
-        if epochs > 1:
+        if epochs > 1 and not self._seconds:  # With a time limit, the results give the epochs.
             warn(
                 f"{name}: each run reads its training text {epochs:.2f} times. Give more text for a fair "
                 "comparison."
@@ -112,15 +133,19 @@ class Experiment:
             self.folder / name / ACCOUNTING_NAME, json.dumps(report.to_dict(), indent=2).encode()
         )
 
-    def plan_run(self, name: str, vocab_size: int, seed: int) -> Run:
-        folder = self.folder / name / f"seed{seed}"
+    def plan_run(self, name: str, vocab_size: int, seed: int, gpt_preset: str | None = None) -> Run:
+        settings, prefix = self.settings_for(gpt_preset), ""
+        if gpt_preset not in (None, self._config.preset):
+            self._hold_to(f"recipe for {gpt_preset}", gpt.make_config(**settings).recipe())
+            prefix = f"{gpt_preset}-"
+        folder = self.folder / name / f"{prefix}seed{seed}"
         own = {"data_path": folder.parent / "shards", "out_dir": folder, "seed": seed, "resume": 1}
-        return Run(folder, self._settings | own | {"mlp_hidden": self.mlp_width(vocab_size)})
+        return Run(folder, settings | own | {"mlp_hidden": self.mlp_width(vocab_size, gpt_preset)})
 
     def train(self, runs: Sequence[Run], jobs: int, gpus: int) -> None:
         """Run those that are unfinished, `jobs` at a time, each from its last checkpoint."""
         script = self.folder / SCRIPT_NAME
-        write_atomically(script, gpt.build_script())
+        write_atomically(script, build_script(self._model_source))
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={gpus}"] * (gpus > 1)
         waiting = [run for run in runs if not (run.folder / RUN_NAME).exists()]
         running: dict[subprocess.Popen[bytes], Run] = {}

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 
 from bese.display import Table
 from bese.formats.files import write_atomically
-from bese.formats.run import RUN_NAME, load_run_summary
+from bese.formats.run import RUN_NAME, RunSummary, load_run_summary
 from bese.reports.pictures import plot_scores
 from bese.workflows.experiment import ACCOUNTING_NAME
 
@@ -26,26 +26,28 @@ class Result:
     mean: float
     spread: float | None  # the seeds' standard deviation
     omitted_bits_per_byte: float | None  # verify's estimate of what a lossy tokenizer leaves out
+    preset: str
+    steps: int  # This and the other counts are means, since a time limit gives each seed its own.
+    train_seconds: float
+    unquantized_mean: float  # This is from the float weights, with plain windows.
 
 
 def write_results(folder: Path) -> str:
     """Write results.json, results.md and results.png. Returns the tables as text."""
-    arms = [
-        path.parent
-        for path in sorted(folder.glob(f"*/{ACCOUNTING_NAME}"))
-        if any(path.parent.glob(f"*/{RUN_NAME}"))
-    ]
-    results = sorted(map(_collect, arms), key=lambda result: result.mean)
+    arms = [path.parent for path in sorted(folder.glob(f"*/{ACCOUNTING_NAME}"))]
+    results = sorted((result for arm in arms for result in _collect(arm)), key=lambda result: result.mean)
+    several_presets = len({result.preset for result in results}) > 1
     lossless, lossy = ([result for result in results if result.lossless == kind] for kind in (True, False))
     write_atomically(
         folder / "results.json", json.dumps({"tokenizers": list(map(asdict, results))}, indent=2).encode()
     )
     scores = (
-        {result.tokenizer: list(result.val_bpb.values()) for result in group} for group in (lossless, lossy)
+        {_name(result, several_presets): list(result.val_bpb.values()) for result in group}
+        for group in (lossless, lossy)
     )
     plot_scores(next(scores), next(scores), folder / "results.png")
     groups = {"Lossless:": lossless, "LOSSY, so not comparable with those:": lossy}
-    tables = {title: _as_table(group) for title, group in groups.items() if group}
+    tables = {title: _as_table(group, several_presets) for title, group in groups.items() if group}
     write_atomically(
         folder / "results.md",
         "\n".join(f"{title}\n\n{table.to_markdown()}\n" for title, table in tables.items()).encode(),
@@ -53,15 +55,27 @@ def write_results(folder: Path) -> str:
     return "\n\n".join(f"{title}\n{table.to_text()}" for title, table in tables.items())
 
 
-def _collect(arm: Path) -> Result:
+def _name(result: Result, several_presets: bool) -> str:
+    return f"{result.tokenizer} ({result.preset})" if several_presets else result.tokenizer
+
+
+def _collect(arm: Path) -> list[Result]:
+    """Return one result for each preset that has finished runs with this tokenizer."""
     accounting = json.loads((arm / ACCOUNTING_NAME).read_bytes())
-    runs = [load_run_summary(path.parent) for path in sorted(arm.glob(f"*/{RUN_NAME}"))]
+    by_preset: dict[str, list[RunSummary]] = {}
+    for path in sorted(arm.glob(f"*/{RUN_NAME}")):
+        run = load_run_summary(path.parent)
+        by_preset.setdefault(run.settings["preset"], []).append(run)
+    return [_summarize(arm.name, accounting, runs) for runs in by_preset.values()]
+
+
+def _summarize(tokenizer: str, accounting: dict, runs: list[RunSummary]) -> Result:
     scores = {run.settings["seed"]: run.score.val_bpb for run in runs}
-    first = runs[0]
-    train = accounting["splits"]["train"]
-    tokens = first.steps * first.settings["train_batch_tokens"]
+    first, train = runs[0], accounting["splits"]["train"]
+    steps = round(fmean(run.steps for run in runs))
+    tokens = steps * first.settings["train_batch_tokens"]
     return Result(
-        tokenizer=arm.name,
+        tokenizer=tokenizer,
         lossless=bool(accounting["lossless"]) and "LOSSY" not in first.label,
         vocab_size=first.settings["vocab_size"],
         mlp_width=first.settings["mlp_hidden"],
@@ -73,33 +87,24 @@ def _collect(arm: Path) -> Result:
         mean=fmean(scores.values()),
         spread=stdev(scores.values()) if len(scores) > 1 else None,
         omitted_bits_per_byte=accounting["loss"] and accounting["loss"]["estimated_bits_per_byte"],
+        preset=first.settings["preset"],
+        steps=steps,
+        train_seconds=fmean(run.train_seconds for run in runs),
+        unquantized_mean=fmean(run.unquantized_score.val_bpb for run in runs),
     )
 
 
-def _as_table(results: list[Result]) -> Table:
-    header = [
-        "tokenizer",
-        "ids",
-        "MLP width",
-        "parameters",
-        "bytes seen",
-        "epochs",
-        "seeds",
-        "val_bpb",
-        "spread",
-    ]
-    rows = [
-        [
-            result.tokenizer,
-            *(
-                f"{count:,}"
-                for count in (result.vocab_size, result.mlp_width, result.parameters, result.bytes_seen)
-            ),
-            *(f"{result.epochs:.2f}", str(len(result.val_bpb)), _figure(result.mean), _figure(result.spread)),
-            *[_figure(result.omitted_bits_per_byte)] * (not result.lossless),
-        ]
-        for result in results
-    ]
+def _as_table(results: list[Result], several_presets: bool) -> Table:
+    header = ["tokenizer", "ids", "MLP width", "parameters", "bytes seen", "epochs", "seeds"]
+    header += ["as floats", "val_bpb", "spread"]
+    rows = []
+    for result in results:
+        counts = result.vocab_size, result.mlp_width, result.parameters, result.bytes_seen
+        figures = [result.unquantized_mean, result.mean, result.spread]
+        if not result.lossless:
+            figures.append(result.omitted_bits_per_byte)
+        row = [_name(result, several_presets), *(f"{count:,}" for count in counts)]
+        rows.append([*row, f"{result.epochs:.2f}", str(len(result.val_bpb)), *map(_figure, figures)])
     return Table(header + ["omitted (estimate)"] * (not results[0].lossless), rows)
 
 
