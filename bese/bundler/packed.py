@@ -31,8 +31,8 @@ def pack_script(source: bytes) -> bytes:
 
 
 def is_packed(script: bytes) -> bool:
-    """Return whether a script says that bese packed it."""
-    return FIRST_LINE.match(script) is not None
+    """Return whether a script has the first line or the last line that bese packs a program with."""
+    return FIRST_LINE.search(script) is not None or AFTER_PAYLOAD.splitlines()[-1] in script
 
 
 def unpack_script(script: bytes) -> str:

@@ -4,7 +4,9 @@ from typing import Any
 
 import click
 
-from bese.submission import AccountingError, check_record, pack_record
+from bese.errors import visible
+from bese.submission import AccountingError, Leaderboard, check_record, check_records, pack_record
+from bese.submission.folder import holds_records
 
 PATH = click.Path(path_type=Path)
 
@@ -28,20 +30,34 @@ def pack(run_dirs: tuple[Path, ...], output: Path, **options: Any) -> None:
     try:
         pack_record(run_dirs, output, **options)
     except AccountingError as error:
-        click.echo(f"error: {error}", err=True)
+        click.echo(f"error: {visible(error)}", err=True)
         raise SystemExit(1) from None
     report = check_record(output)
-    click.echo(f"Wrote {output}\n\n{report.to_text()}")
+    click.echo(f"Wrote {visible(output)}\n\n{report.to_text()}")
     raise SystemExit(0 if report.ok else 1)
 
 
 @command.command("check")
-@click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @click.option("--against", metavar="DIR|BPB", help="The record to beat: its folder, or its val_bpb.")
-@click.option("--val-bytes", type=click.IntRange(1), help="The true size of the validation text.")
+@click.option(
+    "--val-bytes", type=click.IntRange(1), help="The validation text's size, if not the official one."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def check(folder: Path, against: str | None, val_bytes: int | None, as_json: bool) -> None:
-    """Check a record folder's files, size, times and claims. Its code is never run."""
-    report = check_record(folder, against=against, val_bytes=val_bytes)
-    click.echo(json.dumps(report.to_dict(), indent=2) if as_json else report.to_text())
-    raise SystemExit(0 if report.ok else 1)
+@click.option("--markdown", "as_markdown", is_flag=True, help="Print a table for a pull request.")
+def check(paths: tuple[Path, ...], as_json: bool, as_markdown: bool, **options: Any) -> None:
+    """Check the files, size, times, claims and byte count of records. Their code is never run.
+
+    Each PATH is a record's folder or a folder of records. Several records give one table, sorted by score.
+    """
+    if as_json and as_markdown:
+        raise click.UsageError("--json and --markdown are two forms of the report. Choose one.")
+    if len(paths) == 1 and not holds_records(paths[0]):
+        report = check_record(paths[0], **options)
+        board = Leaderboard({paths[0]: report})
+        output = json.dumps(report.to_dict(), indent=2) if as_json else report.to_text()
+    else:
+        board = check_records(paths, **options)
+        output = json.dumps(board.to_list(), indent=2) if as_json else board.to_text()
+    click.echo(board.to_markdown() if as_markdown else output)
+    raise SystemExit(0 if board.ok else 1)

@@ -1,7 +1,13 @@
-"""Record folders in the challenge's format: make one from runs, or check anyone's. Needs no torch."""
+"""Make a record folder in the challenge's format from runs, or check anyone's. Neither needs torch.
+
+Read `pack.py` first for making a record, and `check.py` for checking one. The check reads a folder
+(`folder.py`, `logs.py`, `claims.py`), finds the runs behind its claim (`matching.py`), and judges those
+(`check_*.py`).
+"""
 
 from bese.submission.check import check_record
+from bese.submission.leaderboard import Leaderboard, check_records
 from bese.submission.pack import AccountingError, pack_record
 from bese.submission.report import RecordReport
 
-__all__ = ["AccountingError", "RecordReport", "check_record", "pack_record"]
+__all__ = ["AccountingError", "Leaderboard", "RecordReport", "check_record", "check_records", "pack_record"]

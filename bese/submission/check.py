@@ -1,21 +1,36 @@
-"""Check a record folder against the challenge's rules and against its own logs."""
+"""Check a record folder against the challenge's rules and against its own logs.
+
+A check fails when the claim is wrong or a rule is broken. Sloppy bookkeeping is a warning. What the folder
+gives no evidence for is unchecked, and is never listed as passed.
+"""
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 
-from bese.bundler.packed import is_packed
-from bese.errors import InputError
+from bese.bundler.packed import SOURCE_NAME, is_packed, is_source_of
+from bese.bundler.source import OPENING
+from bese.errors import InputError, check_count
 from bese.formats.files import read_file
-from bese.formats.run import SCRIPT_NAME, SIZE_CAP_BYTES
-from bese.submission.check_scores import check_claims, check_implied_bytes, check_significance
-from bese.submission.folder import OPEN_TRACK, SUBMISSION_NAME, RecordFolder, as_number, read_record_folder
+from bese.formats.run import SCRIPT_NAME
+from bese.submission.check_bytes import check_bytes, check_same_text, find_implied_sizes
+from bese.submission.check_claims import check_claims, check_significance
+from bese.submission.check_limits import check_size, check_time
+from bese.submission.claims import SUBMISSION_NAME, as_figure
+from bese.submission.folder import RecordFolder, holds_records, read_record_folder
+from bese.submission.matching import Evidence, find_evidence
 from bese.submission.report import RecordReport
 
-TIME_CAP_SECONDS = 600
-RECORD_GPUS = 8
 SELF_UNPACKING = re.compile(rb"\b(b85decode|a85decode|b64decode)\b")
+
+
+@dataclass(frozen=True)
+class Rival:
+    """The record to beat."""
+
+    scores: list[float]  # one for each seed
+    record: RecordFolder | None = None  # None for a bare score
 
 
 def check_record(
@@ -24,106 +39,120 @@ def check_record(
     against: str | os.PathLike | float | None = None,
     val_bytes: int | None = None,
 ) -> RecordReport:
-    """`against` is the record to beat, as a folder or a val_bpb; `val_bytes` the validation text's size."""
-    record = read_record_folder(Path(folder))
-    rival = None if against is None else _read_rival(against)
-    report = RecordReport(runs=len(record.logs))
+    """Check one record. Nothing in its folder is run.
+
+    `against` is the record to beat, as a folder or a val_bpb. `val_bytes` is the size of the validation
+    text, if that is not the challenge's.
+    """
+    check_count("val_bytes", val_bytes, least=1)
+    return judge(read_record_folder(as_path("folder", folder)), read_rival(against), val_bytes)
+
+
+def as_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} is {value!r}. Give a path.")
+    return Path(value)
+
+
+def read_rival(against: str | os.PathLike | float | None) -> Rival | None:
+    if against is None:
+        return None
+    score = as_figure(str(against))
+    if score and score.value and not Path(str(against)).is_dir():
+        return Rival([score.value])
+    path = as_path("against", against)
+    if not path.is_dir() or holds_records(path):
+        raise InputError(
+            f"{path}: this is neither one record's folder nor a score. Give one of those to beat."
+        )
+    record = read_record_folder(path)
+    evidence = find_evidence(record)
+    if not evidence.results and not evidence.claim:
+        raise InputError(f"{path}: neither a log nor {SUBMISSION_NAME} gives a score. Give its val_bpb.")
+    return Rival(evidence.scores_by_seed() or [evidence.claim.value if evidence.claim else 0], record)
+
+
+def judge(record: RecordFolder, rival: Rival | None, val_bytes: int | None) -> RecordReport:
+    evidence = find_evidence(record)
+    runs = [result.run for result in evidence.results]
+    report = RecordReport(runs=len(runs), seeds=len(evidence.scores_by_seed()))
+    report.claimed_bpb = evidence.claim.value if evidence.claim else None
     _check_files(record, report)
-    _check_size(record, report)
-    if record.logs:
-        report.val_bpb = fmean(score.val_bpb for score in record.headline_scores())
-        _check_times(record, report)
-        check_claims(record, report)
-        check_implied_bytes(record, rival, val_bytes, report)
-        check_significance(record, rival, report)
-    else:
-        for code in "time", "claims", "bytes", "significance":
+    _check_source(record, report)
+    check_size(record, runs or record.runs, report)
+    if not runs:
+        check_claims(record, evidence, report)
+        for code in "time", "bytes", "significance":
             report.add("unchecked", code, "there is no finished log")
+        return report
+    report.val_bpb = evidence.val_bpb
+    check_time(record, runs, report)
+    check_claims(record, evidence, report)
+    check_bytes(record, evidence, val_bytes, report)
+    _compare(record, evidence, rival, report)
     return report
 
 
-def _read_rival(against: str | os.PathLike | float) -> RecordFolder | float:
-    if (score := as_number(against)) is not None and score > 0 and not Path(str(against)).is_dir():
-        return score
-    rival = read_record_folder(Path(str(against)))
-    if not rival.logs and not rival.claim("val_bpb"):
-        raise InputError(f"{against}: neither a log nor {SUBMISSION_NAME} gives a score. Give its val_bpb.")
-    return rival
-
-
 def _check_files(record: RecordFolder, report: RecordReport) -> None:
+    submission, finished = record.claims.file_name, record.finished_runs
     present = {
         "README.md": any(path.name.lower() == "readme.md" for path in record.path.iterdir()),
-        SUBMISSION_NAME: record.submission is not None,
+        SUBMISSION_NAME: submission is not None,
         "a training script": bool(record.code_files),
-        "a log with a final score": bool(record.logs),
+        "a log with a final score": bool(finished),
     }
     if missing := [name for name, there in present.items() if not there]:
         report.add("failed", "files", f"missing: {', '.join(missing)}")
     else:
-        report.add("ok", "files", f"README.md, {SUBMISSION_NAME}, a script and {len(record.logs)} log(s)")
-    for reason in record.set_aside:
+        report.add("ok", "files", f"README.md, {submission}, a script and {len(finished)} finished log(s)")
+    if submission not in (None, SUBMISSION_NAME):
+        report.add("warning", "files", f"there is no {SUBMISSION_NAME}; took {submission} for it")
+    if record.code_files and record.code_files[0] != record.path / SCRIPT_NAME:
+        script = record.code_files[0].relative_to(record.path)
+        report.add("warning", "files", f"there is no {SCRIPT_NAME}; took {script} for it")
+    finished_files = {run.file_name for run in finished}  # A resumed run's log also holds its earlier start.
+    unfinished = [
+        f"{run.name} has no final score" for run in record.runs if run.file_name not in finished_files
+    ]
+    for reason in record.copies + unfinished:
         report.add("warning", "files", f"not counted: {reason}")
-    if record.code_files:
-        script = record.code_files[0]
-        if script.name != SCRIPT_NAME:
-            report.add("warning", "files", f"there is no {SCRIPT_NAME}; took {script.name} for it")
-        source = read_file(script, "script")
-        if SELF_UNPACKING.search(source) and b"exec" in source and not is_packed(source):
-            report.add("warning", "files", f"{script.name} unpacks itself; its size is counted as shipped")
 
 
-def _check_size(record: RecordFolder, report: RecordReport) -> None:
-    stated_code, stated_total = record.claim("bytes_code"), record.claim("bytes_total")
-    models = [size for log in record.logs if (size := log.model_bytes())]
-    models += [path.stat().st_size for path in record.path.glob("*.ptz")]
-    if not models and stated_total and stated_code:
-        report.add("warning", "size", f"no log gives the model's size; took {SUBMISSION_NAME}'s word for it")
-        models = [int(stated_total - stated_code)]
-    if not (models and record.code_files):
-        if stated_total and stated_total > SIZE_CAP_BYTES:
-            report.add("failed", "size", f"bytes_total is {stated_total:,.0f}, over {SIZE_CAP_BYTES:,}")
-        else:
-            report.add("unchecked", "size", "it takes the script, and the compressed model's size in a log")
+def _check_source(record: RecordFolder, report: RecordReport) -> None:
+    """Confirm that the readable source beside a script that bese packed is the same program."""
+    if not record.code_files:
         return
-    code = sum(path.stat().st_size for path in record.code_files)
-    report.bytes_total = total = code + max(models)
-    fits = total <= SIZE_CAP_BYTES
-    report.add(
-        "ok" if fits else "failed",
-        "size",
-        f"{code:,} bytes of code + {max(models):,} of the largest model = {total:,}, "
-        f"{abs(SIZE_CAP_BYTES - total):,} {'under' if fits else 'over'} the cap",
-    )
-    if stated_code not in (None, code):
-        report.add("warning", "size", f"bytes_code is {stated_code:,.0f}, but the code shipped is {code:,}")
-    elif stated_total is not None and not code + min(models) <= stated_total <= total:
-        report.add("warning", "size", f"bytes_total is {stated_total:,.0f}, but the files make {total:,}")
-    if others := {log.counts.get("code_bytes", code) for log in record.logs} - {code}:
-        report.add(
-            "warning", "size", f"a log comes from code of {max(others):,} bytes, not from the code shipped"
+    name, script = record.code_files[0].name, read_file(record.code_files[0], "script")
+    source_path = record.code_files[0].with_name(SOURCE_NAME)
+    source = read_file(source_path, "source") if source_path.is_file() else None
+    if not is_packed(script):
+        if source and source != script and source.startswith(OPENING.partition("\n")[0].encode()):
+            report.add("failed", "source", f"{name} is not the packed form of {SOURCE_NAME}")
+        elif SELF_UNPACKING.search(script) and re.search(rb"\b(exec|runpy)\b", script):
+            report.add("warning", "files", f"{name} unpacks itself; its size is counted as shipped")
+    elif source is None:
+        report.add("failed", "source", f"{name} is packed, and its readable source {SOURCE_NAME} is missing")
+    else:
+        try:
+            if is_source_of(source, script):
+                report.add("ok", "source", f"{name} unpacks to the program that {SOURCE_NAME} shows")
+            else:
+                report.add("failed", "source", f"{name} unpacks to another program than {SOURCE_NAME} shows")
+        except InputError as error:
+            report.add("failed", "source", f"{name} cannot be compared with {SOURCE_NAME}: {error}")
+
+
+def _compare(record: RecordFolder, evidence: Evidence, rival: Rival | None, report: RecordReport) -> None:
+    if rival is None:
+        report.add("unchecked", "significance", "name the record to beat with --against")
+        return
+    is_comparable = True
+    if rival.record:
+        rival_sizes = find_implied_sizes(rival.record, find_evidence(rival.record))
+        is_comparable = check_same_text(
+            find_implied_sizes(record, evidence), rival.record, rival_sizes, report
         )
-
-
-def _check_times(record: RecordFolder, report: RecordReport) -> None:
-    if record.track() == OPEN_TRACK:
-        report.add("ok", "time", "the non-record track has no time cap")
-        return
-    if record.track() is None:
-        report.add("warning", "time", "no track is named; applied the 10-minute track's caps")
-    # The challenge's script stops after the step that crosses the cap, so one step over is within the rules.
-    training = [(log.train_seconds, log.step_seconds, log.name) for log in record.logs if log.train_seconds]
-    evaluation = [(max(log.eval_seconds.values()), 0.0, log.name) for log in record.logs if log.eval_seconds]
-    for phase, timings in ("training", training), ("evaluation", evaluation):
-        if len(timings) < len(record.logs):
-            report.add("unchecked", "time", f"{len(record.logs) - len(timings)} log(s) give no {phase} time")
-        if timings:
-            seconds, grace, name = max(timings, key=lambda timing: timing[0] - timing[1])
-            in_time = seconds - grace <= TIME_CAP_SECONDS
-            message = f"the longest {phase} took {seconds:,.1f} s of {TIME_CAP_SECONDS} ({name})"
-            report.add("ok" if in_time else "failed", "time", message)
-    for log in record.logs:
-        if max(log.eval_seconds.values(), default=0) <= TIME_CAP_SECONDS < sum(log.eval_seconds.values()):
-            report.add("warning", "time", f"the evaluations in {log.name} pass the cap when added up")
-    if ranks := {log.counts.get("ranks", RECORD_GPUS) for log in record.logs} - {RECORD_GPUS}:
-        report.add("warning", "time", f"a run had {max(ranks)} rank(s); the caps are for {RECORD_GPUS} H100s")
+    if is_comparable and not report.has("failed", "bytes"):
+        check_significance(evidence, rival.scores, report)
+    else:
+        report.add("unchecked", "significance", "scores that divide by different sizes cannot be compared")

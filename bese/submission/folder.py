@@ -1,130 +1,167 @@
-"""Anyone's record folder, read as data. Its code is never run or imported."""
+"""Find record folders, and read one as data. Its code is never run or imported."""
 
-import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
+from bese.bundler.packed import is_packed, unpack_script
 from bese.errors import InputError
-from bese.formats.files import parse_json_object, read_file
+from bese.formats.files import read_file
 from bese.formats.run import SCRIPT_NAME
-from bese.submission.logs import LoggedScore, TrainingLog, read_log, rounding_error
+from bese.submission.claims import SUBMISSION_NAME, Claims, read_claims
+from bese.submission.logs import LoggedRun, read_log
 
-SUBMISSION_NAME = "submission.json"
 RECORD_TRACK, OPEN_TRACK = "track_10min_16mb", "track_non_record_16mb"
 LOG_SUFFIXES = (".log", ".txt", ".out")
+MAX_RUNS, MAX_FINAL_SCORES = 1_000, 10_000
+DATED_NAME = re.compile(r"\d{4}-\d\d-\d\d")
+IMPORT = re.compile(r"(?:^|[;:])[ \t]*(?:from[ \t]+\.?(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class RecordFolder:
     path: Path
-    submission: dict[str, Any] | None
+    claims: Claims
     code_files: list[Path]  # the training script, then the folder's modules that it imports
-    logs: list[TrainingLog]  # one for each finished run
-    set_aside: list[str]  # the other logs, each with the reason
+    runs: list[LoggedRun]  # finished or not, with each copy left out
+    copies: list[str]  # a sentence about each copy
 
-    def claim(self, key: str) -> float | None:
-        return as_number((self.submission or {}).get(key))
+    @property
+    def finished_runs(self) -> list[LoggedRun]:
+        return [run for run in self.runs if run.final_scores]
 
     def track(self) -> str | None:
-        for spelling in (self.submission or {}).get("track"), self.path.resolve().parent.name:
-            letters = re.sub(r"[^a-z0-9]", "", str(spelling).lower())
+        """Return the track whose folder the record lies in, or else the one that it names."""
+        parent = self.path.resolve().parent.name
+        if parent in (RECORD_TRACK, OPEN_TRACK):
+            return parent
+        for spelling in self.claims.fields.get("track"), parent:
+            letters = re.sub(r"[^a-z0-9]", "", spelling.lower()) if isinstance(spelling, str) else ""
             if "nonrecord" in letters or "unlimited" in letters:
                 return OPEN_TRACK
             if "10min" in letters or letters in ("record", "main"):
                 return RECORD_TRACK
         return None
 
-    def headline_scores(self) -> list[LoggedScore]:
-        """Each run's score, from the line whose mean submission.json states, or else from the last line."""
-        last = [log.last_score for log in self.logs]
-        labels = reversed(self.logs[0].final_scores) if self.logs else ()
-        shared = [label for label in labels if all(label in log.final_scores for log in self.logs)]
-        candidates = [last, *([log.final_scores[label] for log in self.logs] for label in shared)]
-        claimed = self.claim("val_bpb")
-        return next((scores for scores in candidates if claimed and agrees(claimed, scores)), last)
+
+def holds_records(folder: Path) -> bool:
+    """Return True for a folder of records, such as a track, and False for a record's own folder."""
+    if not folder.is_dir() or _find_submission(folder) or (folder / SCRIPT_NAME).exists():
+        return False
+    return folder.resolve().name.startswith("track_") or any(
+        child.name.startswith("track_") or _find_submission(child) or _is_dated_record(child, folder)
+        for child in _subfolders(folder)
+    )
 
 
-def as_number(value: Any) -> float | None:
-    """Entrants write numbers as numbers, as strings, or as null."""
-    try:
-        number = float(value.replace(",", "") if isinstance(value, str) else value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) and not isinstance(value, bool) else None
-
-
-def agrees(claimed: float, scores: list[LoggedScore], key: str = "val_bpb") -> bool:
-    """Whether `claimed` is the mean of the scores, as far as the rounding of both can tell."""
-    room = rounding_error(repr(claimed)) + max(score.rounding for score in scores)
-    return abs(claimed - fmean(getattr(score, key) for score in scores)) <= room
-
-
-def claimed_seeds(submission: dict[str, Any]) -> dict[int, float | None]:
-    """Return the seeds that a submission names, each with its val_bpb where it gives one."""
-    seeds: dict[int, float | None] = {}
-    for listing in submission.get("seeds"), submission.get("seed_results"):
-        entries: Any = listing.items() if isinstance(listing, dict) else []
-        if isinstance(listing, list):
-            entries = [
-                (item.get("seed"), item) if isinstance(item, dict) else (item, None) for item in listing
-            ]
-        for name, result in entries:
-            if digits := re.search(r"\d+", str(name)):
-                score = as_number(result.get("val_bpb") if isinstance(result, dict) else result)
-                seeds[int(digits[0])] = score or seeds.get(int(digits[0]))
-    return seeds
+def find_records(paths: Iterable[Path]) -> list[Path]:
+    """Return each record that the paths name or hold, once."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        _require_folder(path)
+        records = [path]
+        if holds_records(path):
+            records = []
+            for child in _subfolders(path):
+                records += _subfolders(child) if holds_records(child) else [child]
+        if not records:
+            raise InputError(f"{path}: it holds no record. Give a record's folder, or a folder of them.")
+        for record in records:
+            found.setdefault(record.resolve(), record)
+    return list(found.values())
 
 
 def read_record_folder(path: Path) -> RecordFolder:
+    _require_folder(path)
+    submission = _find_submission(path)
+    claims = read_claims(submission) if submission else Claims()
+    runs, copies = _read_runs(path)
+    stated_sizes = {claims.number("bytes_code"), *(run.counts.get("code_bytes") for run in runs)}
+    return RecordFolder(path, claims, _find_code(path, stated_sizes), runs, copies)
+
+
+def _require_folder(path: Path) -> None:
     if not path.is_dir():
-        raise InputError(f"{path}: no such folder. Give a record's folder.")
-    submission = None
-    if (path / SUBMISSION_NAME).exists():
-        content = read_file(path / SUBMISSION_NAME, "submission")
-        try:
-            submission = parse_json_object(content)
-        except ValueError as error:
-            raise InputError(f"{path / SUBMISSION_NAME}: {error}. Mend it and check again.") from None
-    logs, set_aside = _find_logs(path, set(claimed_seeds(submission or {})))
-    return RecordFolder(path, submission, _find_code(path), logs, set_aside)
+        cause = "it is a file" if path.exists() else "no such folder"
+        raise InputError(f"{path}: {cause}. Give a record's folder.")
 
 
-def _find_code(folder: Path) -> list[Path]:
-    modules = [path for path in sorted(folder.glob("*.py")) if path.is_file()]
-    modules.sort(
-        key=lambda path: (path.name != SCRIPT_NAME, "train_gpt" not in path.name, "train" not in path.name)
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(
+        path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))
     )
-    shipped = modules[:1]
-    for path in shipped:  # grows while it is walked
-        imported = re.findall(rb"^\s*(?:from|import)\s+(\w+)", read_file(path, "script"), re.MULTILINE)
-        shipped += [other for other in modules if other.stem.encode() in imported and other not in shipped]
+
+
+def _is_dated_record(child: Path, parent: Path) -> bool:
+    """A record may keep its logs in dated folders, so a dated name counts only under an undated one."""
+    return bool(DATED_NAME.match(child.name)) and not DATED_NAME.match(parent.resolve().name)
+
+
+def _find_submission(folder: Path) -> Path | None:
+    paths = [path for path in folder.iterdir() if re.fullmatch(r"submission.*\.json", path.name.lower())]
+    files = (path for path in paths if path.is_file())
+    return min(files, key=lambda path: (path.name.lower() != SUBMISSION_NAME, path.name), default=None)
+
+
+def _find_code(folder: Path, stated_sizes: set[float | None]) -> list[Path]:
+    """Return the training script, and every file of the folder that it imports, however indirectly."""
+    scripts = _python_files(folder.glob("*.py")) or _python_files(folder.rglob("*.py"))
+    if not scripts:
+        return []
+
+    def preference(path: Path) -> tuple[bool, ...]:
+        has_stated_size = path.stat().st_size in stated_sizes
+        return path.name == SCRIPT_NAME, has_stated_size, "train_gpt" in path.name, "train" in path.name
+
+    script = max(scripts, key=preference)
+    modules = {path.stem: [path] for path in scripts if path.parent == script.parent and path != script}
+    modules |= {path.name: _python_files(path.rglob("*.py")) for path in _subfolders(script.parent)}
+    shipped, unread = [script], [script]
+    while unread:
+        for name in _imported_names(unread.pop()):
+            imported = modules.pop(name, [])
+            shipped += imported
+            unread += imported
     return shipped
 
 
-def _find_logs(folder: Path, seeds: set[int]) -> tuple[list[TrainingLog], list[str]]:
+def _python_files(paths: Iterable[Path]) -> list[Path]:
+    return sorted(path for path in paths if path.is_file())
+
+
+def _imported_names(path: Path) -> list[str]:
+    content = read_file(path, "script")
+    try:
+        text = unpack_script(content) if is_packed(content) else content.decode(errors="replace")
+    except InputError:
+        return []  # The check of the source reports a damaged packed script.
+    names = []
+    for module, listed in IMPORT.findall(text):
+        names += [module] if module else re.findall(r"(?:^|,)\s*(\w+)", listed)
+    return names
+
+
+def _read_runs(folder: Path) -> tuple[list[LoggedRun], list[str]]:
     paths = [path for path in folder.rglob("*") if path.suffix.lower() in LOG_SUFFIXES and path.is_file()]
     paths.sort(key=lambda path: (len(path.parts), "seed" not in path.name, path))
-    found = [read_log(path, path.relative_to(folder).as_posix()) for path in paths]
-    names_its_runs = any(log.counts.get("seed") in seeds and log.final_scores for log in found)
-    logs: list[TrainingLog] = []
-    set_aside = []
-    for log in found:
-        if not log.final_scores:
-            if log.unquantized or log.train_seconds is not None:
-                set_aside.append(f"{log.name} has no final score")
-        elif twin := next((other for other in logs if _same_run(log, other)), None):
-            set_aside.append(f"{log.name} repeats the seed or the score of {twin.name}")
-        elif names_its_runs and "seed" in log.counts and log.counts["seed"] not in seeds:
-            set_aside.append(f"{log.name} has a seed that {SUBMISSION_NAME} does not list")
-        else:
-            logs.append(log)
-    return logs, set_aside
-
-
-def _same_run(log: TrainingLog, other: TrainingLog) -> bool:
-    """A copy of a log must not pass for one more seed."""
-    same_seed = "seed" in log.counts and log.counts["seed"] == other.counts.get("seed")
-    return same_seed or (log.last_score, log.train_seconds) == (other.last_score, other.train_seconds)
+    found = [run for path in paths for run in read_log(path, path.relative_to(folder).as_posix())]
+    if len(found) > MAX_RUNS or sum(len(run.final_scores) for run in found) > MAX_FINAL_SCORES:
+        raise InputError(
+            f"{folder}: its logs hold more than {MAX_RUNS:,} runs or {MAX_FINAL_SCORES:,} final scores. "
+            "Keep only the record's own logs in it."
+        )
+    # A copy must not pass for one more seed, even if its seed or its name was changed.
+    originals: dict[object, LoggedRun] = {}
+    copies = []
+    for run in found:
+        figures = (
+            *run.final_scores.values(),
+            *run.eval_seconds.values(),
+            run.train_seconds,
+            run.model_bytes(0),
+        )
+        original = originals.setdefault(figures, run)
+        if original is not run:
+            copies.append(f"{run.name} repeats the figures of {original.name}")
+    return list(originals.values()), copies

@@ -1,100 +1,141 @@
-"""What a training log says. Entrants have changed every label, so lines are known by their figures."""
+"""Read a training log as the runs that it holds."""
 
-import codecs
-import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bese.formats.files import read_file
+from bese.errors import InputError
+from bese.formats.files import read_file, text_encoding
+from bese.formats.run import SIZE_CAP_BYTES
+from bese.submission.log_lines import (
+    EVAL_TIME,
+    STEP_TIME,
+    TOTAL_EVAL_TIME,
+    TRAIN_TIME,
+    Figure,
+    LoggedScore,
+    clean_lines,
+    read_counts,
+    read_score,
+    read_seconds,
+    read_step,
+)
 
-NUMBER = r"(\d+(?:\.\d+)?)"
-LOSS, BPB = (re.compile(rf"{name}\s*[:=]\s*{NUMBER}") for name in ("val_loss", "val_bpb"))
-DURATION = re.compile(rf"\b(train_time|eval_time|step_avg)\s*[:=]\s*{NUMBER}\s*(ms|s|m)")
-SECONDS_IN = {"ms": 1e-3, "s": 1.0, "m": 60.0}
-LINE_PREFIX = re.compile(r"^\s*(?:\[[^\]]*\]:?\s*|\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\s*)*")  # ranks, timestamps
-COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
-BEFORE_QUANTIZATION = re.compile(r"\d+/\d+|pre[-_ ]?quant|unquant|post[-_ ]?(ema|swa)", re.IGNORECASE)
-COUNTS = {
-    "seed": re.compile(r"^seed\s*[:=]\s*(\d+)"),
-    "ranks": re.compile(r"^world_size\s*:\s*(\d+)"),
-    "val_tokens": re.compile(r"^(?:val_loader\b.*\btokens|val_tokens)\s*[:=]\s*(\d[\d,]*)"),
-    "val_bytes": re.compile(r"^(?:val_loader\b.*\bbytes|val_bytes)\s*[:=]\s*(\d[\d,]*)"),
-    "code_bytes": re.compile(r"^Code size[^:]*:\s*(\d[\d,]*) bytes"),
-    # With no codec named, the line is about the raw weights.
-    "model_bytes": re.compile(r"^Serialized model \S[^:]*:\s*(\d[\d,]*) bytes"),
-    "total_bytes": re.compile(r"^Total submission size[^:]*:\s*(\d[\d,]*) bytes"),
-}
-
-
-@dataclass(frozen=True)
-class LoggedScore:
-    val_loss: float
-    val_bpb: float
-    rounding: float  # the most that printing can have moved val_bpb
+MAX_LOG_BYTES = 200_000_000
+OPENING_COUNTS = {"seed", "ranks", "val_tokens"}  # A script prints these before it trains.
+SEED_IN_NAME = re.compile(r"seed[-_= ]?(\d{1,18})", re.IGNORECASE)
 
 
-@dataclass
-class TrainingLog:
-    name: str
-    counts: dict[str, int] = field(default_factory=dict)  # the last value for each key of COUNTS
+@dataclass(eq=False)
+class LoggedRun:
+    """What a log says of one run. A later evaluation of a saved model is a run that did not train."""
+
+    file_name: str
+    number: int = 0  # its place in a file that holds several runs
+    counts: dict[str, int] = field(default_factory=dict)  # the last value of each count
+    named_seed: int | None = None  # the seed in the file's name
     final_scores: dict[str, LoggedScore] = field(default_factory=dict)  # by label, in the order logged
-    unquantized: LoggedScore | None = None
-    train_seconds: float | None = None
-    step_seconds: float = 0.0
+    early_scores: list[LoggedScore] = field(default_factory=list)  # from before quantization
+    train_seconds: Figure | None = None
+    step_seconds: float | None = None
+    steps: int = 0
     eval_seconds: dict[str, float] = field(default_factory=dict)  # by label
+    total_eval_seconds: float | None = None
     lossy: bool = False
+    on_cpu: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.file_name} (run {self.number})" if self.number else self.file_name
+
+    @property
+    def seed(self) -> int | None:
+        return self.counts.get("seed", self.named_seed)
 
     @property
     def last_score(self) -> LoggedScore:
-        return list(self.final_scores.values())[-1]
+        return next(reversed(self.final_scores.values()))
 
-    def model_bytes(self) -> int | None:
-        if "model_bytes" not in self.counts and {"total_bytes", "code_bytes"} <= self.counts.keys():
-            return self.counts["total_bytes"] - self.counts["code_bytes"]
-        return self.counts.get("model_bytes")
+    @property
+    def has_started(self) -> bool:
+        return bool(self.final_scores or self.early_scores or self.train_seconds or self.steps)
 
-    def implied_bytes(self, score: LoggedScore) -> float | None:
-        """The denominator that the log's own loss, token count and bits per byte imply."""
-        tokens = self.counts.get("val_tokens")
-        return score.val_loss * tokens / math.log(2) / score.val_bpb if tokens else None
+    def average_step_seconds(self) -> float | None:
+        """Return the training time over the steps, which no slip in a printed average can widen."""
+        if self.train_seconds and self.steps:
+            return self.train_seconds.value / self.steps
+        return self.step_seconds
+
+    def longest_eval_seconds(self) -> float | None:
+        return max([*self.eval_seconds.values(), self.total_eval_seconds or 0]) or None
+
+    def model_bytes(self, shipped_code_bytes: int) -> int | None:
+        """Return the compressed model's size. A total that names no code size holds the code as shipped."""
+        counts = self.counts
+        code = counts.get("compressed_code_bytes", counts.get("code_bytes", shipped_code_bytes))
+        if "model_bytes" in counts:
+            return counts["model_bytes"]
+        if counts.get("total_bytes", 0) > code:
+            return counts["total_bytes"] - code
+        if "artifact_bytes" in counts:
+            return counts["artifact_bytes"]
+        # Raw weights that fit need no compression. Larger ones say nothing of the compressed size.
+        raw_total = counts.get("raw_total_bytes", 0)
+        return raw_total - code if code < raw_total <= SIZE_CAP_BYTES else None
 
 
-def read_log(path: Path, name: str) -> TrainingLog:
+def read_log(path: Path, name: str) -> list[LoggedRun]:
+    """Return the runs of a log, finished or not. A file that is no training log holds none."""
+    if path.stat().st_size > MAX_LOG_BYTES:
+        raise InputError(
+            f"{path}: a log can have {MAX_LOG_BYTES:,} bytes at most. Move it out of the folder."
+        )
     content = read_file(path, "log")
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    log = TrainingLog(name)
-    for line in content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").splitlines():
-        line = LINE_PREFIX.sub("", COLOUR_CODE.sub("", line))
-        if not line.startswith("#"):  # the challenge's script copies its source, comments too, to the log
-            _read_line(log, line)
-    if "seed" not in log.counts and (named := re.search(r"seed[-_ ]?(\d+)", name, re.IGNORECASE)):
-        log.counts["seed"] = int(named[1])
-    return log
+    return parse_log(content.decode(text_encoding(content), errors="replace"), name)
 
 
-def _read_line(log: TrainingLog, line: str) -> None:
-    for key, pattern in COUNTS.items():
-        if found := pattern.match(line):
-            log.counts[key] = int(found[1].replace(",", ""))
-    log.lossy |= line.startswith("score_label:") and "LOSSY" in line
-    seconds = {key: float(value) * SECONDS_IN[unit] for key, value, unit in DURATION.findall(line)}
-    log.train_seconds = seconds.get("train_time", log.train_seconds)
-    log.step_seconds = seconds.get("step_avg", log.step_seconds)
-
-    loss, bpb = LOSS.search(line), BPB.search(line)
-    if loss and bpb and float(loss[1]) and float(bpb[1]):
-        score = LoggedScore(float(loss[1]), float(bpb[1]), rounding_error(bpb[1]))
-        label = line[: min(loss.start(), bpb.start())].strip(" \t:|") or "unlabelled"
-        if BEFORE_QUANTIZATION.search(label) or "train_time" in seconds:
-            log.unquantized = score
-            return
-        log.final_scores.pop(label, None)  # a repeated label counts where it stands last
-        log.final_scores[label] = score
-        if "eval_time" in seconds:
-            log.eval_seconds[label] = seconds["eval_time"]
+def parse_log(text: str, name: str) -> list[LoggedRun]:
+    runs = [LoggedRun(name)]
+    for line in clean_lines(text):
+        counts, step = read_counts(line), read_step(line)
+        if _opens_another_run(runs[-1], counts, step, line):
+            runs.append(LoggedRun(name))
+        runs[-1].counts |= counts
+        _read_line(runs[-1], line, step)
+    runs = [run for run in runs if run.has_started or "model_bytes" in run.counts]
+    named = SEED_IN_NAME.search(name)
+    for index, run in enumerate(runs):
+        run.named_seed = int(named[1]) if named else None
+        if index and not run.steps:  # A later evaluation in the same file belongs to the run before it.
+            earlier = runs[index - 1].counts
+            run.counts = {key: earlier[key] for key in OPENING_COUNTS & earlier.keys()} | run.counts
+        run.number = index + 1 if len(runs) > 1 else 0
+    return runs
 
 
-def rounding_error(printed: str) -> float:
-    """Half a unit in the last place. Fewer than three decimals earn no more room than three."""
-    return 0.5 * 10.0 ** -max(3, len(printed.partition(".")[2])) + 1e-12
+def _opens_another_run(run: LoggedRun, counts: dict[str, int], step: int | None, line: str) -> bool:
+    if not run.has_started:
+        return False
+    trains_again = bool(run.final_scores) and step is not None and step < run.steps and "train_" in line
+    return trains_again or not OPENING_COUNTS.isdisjoint(counts)
+
+
+def _read_line(run: LoggedRun, line: str, step: int | None) -> None:
+    run.lossy |= line.startswith("score_label:") and "LOSSY" in line
+    run.on_cpu |= line.startswith("hardware:CPU")
+    if not run.final_scores and step:
+        run.steps = max(run.steps, step)
+    if (seconds := read_seconds(TRAIN_TIME, line)) and seconds.value:
+        run.train_seconds = seconds
+    if seconds := read_seconds(STEP_TIME, line):
+        run.step_seconds = seconds.value
+    if line.startswith("total_eval_time") and (seconds := read_seconds(TOTAL_EVAL_TIME, line)):
+        run.total_eval_seconds = seconds.value
+    score = read_score(line) if "bpb" in line or "BPB" in line else None
+    if score and not score.is_final:
+        run.early_scores.append(score)
+    elif score:
+        run.final_scores.pop(score.label, None)  # A repeated label counts where it stands last.
+        run.final_scores[score.label] = score
+        if seconds := read_seconds(EVAL_TIME, line):
+            run.eval_seconds[score.label] = seconds.value

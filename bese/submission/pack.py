@@ -19,8 +19,9 @@ from bese.formats.files import read_file
 from bese.formats.identity import same_data
 from bese.formats.manifest import find_manifest
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
-from bese.submission.check import RECORD_GPUS, TIME_CAP_SECONDS
-from bese.submission.folder import OPEN_TRACK, RECORD_TRACK, SUBMISSION_NAME
+from bese.submission.check_limits import RECORD_GPUS, TIME_CAP_SECONDS
+from bese.submission.claims import SUBMISSION_NAME
+from bese.submission.folder import OPEN_TRACK, RECORD_TRACK
 from bese.submission.readme import Accounting, write_readme
 
 EXPORT_DEFAULTS = {"max_tokens": 0, "special_text": "text"}  # the settings that change the tokens

@@ -1,0 +1,166 @@
+"""Check what a record's score was divided by.
+
+Bits per byte is `val_loss * tokens / ln 2 / bytes`, and a log prints all of that but the bytes. The
+validation text has one size whatever the tokenizer, so a miscount shows in the log alone.
+"""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+from bese.formats.official import OFFICIAL_SET, OFFICIAL_TOLERANCE, OLDER_SET
+from bese.submission.folder import OPEN_TRACK, RecordFolder
+from bese.submission.log_lines import LoggedScore
+from bese.submission.matching import Evidence, Result, with_relatives
+from bese.submission.report import RecordReport
+
+OWN_SET = "a validation set of its own"
+
+
+@dataclass(frozen=True)
+class ImpliedSize:
+    """The bytes that one run implies."""
+
+    bytes: float
+    rounding: float  # the share by which the log's rounding can have moved `bytes`
+    tokens: int
+    result: Result
+
+    def is_near(self, size: float) -> bool:
+        return abs(self.bytes / size - 1) <= OFFICIAL_TOLERANCE + self.rounding
+
+    def is_older_set(self) -> bool:
+        return self.is_near(OLDER_SET.bytes) and OLDER_SET.has_tokens(self.tokens)
+
+
+def find_implied_sizes(record: RecordFolder, evidence: Evidence) -> list[ImpliedSize]:
+    """Return the size that each run implies, for the runs that give a loss and a token count."""
+    sizes = []
+    for result in evidence.results:
+        run = result.run
+        # Every evaluation of a run divides by the same bytes, so another line can stand in for the claim's.
+        lines = [result.score, *reversed(run.final_scores.values()), *reversed(run.early_scores)]
+        score = next((line for line in lines if line.loss), None)
+        tokens = _find_tokens(result, score, record) if score else None
+        if score and score.loss and tokens:
+            size = score.loss.value * tokens / math.log(2) / score.bpb.value
+            rounding = (score.loss.unit / score.loss.value + score.bpb.unit / score.bpb.value) / 2
+            sizes.append(ImpliedSize(size, rounding, tokens, result))
+    return sizes
+
+
+def check_bytes(
+    record: RecordFolder, evidence: Evidence, val_bytes: int | None, report: RecordReport
+) -> None:
+    """Hold each run against `val_bytes` or, without that, against the official validation set."""
+    sizes = find_implied_sizes(record, evidence)
+    if sizes:
+        report.implied_bytes = round(fmean(size.bytes for size in sizes))
+    own_count = _own_count(record, evidence)
+    source, expected = ("the size given", val_bytes) if val_bytes else (OFFICIAL_SET.name, OFFICIAL_SET.bytes)
+    uses_own_set = not val_bytes and _uses_own_set(record, sizes, own_count)
+    if uses_own_set and own_count:
+        source, expected = "the folder's own count", round(own_count)
+    older = [size for size in sizes if size.is_older_set() and not val_bytes]
+    wrong = [size for size in sizes if not size.is_near(expected) and size not in older]
+    sure = [size for size in sizes if size.rounding <= OFFICIAL_TOLERANCE]
+    if older:
+        message = f"it was scored on {OLDER_SET.name} of {OLDER_SET.bytes:,} bytes"
+        report.add("warning", "bytes", f"{message}: the score is honest, but not comparable with later ones")
+    if wrong:
+        _report_miscount(evidence, wrong, source, expected, report)
+    elif own_count and (wrong := [size for size in sizes if not size.is_near(own_count)]):
+        _report_miscount(evidence, wrong, "the folder's own count", round(own_count), report)
+    elif len(sure) < len(evidence.results):
+        missing = len(evidence.results) - len(sure)
+        message = f"{missing} log(s) do not give both val_loss, to three decimals, and the validation tokens"
+        report.add("unchecked", "bytes", message)
+    elif uses_own_set:  # A folder can agree with itself and still be wrong.
+        message = f"it was scored on {OWN_SET}, of {expected:,} bytes, so it is no leaderboard score"
+        report.add("unchecked", "bytes", f"{message}; give that text's true size with --val-bytes")
+    else:
+        report.corrected_bpb = evidence.val_bpb
+        if not older:
+            report.add(
+                "ok", "bytes", f"the logs imply {report.implied_bytes:,} bytes; {source} is {expected:,}"
+            )
+
+
+def check_same_text(
+    sizes: list[ImpliedSize], rival: RecordFolder, rival_sizes: list[ImpliedSize], report: RecordReport
+) -> bool:
+    """Return False, and say which record is the odd one, if the two scores divide by different sizes."""
+    if not (sizes and rival_sizes):
+        return True
+    ours, theirs = fmean(size.bytes for size in sizes), fmean(size.bytes for size in rival_sizes)
+    both_official = OFFICIAL_SET.has_bytes(ours) and OFFICIAL_SET.has_bytes(theirs)
+    if both_official or all(size.is_near(theirs) for size in sizes):
+        return True
+    figures = f"this record's logs imply {ours:,.0f} bytes, and the other record's logs {theirs:,.0f}"
+    if report.has("ok", "bytes"):
+        odd_one = f"the other record, {rival.path.resolve().name}, {_describe(rival_sizes, ours)}"
+    elif OFFICIAL_SET.has_bytes(theirs):
+        odd_one = f"this record {_describe(sizes, theirs)}"
+    else:
+        odd_one = "neither record is on the official validation set"
+    is_cleared = report.has("ok", "bytes") or all(size.is_older_set() for size in sizes)
+    report.add("warning" if is_cleared else "failed", "bytes", f"{odd_one}: {figures}")
+    return False
+
+
+def _describe(sizes: list[ImpliedSize], expected: float) -> str:
+    if all(size.is_older_set() for size in sizes):
+        return f"is on {OLDER_SET.name}"
+    excess = fmean(size.bytes for size in sizes) / expected - 1
+    return f"is on another validation set, or miscounts its bytes ({excess:+.1%})"
+
+
+def _report_miscount(
+    evidence: Evidence, wrong: list[ImpliedSize], source: str, expected: int, report: RecordReport
+) -> None:
+    implied = fmean(size.bytes for size in wrong)
+    flattery = sum(size.result.score.bpb.value * (size.bytes / expected - 1) for size in wrong)
+    flattery /= len(evidence.results)
+    report.corrected_bpb = evidence.val_bpb + flattery
+    logs = "the logs imply" if len(wrong) == len(evidence.results) else f"{len(wrong)} of the logs imply"
+    message = (
+        f"{logs} {implied:,.0f} bytes; {source} is {expected:,} ({implied / expected - 1:+.1%}). "
+        f"If the text is the same, the score is really {report.corrected_bpb:.4f}"
+    )
+    if flattery > 0:
+        message += f", so the logged {evidence.val_bpb:.4f} is flattered by {flattery:.4f}"
+    else:
+        message += "; too few bytes more likely mean another validation set"
+    report.add("failed", "bytes", message)
+
+
+def _find_tokens(result: Result, score: LoggedScore, record: RecordFolder) -> int | None:
+    for run in with_relatives(result.run, record):
+        if tokens := run.counts.get("val_tokens"):
+            # A run that trained by itself may have used another tokenizer than the others of its seed.
+            is_other_experiment = run is not result.run and result.run.steps and run.final_scores
+            if not is_other_experiment or _has_same_ratio(score, run.last_score):
+                return tokens
+    return None
+
+
+def _has_same_ratio(first: LoggedScore, second: LoggedScore) -> bool:
+    if not (first.loss and second.loss):
+        return False
+    return math.isclose(
+        first.loss.value / first.bpb.value, second.loss.value / second.bpb.value, rel_tol=0.01
+    )
+
+
+def _own_count(record: RecordFolder, evidence: Evidence) -> float | None:
+    stated = record.claims.number("val_source_bytes")
+    return stated if stated and stated >= 1 else evidence.results[0].run.counts.get("val_bytes")
+
+
+def _uses_own_set(record: RecordFolder, sizes: list[ImpliedSize], own_count: float | None) -> bool:
+    """Return True for a record that openly uses another text and does not compete for the leaderboard.
+
+    A size near the official one never counts, or a miscounting script could excuse itself by printing it.
+    """
+    competes = record.track() != OPEN_TRACK and not all(size.result.run.on_cpu for size in sizes)
+    return bool(own_count and not competes and not 0.5 <= own_count / OFFICIAL_SET.bytes <= 2)

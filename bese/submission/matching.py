@@ -1,0 +1,132 @@
+"""Find the runs behind a record's claim.
+
+A folder may also hold reruns, ablations, a rival's log and later evaluations, and its seeds may be
+mislabelled. So runs are chosen by their scores, never by their names.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from bese.submission.claims import ListedSeed
+from bese.submission.folder import RecordFolder
+from bese.submission.log_lines import Figure, LoggedScore
+from bese.submission.logs import LoggedRun
+
+LARGEST_UNIT = 0.001  # A figure with fewer than three decimals gets no more room than one with three.
+
+
+class Result(NamedTuple):
+    """A run, with the line of its log that gives its score."""
+
+    run: LoggedRun
+    score: LoggedScore
+    listed: ListedSeed | None = None  # the entry of submission.json that it matches
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The runs by which a record is judged. If none agree with the claim, they are all finished runs."""
+
+    results: list[Result]
+    claim: Figure | None  # the val_bpb that submission.json states
+    agrees: bool
+
+    @property
+    def val_bpb(self) -> float:
+        return fmean(result.score.bpb.value for result in self.results)
+
+    def scores_by_seed(self) -> list[float]:
+        """Return one score for each seed, because a repeated seed is no independent run."""
+        by_seed: dict[object, list[float]] = {}
+        for run, score, _ in self.results:
+            by_seed.setdefault(run if run.seed is None else run.seed, []).append(score.bpb.value)
+        return [fmean(scores) for scores in by_seed.values()]
+
+
+def agrees(claim: Figure, logged: Sequence[Figure]) -> bool:
+    """Return whether `claim` is the mean of `logged`. A claim may be rounded, cut short or a mean of both."""
+    room = min(claim.unit, LARGEST_UNIT) + min(max(figure.unit for figure in logged), LARGEST_UNIT) / 2
+    return abs(claim.value - fmean(figure.value for figure in logged)) <= room + 1e-12
+
+
+def find_evidence(record: RecordFolder) -> Evidence:
+    claim = record.claims.figure("val_bpb")
+    # Some entries state their val_bpb under the key val_loss.
+    if sought := claim or record.claims.figure("val_loss"):
+        for candidates in _candidates(record):
+            if agreeing := [results for results in candidates if _supports(results, sought, record)]:
+                return Evidence(min(agreeing, key=lambda results: _distance(results, sought)), sought, True)
+    return Evidence([Result(run, run.last_score) for run in record.finished_runs], claim, False)
+
+
+def with_relatives(run: LoggedRun, record: RecordFolder) -> list[LoggedRun]:
+    """Return `run`, then the other runs of its seed, nearest in score first. They supply what it lacks."""
+
+    def distance(other: LoggedRun) -> float:
+        if not (run.final_scores and other.final_scores):
+            return math.inf
+        return abs(other.last_score.bpb.value - run.last_score.bpb.value)
+
+    others = [other for other in record.runs if other is not run and other.seed == run.seed]
+    return [run, *sorted(others if run.seed is not None else [], key=distance)]
+
+
+def _candidates(record: RecordFolder) -> Iterator[list[list[Result]]]:
+    """Yield the sets of runs that a claim can stand for, in groups from the most to the least likely."""
+    runs, listed = record.finished_runs, record.claims.listed_seeds
+    scored = [entry for entry in listed if entry.val_bpb]
+    matched = [_match_listed(scored, kind) for kind in _kinds_of_line(runs)]
+    most = max(map(len, matched))
+    yield [results for results in matched if len(results) == most]
+    listed_seeds = {entry.seed for entry in listed}
+    for chosen in runs, [run for run in runs if run.seed in listed_seeds]:
+        yield [kind for kind in _kinds_of_line(chosen) if len(kind) == len(chosen)]
+    yield [[Result(run, score)] for run in runs for score in run.final_scores.values()]
+
+
+def _kinds_of_line(runs: list[LoggedRun]) -> list[list[Result]]:
+    """Group the final scores by their label. The last lines of the runs are a kind too."""
+    by_label: dict[str, list[Result]] = {}
+    for run in runs:
+        for label, score in run.final_scores.items():
+            by_label.setdefault(label, []).append(Result(run, score))
+    return [[Result(run, run.last_score) for run in runs], *by_label.values()]
+
+
+def _match_listed(listed: list[ListedSeed], kind: list[Result]) -> list[Result]:
+    """Pair each listed score with the nearest run that agrees with it. A run serves one score only."""
+    pairs = [
+        (abs(entry.val_bpb.value - result.score.bpb.value), result.run.seed != entry.seed, place, result)
+        for place, entry in enumerate(listed)
+        for result in kind
+        if entry.val_bpb and abs(entry.val_bpb.value - result.score.bpb.value) <= 2 * LARGEST_UNIT
+        if agrees(entry.val_bpb, [result.score.bpb])
+    ]
+    matched: dict[int, Result] = {}
+    used: set[LoggedRun] = set()
+    for *_, place, result in sorted(pairs, key=lambda pair: pair[:3]):
+        if place not in matched and result.run not in used:
+            matched[place] = result._replace(listed=listed[place])
+            used.add(result.run)
+    return [matched[place] for place in sorted(matched)]
+
+
+def _supports(results: list[Result], claim: Figure, record: RecordFolder) -> bool:
+    if not results:
+        return False
+    if agrees(claim, [result.score.bpb for result in results]):
+        return True
+    # A claim with many decimals may be the exact mean of listed scores that have fewer.
+    listed = [result.listed.val_bpb for result in results if result.listed and result.listed.val_bpb]
+    is_complete = len(listed) == len(record.claims.listed_seeds) > 1
+    return is_complete and agrees(claim, [Figure(figure.value, 0) for figure in listed])
+
+
+def _distance(results: list[Result], claim: Figure) -> tuple[bool, float]:
+    """Prefer lines that give a loss, and then the mean that is surely nearest to the claim."""
+    scores = [result.score for result in results]
+    gap = abs(claim.value - fmean(score.bpb.value for score in scores))
+    return not all(score.loss for score in scores), gap + max(score.bpb.unit for score in scores)
