@@ -1,6 +1,7 @@
 """Find the statements of bese's modules that a program needs, by following the names that it uses."""
 
 import ast
+import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -147,7 +148,8 @@ def _read_module(package_folder: Path, name: str) -> Module:
     for statement in module.tree.body[ast.get_docstring(module.tree) is not None :]:
         if isinstance(statement, Import):
             for alias in statement.names:
-                single = type(statement)(**(vars(statement) | {"names": [alias]}))
+                single = copy.copy(statement)
+                single.names = [alias]
                 module.imports.setdefault(bound_name(alias), []).append(single)
         elif not (isinstance(statement, ast.If) and "TYPE_CHECKING" in ast.unparse(statement.test)):
             # A statement that acts when it is run, such as one that registers a function, goes under "".

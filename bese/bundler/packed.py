@@ -1,7 +1,6 @@
-"""The packed train_gpt.py: a minified program, compressed, in five lines that unpack and run it."""
+"""The packed train_gpt.py: a minified program, compressed, in a few lines that unpack and run it."""
 
 import ast
-import base64
 import bz2
 import functools
 import re
@@ -14,20 +13,29 @@ SOURCE_NAME = "train_gpt_source.py"
 PACKED_VERSION = 1
 MAX_PROGRAM_BYTES = 1_000_000  # The trainer has about a fifth of this.
 FIRST_LINE = re.compile(rb"# Packed by bese, format (\d{1,9})\. ")
-# Triton and torch.compile read a function's source with `inspect`, which finds it in `linecache`.
+# The compressed bytes are written as ASCII, so that the file is valid text. Base 85 would add 25% to their
+# size. Base 122 adds 16%: it uses every character but ESC and those that a string literal cannot hold.
+DIGITS = bytes(range(128)).translate(None, b"\0\n\r\33'\\")
+BLOCK_BYTES, BLOCK_DIGITS = 32, 37
 BEFORE_PAYLOAD = f"""# Packed by bese, format {PACKED_VERSION}. {SOURCE_NAME} is the same program, readable.
-import base64,bz2,linecache
-_=bz2.decompress(base64.b85decode('""".encode()
-AFTER_PAYLOAD = b"""')).decode()
+import bz2,linecache
+_=b'""".encode()
+# Triton and torch.compile read a function's source with `inspect`, which finds it in `linecache`.
+AFTER_PAYLOAD = (
+    rb"""'
+D=bytes(range(128)).translate(None,b"\0\n\r\33'\\")
+_=bz2.decompress(b''.join(sum(D.index(c)*122**i for i,c in enumerate(_[j:j+37])).to_bytes(32)"""
+    rb"""for j in range(0,len(_),37))).decode()
 linecache.cache['<train_gpt>']=len(_),None,_.splitlines(True),'<train_gpt>'
 exec(compile(_,'<train_gpt>','exec'))
 """
+)
 
 
 def pack_script(source: bytes) -> bytes:
     """Return a file that does what `source` does."""
     program = _minify_source(source) + "\n"
-    return BEFORE_PAYLOAD + base64.b85encode(bz2.compress(program.encode())) + AFTER_PAYLOAD
+    return BEFORE_PAYLOAD + _to_digits(bz2.compress(program.encode())) + AFTER_PAYLOAD
 
 
 def is_packed(script: bytes) -> bool:
@@ -44,17 +52,20 @@ def unpack_script(script: bytes) -> str:
     if not (script.startswith(BEFORE_PAYLOAD) and script.endswith(AFTER_PAYLOAD)):
         raise InputError("the lines that unpack it were changed. Pack it again.")
     payload = script[len(BEFORE_PAYLOAD) : -len(AFTER_PAYLOAD)]
+    too_large = InputError(f"it unpacks to {MAX_PROGRAM_BYTES:,} bytes or more. Pack a smaller program.")
+    if len(payload) >= MAX_PROGRAM_BYTES:
+        raise too_large
     decompressor = bz2.BZ2Decompressor()
     try:
-        program = decompressor.decompress(base64.b85decode(payload[:MAX_PROGRAM_BYTES]), MAX_PROGRAM_BYTES)
-        text = program.decode()
-    except (ValueError, OSError):
-        raise InputError("its compressed text is damaged. Pack it again.") from None
-    if max(len(payload), len(program)) >= MAX_PROGRAM_BYTES:
-        raise InputError(f"it unpacks to {MAX_PROGRAM_BYTES:,} bytes or more. Pack a smaller program.")
-    if not decompressor.eof or decompressor.unused_data:
-        raise InputError("its compressed text is cut short or has more after its end. Pack it again.")
-    return text
+        program = decompressor.decompress(_from_digits(payload), max_length=MAX_PROGRAM_BYTES)
+    except (ValueError, OverflowError, OSError):
+        program = b""
+    if len(program) >= MAX_PROGRAM_BYTES:
+        raise too_large
+    # Only the zeros that fill the last block may follow, because a second stream would be run as well.
+    if not decompressor.eof or any(decompressor.unused_data):
+        raise InputError("its compressed text is damaged. Pack it again.")
+    return program.decode(errors="replace")
 
 
 @functools.lru_cache(maxsize=8)
@@ -82,3 +93,24 @@ def _minify_source(source: bytes) -> str:
             return minify(source.decode("utf-8-sig"))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"the source is not a Python program in UTF-8 ({error}). Mend it.") from None
+
+
+def _to_digits(content: bytes) -> bytes:
+    """Write each block of bytes as one number, with its lowest digit first."""
+    digits = bytearray()
+    for start in range(0, len(content), BLOCK_BYTES):
+        number = int.from_bytes(content[start : start + BLOCK_BYTES].ljust(BLOCK_BYTES, b"\0"))
+        for _ in range(BLOCK_DIGITS):
+            number, digit = divmod(number, len(DIGITS))
+            digits.append(DIGITS[digit])
+    return bytes(digits)
+
+
+def _from_digits(digits: bytes) -> bytes:
+    content = bytearray()
+    for start in range(0, len(digits), BLOCK_DIGITS):
+        number = 0
+        for digit in reversed(digits[start : start + BLOCK_DIGITS]):
+            number = number * len(DIGITS) + DIGITS.index(digit)
+        content += number.to_bytes(BLOCK_BYTES)
+    return bytes(content)

@@ -18,7 +18,7 @@ from bese.submission.check_bytes import check_bytes, check_same_text, find_impli
 from bese.submission.check_claims import check_claims, check_significance
 from bese.submission.check_limits import check_size, check_time
 from bese.submission.claims import SUBMISSION_NAME, as_figure
-from bese.submission.folder import RecordFolder, holds_records, read_record_folder
+from bese.submission.folder import RecordFolder, as_path, holds_records, read_record_folder
 from bese.submission.matching import Evidence, find_evidence
 from bese.submission.report import RecordReport
 
@@ -46,12 +46,6 @@ def check_record(
     """
     check_count("val_bytes", val_bytes, least=1)
     return judge(read_record_folder(as_path("folder", folder)), read_rival(against), val_bytes)
-
-
-def as_path(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{name} is {value!r}. Give a path.")
-    return Path(value)
 
 
 def read_rival(against: str | os.PathLike | float | None) -> Rival | None:

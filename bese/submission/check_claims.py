@@ -6,7 +6,7 @@ from statistics import fmean, pstdev, stdev
 from bese.submission.claims import SUBMISSION_NAME
 from bese.submission.folder import RecordFolder
 from bese.submission.matching import Evidence, agrees
-from bese.submission.report import RecordReport
+from bese.submission.report import RecordReport, Status
 from bese.submission.significance import p_value_of_win
 
 WINNING_MARGIN_NATS = 0.005
@@ -42,7 +42,7 @@ def _check_score(record: RecordFolder, evidence: Evidence, report: RecordReport)
     elif _is_from_before_quantization(record, evidence):
         report.add("failed", "claims", f"val_bpb {claim.value} is from before quantization; {logged}")
     else:
-        status = "failed" if evidence.results else "unchecked"
+        status: Status = "failed" if evidence.results else "unchecked"
         report.add(status, "claims", f"val_bpb is {claim.value}, but {logged}")
 
 

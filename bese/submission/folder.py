@@ -1,5 +1,6 @@
 """Find record folders, and read one as data. Its code is never run or imported."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -43,6 +44,18 @@ class RecordFolder:
             if "10min" in letters or letters in ("record", "main"):
                 return RECORD_TRACK
         return None
+
+
+def as_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} is {value!r}. Give a path.")
+    return Path(value)
+
+
+def as_paths(name: str, values: object) -> list[Path]:
+    """Return the paths of an argument that is one path or several."""
+    several = values if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values]
+    return [as_path(name, value) for value in several]
 
 
 def holds_records(folder: Path) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Any
 
 from bese.display import Table, count_of, escape_markdown, number
 from bese.errors import InputError, check_count, visible
-from bese.submission.check import as_path, judge, read_rival
-from bese.submission.folder import find_records, read_record_folder
+from bese.submission.check import judge, read_rival
+from bese.submission.folder import as_paths, find_records, read_record_folder
+from bese.submission.markdown import disarm_links
 from bese.submission.report import Finding, RecordReport, Status
 
 HEADER = ("record", "claimed", "corrected", "bytes", "train s", "eval s", "seeds", "verdict")
@@ -74,11 +74,11 @@ def check_records(
 ) -> Leaderboard:
     """Check each record that `paths` name or hold, as `check_record` does. An unreadable one fails alone."""
     check_count("val_bytes", val_bytes, least=1)
-    listed = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else list(paths)
+    listed = as_paths("paths", paths)
     if not listed:
         raise InputError("there is no record to check. Give a record's folder, or a folder of them.")
     rival, reports = read_rival(against), {}
-    for folder in find_records(as_path("paths", path) for path in listed):
+    for folder in find_records(listed):
         is_rival = rival and rival.record and rival.record.path.resolve() == folder.resolve()
         try:
             reports[folder] = judge(read_record_folder(folder), None if is_rival else rival, val_bytes)
@@ -86,12 +86,6 @@ def check_records(
             reports[folder] = RecordReport()
             reports[folder].add("failed", "files", str(error))
     return Leaderboard(dict(sorted(reports.items(), key=lambda item: _best_known_score(item[1]))))
-
-
-def disarm_links(markdown: str) -> str:
-    """Keep GitHub from making a link of an address, or a notification of an @name, in escaped text."""
-    markdown = re.sub(r":(?=//)|(?<=www)\.", r"\\\g<0>", markdown, flags=re.IGNORECASE)
-    return re.sub(r"@(?=\w)", "@&#8288;", markdown)  # A word joiner has no width.
 
 
 def _best_known_score(report: RecordReport) -> float:

@@ -12,23 +12,17 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-import bese
+from bese.bundler.packed import SOURCE_NAME
 from bese.errors import InputError
-from bese.formats.dataset import open_dataset
 from bese.formats.files import read_file
 from bese.formats.identity import same_data
-from bese.formats.manifest import find_manifest
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
+from bese.submission.accounting import verify_shards
 from bese.submission.check_limits import RECORD_GPUS, TIME_CAP_SECONDS
 from bese.submission.claims import SUBMISSION_NAME
-from bese.submission.folder import OPEN_TRACK, RECORD_TRACK
-from bese.submission.readme import Accounting, write_readme
-
-EXPORT_DEFAULTS = {"max_tokens": 0, "special_text": "text"}  # the settings that change the tokens
-
-
-class AccountingError(RuntimeError):
-    """The runs' shards fail verification, so their scores cannot be trusted."""
+from bese.submission.folder import OPEN_TRACK, RECORD_TRACK, as_path, as_paths
+from bese.submission.readme import write_readme
+from bese.submission.shipped_code import collect_code
 
 
 def pack_record(
@@ -43,10 +37,13 @@ def pack_record(
     blurb: str | None = None,
 ) -> Path:
     """Pack runs that differ only in their seed. `corpus` is the source text, for the byte accounting."""
-    out_dir = Path(out_dir)
+    out_dir = as_path("out_dir", out_dir)
+    for key, text in {"author": author, "github_id": github_id, "name": name, "blurb": blurb}.items():
+        if not isinstance(text, str | None):
+            raise InputError(f"{key} is {text!r}. Give text.")
     if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
         raise InputError(f"{out_dir}: it is there already, and not an empty folder. Name a new one.")
-    runs = _load_runs([Path(folder) for folder in run_dirs])
+    runs = _load_runs(as_paths("run_dirs", run_dirs))
     summaries = list(runs.values())
     first_folder, first = next(iter(runs.items()))
     submission = {
@@ -59,18 +56,16 @@ def pack_record(
         **_summarize_results(summaries),
     }
     tokenizer = first_folder / first.tokenizer_file
-    accounting = _verify_shards(first, tokenizer, Path(data_path or first.settings["data_path"]), corpus)
+    shards = as_path("data_path", data_path or first.settings["data_path"])
+    accounting = verify_shards(summaries, tokenizer, shards, as_paths("corpus", corpus))
     submission["val_source_bytes"] = accounting.source_bytes if accounting else None
 
-    # A local version such as "+cpu" names a build that not every index has.
-    pins = [f"{library}=={version.partition('+')[0]}\n" for library, version in first.versions.items()]
     files = {
-        SCRIPT_NAME: read_file(first_folder / SCRIPT_NAME, "script"),
         tokenizer.name: read_file(tokenizer, "tokenizer"),
-        "requirements.txt": "".join(pins).encode(),
-        SUBMISSION_NAME: json.dumps(submission, indent=2, ensure_ascii=False).encode() + b"\n",
-        "README.md": write_readme(submission, summaries, accounting).encode(),
+        **collect_code(first_folder, first),
+        SUBMISSION_NAME: _write_json(submission),
     }
+    files["README.md"] = write_readme(submission, summaries, accounting, SOURCE_NAME in files).encode()
     for folder, run in runs.items():
         files[f"train_seed{run.settings['seed']}.log"] = read_file(folder / LOG_NAME, "log")
     _write_folder(out_dir.resolve(), files)
@@ -89,9 +84,12 @@ def _load_runs(folders: list[Path]) -> dict[Path, RunSummary]:
                 f"{folder / SCRIPT_NAME}: it was changed after the run. Restore it, or train again."
             )
         traits = {name.upper(): value for name, value in run.recipe.items()}
-        traits |= {"the data": run.data_fingerprint, "the code": script}
+        traits["the code"] = script
         first_traits = first_traits or traits
-        if differing := [key for key in traits | first_traits if traits.get(key) != first_traits.get(key)]:
+        differing = [key for key in traits | first_traits if traits.get(key) != first_traits.get(key)]
+        if not all(same_data(run.data_fingerprint, other.data_fingerprint) for other in runs.values()):
+            differing.append("the data")
+        if differing:
             raise InputError(
                 f"{folder}: it differs from {folders[0]} in {', '.join(differing)}. "
                 "Pack only runs that differ in their seed."
@@ -112,14 +110,30 @@ def _author_from_git() -> str:
     return answer.decode(errors="replace").strip()
 
 
+def _write_json(submission: dict[str, Any]) -> bytes:
+    """Keep accents readable, unless a field holds a character that a terminal could act on."""
+    is_plain = all(value.isprintable() for value in submission.values() if isinstance(value, str))
+    return json.dumps(submission, indent=2, ensure_ascii=not is_plain).encode() + b"\n"
+
+
 def _describe_model(run: RunSummary) -> str:
+    if run.model_file:
+        return (
+            f"A model of {run.parameters:,} parameters over {run.settings['vocab_size']:,} ids, {run.codec}."
+        )
     shape = f"{run.settings['num_layers']} layers of width {run.settings['model_dim']}"
     shape += f" over {run.settings['vocab_size']:,} ids"
     return f"A GPT of {shape}: {run.parameters:,} parameters, {run.codec}."
 
 
 def _choose_track(out_dir: Path, runs: list[RunSummary]) -> str:
-    """The track whose folder the record goes in, or else the one that its runs qualify for."""
+    """Return the track whose folder the record goes in, or else the one that its runs qualify for."""
+    starts_trained = bool(runs[0].settings.get("init_from"))
+    if starts_trained and out_dir.resolve().parent.name == RECORD_TRACK:
+        raise InputError(
+            f"{out_dir}: the runs started from INIT_FROM, so their clock leaves out earlier training. "
+            f"Pack them into {OPEN_TRACK}."
+        )
     if out_dir.resolve().parent.name in (RECORD_TRACK, OPEN_TRACK):
         return out_dir.resolve().parent.name
     qualifies = all(
@@ -128,7 +142,7 @@ def _choose_track(out_dir: Path, runs: list[RunSummary]) -> str:
         and 0 < run.settings["max_wallclock_seconds"] <= TIME_CAP_SECONDS
         for run in runs
     )
-    return RECORD_TRACK if qualifies else OPEN_TRACK
+    return RECORD_TRACK if qualifies and not starts_trained else OPEN_TRACK
 
 
 def _summarize_results(runs: list[RunSummary]) -> dict[str, Any]:
@@ -154,35 +168,8 @@ def _summarize_results(runs: list[RunSummary]) -> dict[str, Any]:
     }
 
 
-def _verify_shards(
-    run: RunSummary, tokenizer: Path, shards: Path, corpus: Sequence[str | os.PathLike]
-) -> Accounting | None:
-    """Return None for shards with no manifest, unless a corpus asks for their verification."""
-    if not shards.is_dir():
-        raise InputError(f"{shards}: the runs' shards are gone. Say where they are now with --data.")
-    if not same_data(run.data_fingerprint, open_dataset(shards, tokenizer).fingerprint()):
-        raise InputError(f"{shards}: these are not the shards that the runs used. Name those with --data.")
-    manifest = find_manifest(shards)
-    if not manifest and not corpus:
-        return None
-    report = bese.verify(shards, [Path(path) for path in corpus] or None, tokenizer=tokenizer)
-    facts = report.to_dict()
-    if not report.ok:
-        causes = " ".join(problem["message"] for problem in facts["problems"])
-        raise AccountingError(f"{shards}: the byte accounting fails, so nothing was packed. {causes}")
-    validation = facts["splits"]["val"]
-    options = {"val_docs": validation["documents"]}
-    if manifest:
-        options |= manifest.reader
-        for name, default in EXPORT_DEFAULTS.items():
-            if manifest.settings.get(name, default) != default:
-                options[name] = manifest.settings[name]
-    report.differences.clear()  # their excerpts would put corpus text into the record
-    return Accounting(report.to_markdown(), options, validation["source_bytes"])
-
-
 def _write_folder(folder: Path, files: dict[str, bytes]) -> None:
-    """The folder appears whole or not at all."""
+    """Write the files so that the folder appears whole or not at all."""
     unfinished = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.tmp")
     try:
         unfinished.mkdir(parents=True)

@@ -1,23 +1,28 @@
-"""The README of a record folder."""
+"""Write the README of a record folder."""
 
 import re
 import shlex
-from typing import Any, NamedTuple
+from typing import Any
 
+from bese.bundler.packed import SOURCE_NAME
 from bese.formats.run import RunSummary
+from bese.submission.accounting import Accounting
+from bese.submission.markdown import as_paragraph, code_block
+
+EVALUATIONS = {
+    "documents": "each document scored alone",
+    "ttt": "score-first test-time training on each document",
+}
 
 
-class Accounting(NamedTuple):
-    markdown: str
-    export_options: dict[str, Any]  # of `bese export`, to write the same tokens again
-    source_bytes: int | None  # of the validation text; known only with the corpus
-
-
-def write_readme(submission: dict[str, Any], runs: list[RunSummary], accounting: Accounting | None) -> str:
+def write_readme(
+    submission: dict[str, Any], runs: list[RunSummary], accounting: Accounting | None, is_packed: bool
+) -> str:
     sections = [
-        f"# {submission['name']}",
-        submission["blurb"],
+        f"# {as_paragraph(submission['name'])}",
+        as_paragraph(submission["blurb"]),
         *_results(submission, runs),
+        *(_describe_code(runs[0]) if is_packed else []),
         "## Run it again",
         *_commands(runs, accounting),
         "## Byte accounting",
@@ -32,16 +37,21 @@ def write_readme(submission: dict[str, Any], runs: list[RunSummary], accounting:
 def _results(submission: dict[str, Any], runs: list[RunSummary]) -> list[str]:
     first, spread = runs[0], submission["val_bpb_std"]
     over = "one seed" if spread is None else f"mean of {len(runs)} seeds, standard deviation {spread:.4f}"
-    stride = first.settings["eval_stride"]
+    stride, mode = first.settings["eval_stride"], str(first.settings.get("eval_mode"))
+    methods = [f", with {EVALUATIONS[mode]}"] if mode in EVALUATIONS else []
+    methods += [f", with a sliding window of stride {stride}"] if stride and mode != "ttt" else []
     headline = (
         f"**val_bpb {submission['val_bpb']:.4f}** ({over}), on {first.score.bytes:,} validation bytes"
-        f"{f', with a sliding window of stride {stride}' if stride else ''}. Score label: {first.label}. "
-        f"Hardware: {submission['hardware']}."
+        f"{''.join(methods)}. Score label: {as_paragraph(first.label)}. "
+        f"Hardware: {as_paragraph(submission['hardware'])}."
     )
+    if first.settings.get("init_from"):
+        headline += " **The runs started from trained weights, and their times leave out that training.**"
     if "CPU" in submission["hardware"]:
         headline += " **These are CPU runs, and their scores are not leaderboard scores.**"
     table = [
-        f"| Seed | val_bpb | Plain windows, before → after {first.codec} | Steps | Training | Code + model |",
+        f"| Seed | val_bpb | Plain windows, before → after {as_paragraph(first.codec)} "
+        "| Steps | Training | Code + model |",
         "|---|---|---|---|---|---|",
         *(
             f"| {run.settings['seed']} | {run.score.val_bpb:.4f} "
@@ -53,30 +63,54 @@ def _results(submission: dict[str, Any], runs: list[RunSummary]) -> list[str]:
     return [headline, "\n".join(table)]
 
 
+def _describe_code(run: RunSummary) -> list[str]:
+    model = " It holds the model's own file as `MODEL_SOURCE`." if run.model_file else ""
+    return [
+        f"`train_gpt.py` is the file that runs and is counted: {run.code_bytes:,} bytes, packed. "
+        f"`{SOURCE_NAME}` is the same program, readable.{model} "
+        "`bese record check` confirms that the two agree, and runs neither."
+    ]
+
+
 def _commands(runs: list[RunSummary], accounting: Accounting | None) -> list[str]:
-    first = runs[0]
+    first, tokenizer = runs[0], _quote(runs[0].tokenizer_file)
+    recipe = first.recipe | ({"init_from": "WEIGHTS"} if first.settings.get("init_from") else {})
     settings = " ".join(
-        f"{name.upper()}={int(value) if isinstance(value, bool) else value}"
-        for name, value in first.recipe.items()
+        f"{_quote(name.upper())}={_quote(int(value) if isinstance(value, bool) else value)}"
+        for name, value in recipe.items()
     )
     launcher = "python" if first.ranks == 1 else f"torchrun --standalone --nproc_per_node={first.ranks}"
     if accounting:
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in accounting.export_options.items()]
+        options = accounting.export_options.items()
+        flags = " ".join(_quote(_as_flag(name, value)) for name, value in options)
         steps = [
             "Export the corpus, with bese installed:",
-            f"```sh\nbese export CORPUS --tokenizer {first.tokenizer_file} "
-            f"{shlex.join(flags)} -o shards\n```",
+            code_block(f"bese export CORPUS --tokenizer {tokenizer} {flags} -o shards"),
             "Then train, in this folder:",
         ]
     else:
         steps = ["In this folder, with `shards` as the folder of the dataset's `.bin` files:"]
     seeds = " ".join(str(run.settings["seed"]) for run in runs)
-    return [
-        *steps,
-        f"```sh\npip install -r requirements.txt\nfor seed in {seeds}; do\n"
-        f"  DATA_PATH=shards TOKENIZER_PATH={first.tokenizer_file} SEED=$seed RUN_ID=seed$seed \\\n"
-        f"  {settings} \\\n  {launcher} train_gpt.py\ndone\n```",
-    ]
+    training = (
+        f"pip install -r requirements.txt\nfor seed in {seeds}; do\n"
+        f"  DATA_PATH=shards TOKENIZER_PATH={tokenizer} SEED=$seed RUN_ID=seed$seed \\\n"
+        f"  {settings} \\\n  {launcher} train_gpt.py\ndone"
+    )
+    return [*steps, code_block(training)]
+
+
+def _as_flag(name: str, value: object) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is True else f"{flag}={value}"
+
+
+def _quote(value: object) -> str:
+    """Return one word for the shell. `printf` spells what cannot be shown."""
+    text = str(value)
+    if text.isprintable():
+        return shlex.quote(text)
+    octal = "".join(f"\\{byte:03o}" for byte in text.encode(errors="surrogateescape"))
+    return f"\"$(printf '{octal}')\""
 
 
 def _as_subsection(markdown: str) -> str:

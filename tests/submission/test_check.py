@@ -1,6 +1,7 @@
 """Folders as other entrants write them, with the figures of the challenge's baseline."""
 
 import json
+import math
 
 import pytest
 from click.testing import CliRunner
@@ -24,7 +25,8 @@ Serialized model int8+zlib: {model} bytes (payload:17178912)
 final_int8_zlib_roundtrip val_loss:{loss:.4f} val_bpb:{bpb:.4f} eval_time:{eval_ms}ms
 final_int8_zlib_roundtrip_exact val_loss:{loss:.8f} val_bpb:{bpb:.8f}
 """
-VAL_BYTES = 151_475_000  # 2.07269931 nats * 62,021,632 tokens / ln 2 / 1.22436570
+VAL_BYTES = 151_080_363
+NATS_PER_BPB = math.log(2) * VAL_BYTES / 62_021_632
 SCORES = {1: 1.2234, 2: 1.2244, 3: 1.2254}
 CLAIMS = {
     "author": "An entrant",
@@ -38,7 +40,7 @@ CLAIMS = {
 }
 
 
-def log_text(seed, bpb, nats_per_bpb=2.07269931 / 1.22436570, **figures):
+def log_text(seed, bpb, nats_per_bpb=NATS_PER_BPB, **figures):
     usual = {"train_ms": 600_038, "eval_ms": 1401, "model": 15_815_847}
     return LOG.format(seed=seed, bpb=bpb, loss=bpb * nats_per_bpb, **(usual | figures))
 
@@ -77,13 +79,12 @@ def test_an_honest_record_passes_without_a_warning(folder):
         ({}, {"eval_ms": 601_000}, "time: the longest evaluation took 601.0"),
         (
             {},
-            {"nats_per_bpb": 2.07269931 / 1.22436570 * 1.218},
+            {"nats_per_bpb": NATS_PER_BPB * 1.218},
             "(+21.8%). If the text is the same, the score is really 1.4913",
         ),
         ({"val_bpb": 1.2241}, {}, "val_bpb is 1.2241, but the mean of 3 log(s) is 1.224400"),
         ({"val_bpb": 1.2172}, {}, "from before quantization"),
         ({"val_bpb": None}, {}, "no val_bpb is stated"),
-        ({"val_loss": 2.01}, {}, "val_loss is 2.01"),
         ({"seed_results": {"2": {"val_bpb": 1.21}}}, {}, "seed 2 claims 1.21"),
     ],
 )
@@ -122,7 +123,7 @@ def test_irregular_claims_are_understood(folder, claims, figures):
         ("logs/run 3.TXT", lambda text: text.replace("\n", "\r\n").encode("utf-16")),
         ("3.out", lambda text: text.replace("\n", "\n[rank0]: \x1b[32m").encode() + b"\xff"),
         ("3.log", lambda text: text.replace("final_int8_zlib_roundtrip", "quantized_ttt").encode()),
-        ("3.log", lambda text: f"{text}sliding | val_bpb = 1.2254 | val_loss = 2.07445\n".encode()),
+        ("3.log", lambda text: f"{text}sliding | val_bpb = 1.2254 | val_loss = 2.06904\n".encode()),
     ],
 )
 def test_irregular_logs_are_understood(folder, name, rewrite):

@@ -46,7 +46,7 @@ def entry(tmp_path_factory):
 def test_the_record_holds_its_files_and_states_mean_and_spread(entry):
     assert {path.name for path in entry.record.iterdir()} == {
         *("README.md", "submission.json", "requirements.txt", "train_gpt.py", "tokenizer.json"),
-        *("train_seed1.log", "train_seed2.log"),
+        *("train_gpt_source.py", "train_seed1.log", "train_seed2.log"),
     }
     submission = json.loads((entry.record / "submission.json").read_text())
     scores = [run.val_bpb for run in entry.runs]
