@@ -1,11 +1,12 @@
 import pytest
 import torch
 
+from bese.gpt import make_config
 from bese.gpt.learner import Learner
 from bese.gpt.muon import Muon, orthogonalize
 from bese.gpt.runtime import Runtime, choose_runtime
 from bese.gpt.schedule import rate_scale
-from tests.gpt.toy import VOCAB_SIZE, tiny_config
+from tests.gpt.toy import VOCAB_SIZE, random_model, tiny_config
 
 CPU = Runtime(torch.device("cpu"), torch.float32)
 
@@ -82,3 +83,41 @@ def test_a_cpu_uses_bf16_only_where_it_is_native(monkeypatch, native, dtype):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     assert choose_runtime(tiny_config(precision="auto")).dtype == dtype
+
+
+@pytest.mark.parametrize(("step", "scale"), [(0, 1), (60, 1), (230, 0.5), (390, 0.1), (500, 0.1)])
+def test_the_records_rate_follows_the_clock_less_the_calibration(step, scale):
+    config = make_config(preset="record", calibration_seconds=8)
+    assert rate_scale(config, step, step_seconds=592 / 400) == pytest.approx(scale)
+
+
+def test_a_step_of_the_record_follows_its_recipe():
+    """The recipe's formulas, written out with one matrix at a time."""
+    config = tiny_config(preset="record", num_layers=9, rope_dims=4, bos_id=1, micro_batch_tokens=80)
+    learner = Learner(config, CPU, random_model(config))
+    named = dict(learner.model.named_parameters())
+    expected = {name: weights.detach().clone() for name, weights in named.items()}
+    average = {name: weights.clone() for name, weights in expected.items()}
+    first, second = dict.fromkeys(named, 0.0), dict.fromkeys(named, 0.0)
+    for count, step in enumerate((0, 750), 1):
+        learner.step(torch.randint(VOCAB_SIZE, (1, 2, 5, 16)), step, rate_scale=0.5)
+        assert learner.gradients.norm().item() == pytest.approx(0.3, rel=1e-4)
+        for name, weights in expected.items():
+            gradient = named[name].grad
+            if name.startswith("blocks.") and name.endswith(".weight"):
+                rate, decay, momentum = 0.013, 0.095, {0: 0.92, 750: 0.945}[step]
+                first[name] = momentum * first[name] + gradient
+                update = gradient + momentum * first[name]
+                update = orthogonalize((update / update.norm(dim=1, keepdim=True).clamp(min=1e-7))[None], 5)[
+                    0
+                ]
+                update *= max(1, weights.size(0) / weights.size(1)) ** 0.5
+            else:
+                rate, decay = (0.015, 0.085) if name == "tok_emb.weight" else (0.01, 0.02)
+                first[name] = 0.9 * first[name] + 0.1 * gradient
+                second[name] = 0.99 * second[name] + 0.01 * gradient**2
+                update = first[name] / (1 - 0.9**count) / ((second[name] / (1 - 0.99**count)).sqrt() + 1e-8)
+            weights.mul_(1 - rate * decay).sub_(rate * update)
+            average[name] = 0.9965 * average[name] + 0.0035 * weights
+    torch.testing.assert_close(dict(learner.model.state_dict()), expected, atol=2e-6, rtol=0)
+    torch.testing.assert_close(learner.final_weights(), average, atol=1e-6, rtol=0)

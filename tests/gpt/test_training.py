@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import resource
 import shutil
 from itertools import count
 from types import SimpleNamespace
@@ -12,7 +13,9 @@ from bese.errors import InputError
 from bese.formats.run import load_metrics
 from bese.gpt import DivergedError, bigram_bpb, load_run, loop
 from tests.gpt.toy import TOKEN_BYTES, train_tiny, write_dataset
-from tests.support import read_shard
+from tests.support import read_shard, write_shard
+
+RECORD = {"preset": "record-small", "num_layers": 3, "eval_mode": "stream", "calibration_tokens": 256}
 
 
 def log_of(result):
@@ -96,9 +99,9 @@ def test_the_wall_clock_cap_stops_the_run_in_time(data, tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, precision):
-    settings = data | {"checkpoint_every": 4, "warmup_steps": 2, "precision": precision}
+@pytest.mark.parametrize("variant", [{}, {"precision": "bf16"}, RECORD | {"loop_start": 0.25}, RECORD])
+def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, variant):
+    settings = data | {"checkpoint_every": 4, "warmup_steps": 2} | variant
     whole = train_tiny(tmp_path / "whole", **settings)
     with pytest.raises(KeyboardInterrupt):
         train_tiny(tmp_path / "cut", interrupt_at("step:7/"), **settings)
@@ -107,24 +110,27 @@ def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, precision):
     assert "resumed_from_step:4" in log_of(resumed)
     weights = [torch.load(run.folder / "checkpoint.pt")["learner"]["model"] for run in (whole, resumed)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert resumed.summary.artifact_sha256 == whole.summary.artifact_sha256
     curves = [
         [(row["step"], row.get("train_loss")) for row in load_metrics(run.folder)] for run in (whole, resumed)
     ]
     assert curves[0] == curves[1]
 
 
-def test_a_failed_save_keeps_the_last_checkpoint(data, finished, tmp_path, monkeypatch):
-    real_save = torch.save
+def test_a_full_disk_keeps_the_last_checkpoint(data, finished, tmp_path):
+    """A limit on the size of files makes the system's own write fail, as a full disk does."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def fill_the_disk(record, stream):
-        if record.get("step") == 8:
-            stream.write(b"half")
-            raise OSError("No space left on device")
-        real_save(record, stream)
+    def fill_the_disk(line):
+        if line == "checkpoint_step:4":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(torch, "save", fill_the_disk)
-        train_tiny(tmp_path, **data, checkpoint_every=4)
+    try:
+        with pytest.raises(InputError, match=r"checkpoint\.pt: cannot write it: File too large.*RESUME=1"):
+            train_tiny(tmp_path, fill_the_disk, **data, checkpoint_every=4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.glob(".*"))
     resumed = train_tiny(tmp_path, **data, resume=True)
     assert "resumed_from_step:4" in log_of(resumed)
     assert resumed.val_bpb == finished.val_bpb
@@ -166,6 +172,48 @@ def test_a_folder_in_use_is_refused(data, finished, tmp_path):
     train_tiny(tmp_path / "run", **data, overwrite=True, quant_bits=6)
     assert [path.name for path in tmp_path.glob("run/*.ptz")] == ["final_model.int6.ptz"]
     assert json.loads((tmp_path / "run/run.json").read_text())["codec"] == "int6+lzma"
+
+
+def test_a_second_run_in_the_folder_is_refused_whatever_its_flags(data, finished, tmp_path):
+    refusals = []
+
+    def start_another(line):
+        for flags in [{}, {"resume": True}, {"overwrite": True}] if line.startswith("step:2/") else []:
+            with pytest.raises(InputError, match="is writing there") as refusal:
+                train_tiny(tmp_path, **data, **flags)
+            refusals.append(refusal)
+
+    assert train_tiny(tmp_path, start_another, **data).val_bpb == finished.val_bpb
+    assert len(refusals) == 3
+
+
+def test_resuming_refuses_shards_that_changed_far_from_their_start(tmp_path):
+    data = write_dataset(tmp_path / "shards")
+    with pytest.raises(KeyboardInterrupt):
+        train_tiny(tmp_path / "run", interrupt_at("step:7/"), **data, checkpoint_every=4)
+    shard = tmp_path / "shards/fineweb_train_000001.bin"
+    write_shard(shard, read_shard(shard)[::-1].copy())
+    with pytest.raises(InputError, match="other shards"):
+        train_tiny(tmp_path / "run", **data, resume=True)
+
+
+def test_more_shards_than_open_files_train(tmp_path):
+    data = write_dataset(tmp_path / "shards")
+    for number in range(1200):
+        write_shard(tmp_path / f"shards/fineweb_train_{number:06}.bin", [4 + number % 30])
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        assert train_tiny(tmp_path / "run", **data, iterations=15).summary.steps == 15
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_the_layers_loop_from_their_share_of_the_run(data, tmp_path):
+    early, late = (train_tiny(tmp_path / str(at), **data, **RECORD, loop_start=at) for at in (0.25, 0.5))
+    assert "layer_loop_from_step:3\n" in log_of(early) and "layer_loop_from_step:6\n" in log_of(late)
+    losses = [[row["train_loss"] for row in load_metrics(run.folder)[1:5]] for run in (early, late)]
+    assert losses[0][:3] == losses[1][:3] and losses[0][3] != losses[1][3]
 
 
 def test_a_wrong_vocabulary_is_refused_before_anything_is_written(data, tmp_path):
