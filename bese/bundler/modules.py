@@ -5,7 +5,7 @@ import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bese.bundler.minify import has_plain_decorators
+from bese.bundler.local_names import has_plain_decorators
 
 PACKAGE_FOLDER = Path(__file__).parent.parent
 Import = ast.Import | ast.ImportFrom

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-NUMBER = r"(\d{1,15}(?:\.\d{1,20})?)(?![\d.]?\d|e[-+]?\d)"
+NUMBER = r"(\d{1,15}(?:\.\d{1,20})?)(?![.,]?\d|e[-+]?\d)"
 COUNT = r"(\d[\d,_]{0,20})(?![\d,_]|\.\d)"
 IS = r" {0,30}[:=][ \t]{0,30}"
 

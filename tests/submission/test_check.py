@@ -1,7 +1,7 @@
-"""Folders as other entrants write them, with the figures of the challenge's baseline."""
+"""The verdict on one folder."""
 
 import json
-import math
+import random
 
 import pytest
 from click.testing import CliRunner
@@ -9,59 +9,12 @@ from click.testing import CliRunner
 from bese.cli.main import cli
 from bese.errors import InputError
 from bese.submission import check_record
-
-CODE = "raise SystemExit('the checker must not run this')\n".ljust(47_642, "#")
-LOG = """\
-    log0(f"final_int8_zlib_roundtrip_exact val_loss:{{q_val_loss:.8f}} val_bpb:{{q_val_bpb:.8f}}")
-# final_int8_zlib_roundtrip val_loss:1.0 val_bpb:0.5
-val_loader:shards pattern=./data/fineweb_val_*.bin tokens:62021632
-world_size:8 grad_accum_steps:1
-seed:{seed}
-step:13780/20000 val_loss:2.0606 val_bpb:1.2172 train_time:{train_ms}ms step_avg:43.54ms
-Serialized model: 67224983 bytes
-Code size: 47642 bytes
-Total submission size: 67272625 bytes
-Serialized model int8+zlib: {model} bytes (payload:17178912)
-final_int8_zlib_roundtrip val_loss:{loss:.4f} val_bpb:{bpb:.4f} eval_time:{eval_ms}ms
-final_int8_zlib_roundtrip_exact val_loss:{loss:.8f} val_bpb:{bpb:.8f}
-"""
-VAL_BYTES = 151_080_363
-NATS_PER_BPB = math.log(2) * VAL_BYTES / 62_021_632
-SCORES = {1: 1.2234, 2: 1.2244, 3: 1.2254}
-CLAIMS = {
-    "author": "An entrant",
-    "name": "Baseline",
-    "track": "10min_16mb",
-    "val_bpb": 1.2244,
-    "val_bpb_std": 0.001,
-    "bytes_code": 47_642,
-    "bytes_total": 15_863_489,
-    "seeds": [1, 2, 3],
-}
-
-
-def log_text(seed, bpb, nats_per_bpb=NATS_PER_BPB, **figures):
-    usual = {"train_ms": 600_038, "eval_ms": 1401, "model": 15_815_847}
-    return LOG.format(seed=seed, bpb=bpb, loss=bpb * nats_per_bpb, **(usual | figures))
-
-
-def write_record(folder, claims=None, scores=SCORES, **figures):
-    folder.mkdir()
-    (folder / "README.md").write_text("# Baseline\n")
-    (folder / "train_gpt.py").write_text(CODE)
-    (folder / "submission.json").write_text(json.dumps(CLAIMS | (claims or {})))
-    for seed, bpb in scores.items():
-        (folder / f"train_seed{seed}.log").write_text(log_text(seed, bpb, **figures))
-    return folder
+from tests.submission.entries import NATS_PER_BPB, SCORES, VAL_BYTES, findings, log_text, write_record
 
 
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "2026-03-17_A name with spaces"
-
-
-def findings(report, status):
-    return "\n".join(f"{item.code}: {item.message}" for item in report.findings if item.status == status)
 
 
 def test_an_honest_record_passes_without_a_warning(folder):
@@ -201,3 +154,125 @@ def test_the_commands_exit_status(folder, against, status):
         assert [problem["code"] for problem in json.loads(done.stdout)["problems"]] == [
             "significance"
         ] * status
+
+
+@pytest.mark.parametrize(
+    ("claims", "warning"),
+    [
+        ({"val_loss": 2.01}, "val_loss is 2.01"),
+        ({"val_bpb_std": 0.0002}, "val_bpb_std is 0.0002"),
+        ({"val_bpb": None, "val_loss": 1.2244}, "under the key val_loss"),
+        ({"seeds": [1, 2, 3, 4]}, "seed 4 is listed"),
+        ({"seeds": [1, 2, 9], "seed_results": [1.2234, 1.2244, 1.2254]}, "listed as seed 9 logs seed 3"),
+        ({"bytes_total": 15_000_000}, "bytes_total is 15,000,000"),
+    ],
+)
+def test_sloppy_bookkeeping_only_warns(folder, claims, warning):
+    report = check_record(write_record(folder, claims))
+    assert (report.ok, report.runs) == (True, 3)
+    assert warning in findings(report, "warning")
+
+
+@pytest.mark.parametrize(
+    ("claim", "passes"),
+    [
+        ("1.2243", True),
+        ("1.2242", False),
+        ("1.224", True),
+        ("1.2240", False),
+        ("1.22", False),
+        ("12244e-4", True),
+    ],
+)
+def test_a_claim_may_be_off_by_one_in_its_last_place(folder, claim, passes):
+    path = write_record(folder) / "submission.json"
+    path.write_text(path.read_text().replace("1.2244", claim))
+    assert check_record(folder).ok == passes
+
+
+def test_runs_are_chosen_by_score_and_the_others_are_not_judged(folder):
+    write_record(folder, {"seed_results": {seed: {"val_bpb": bpb} for seed, bpb in SCORES.items()}})
+    ablation = log_text(1, 1.21, nats_per_bpb=2, model=17_000_000, train_ms=900_000)
+    (folder / "a_seed1.log").write_text(ablation)
+    report = check_record(folder)
+    assert (report.ok, report.runs) == (True, 3)
+    assert "not behind the claim: a_seed1.log" in findings(report, "warning")
+
+
+def test_scores_with_no_log_do_not_lower_the_mean(folder):
+    claims = {"val_bpb": 1.2, "seed_results": {1: 1.2234, 2: 1.2244, 3: 1.2254, 4: 1.1268}}
+    assert "claims: val_bpb is 1.2" in findings(check_record(write_record(folder, claims)), "failed")
+
+
+def test_a_repeated_seed_adds_nothing_to_significance(folder):
+    write_record(folder, scores={})
+    (folder / "all.log").write_text("".join(log_text(7, bpb) for bpb in SCORES.values()))
+    report = check_record(folder, against=1.3)
+    assert (report.runs, report.seeds) == (3, 1)
+    assert "one run cannot show significance" in findings(report, "failed")
+
+
+@pytest.mark.parametrize(("model", "passes"), [(15_000_000, True), (16_000_000, False)])
+def test_a_later_evaluation_takes_size_and_time_from_its_seed(folder, model, passes):
+    write_record(folder, {"val_bpb": 1.2, "seed_results": {1: 1.2}, "seeds": [1]}, {1: 1.2234}, model=model)
+    (folder / "again.txt").write_text(
+        f"seed: 1\nttt val_loss:{1.2 * NATS_PER_BPB:.6f} val_bpb:1.200000 time:9s"
+    )
+    report = check_record(folder)
+    assert (report.ok, report.bytes_total, report.train_seconds) == (passes, model + 47_642, 600.038)
+    assert report.has("ok", "bytes")
+
+
+@pytest.mark.parametrize(("compressible", "passes"), [(True, True), (False, False)])
+def test_a_compressed_code_size_counts_if_it_is_believable(folder, compressible, passes):
+    write_record(folder, model=15_960_000)
+    filler = random.Random(0).randbytes(25_000 if compressible else 70_000).hex()
+    (folder / "train_gpt.py").write_text(f"# {filler}".ljust(150_000))
+    for log in folder.glob("*.log"):
+        log.write_text(log.read_text() + "Code size (compressed): 27000 bytes\n")
+    report = check_record(folder)
+    assert (report.ok, report.bytes_total) == (passes, 15_960_000 + (27_000 if passes else 150_000))
+
+
+def test_imported_packages_count_as_code(folder):
+    (write_record(folder) / "train_gpt.py").write_text("import os, parts.model")
+    (folder / "parts").mkdir()
+    (folder / "parts/model.py").write_text("#" * 200_000)
+    assert "over the cap" in findings(check_record(folder), "failed")
+
+
+@pytest.mark.parametrize(("ranks", "passes"), [(2, True), (8, False), (16, False)])
+def test_long_training_on_fewer_gpus_only_warns(folder, ranks, passes):
+    for log in write_record(folder, train_ms=2_400_000).glob("*.log"):
+        log.write_text(log.read_text().replace("world_size:8", f"world_size:{ranks}"))
+    report = check_record(folder)
+    assert (report.ok, report.has("ok", "time")) == (passes, False)
+
+
+def test_the_tracks_folder_decides_over_the_entrys_word(tmp_path):
+    folder = write_record(tmp_path / "track_10min_16mb/entry", {"track": "non_record"}, train_ms=10**7)
+    assert "time:" in findings(check_record(folder), "failed")
+
+
+@pytest.mark.parametrize(
+    ("code", "removed"),
+    [
+        ("size", "Serialized model int8"),
+        ("time", "eval_time"),
+        ("time", "train_time"),
+        ("bytes", "val_loader"),
+    ],
+)
+def test_what_one_log_leaves_out_is_unchecked_and_not_passed(folder, code, removed):
+    log = write_record(folder) / "train_seed2.log"
+    log.write_text("".join(line for line in log.read_text().splitlines(True) if removed not in line))
+    report = check_record(folder)
+    assert (report.ok, report.has("unchecked", code), report.has("ok", code)) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"folder": None}, {"against": -1}, {"against": [1]}, {"val_bytes": "9"}]
+)
+def test_a_wrong_argument_is_an_input_error(folder, arguments):
+    with pytest.raises(InputError, match=next(iter(arguments))):
+        check_record(**({"folder": write_record(folder)} | arguments))
