@@ -6,6 +6,7 @@ import click
 import bese
 from bese.cli import options
 from bese.cli.tokenizer_options import file_split_option, special_text_option
+from bese.formats.shard_formats import SHARD_FORMATS
 from bese.reports.inspection import shards_as_text
 
 
@@ -16,7 +17,19 @@ from bese.reports.inspection import shards_as_text
 )
 @options.output_option("The folder for the shards.")
 @options.val_docs_option
-@click.option("--shard-tokens", type=options.Amount(), default="100M", show_default=True)
+@click.option(
+    "--shard-format",
+    type=click.Choice(list(SHARD_FORMATS), case_sensitive=False),
+    default="golf",
+    show_default=True,
+    help="Which trainer's files to write.",
+)
+@click.option(
+    "--eos", is_flag=True, help="End each document with EOS. Only golf and llmc lack it by default."
+)
+@click.option(
+    "--shard-tokens", type=options.Amount(), default="100M", show_default=True, help="In each shard."
+)
 @click.option("--max-tokens", type=options.Amount(), help="End the training split within this many tokens.")
 @click.option("--prefix", default="fineweb", show_default=True, help="Of the shards' names.")
 @click.option("--overwrite", is_flag=True, help="Replace another export in the folder.")
@@ -28,6 +41,6 @@ from bese.reports.inspection import shards_as_text
 def command(
     corpus: list[bese.Location], tokenizer_file: Path, output: Path, split: str | None, **rest: Any
 ) -> None:
-    """Write a corpus as uint16 shards, with a byte table. Run it again to finish an interrupted export."""
+    """Write a corpus as shards, with a byte table. Run it again to finish an interrupted export."""
     manifest = bese.export(corpus, bese.load(tokenizer_file, split=split), output, **rest)
     click.echo(shards_as_text(manifest, title=str(output)))

@@ -10,13 +10,24 @@ from bese.cli.tokenizer_options import file_split_option
 from bese.formats.manifest import find_manifest
 
 
+class BosId(click.ParamType):
+    name = "n|none"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | str:
+        return "none" if str(value).lower() == "none" else click.INT.convert(value, param, ctx)
+
+
 @click.command("verify")
 @click.argument("shard_dir", type=options.PATH)
 @options.corpus_option("The source text. Repeat it for several, in their order.")
 @click.option("--tokenizer", type=options.PATH, help="Default: the copy beside the shards.")
 @click.option("--lut", type=options.PATH, help="Check this byte table (.npz) instead of the tokenizer's own.")
 @click.option("--val-docs", type=click.IntRange(0), help="How many documents the validation set should have.")
-@click.option("--bos-id", type=int, help="The id that opens each document. Default: the tokenizer's.")
+@click.option(
+    "--bos-id",
+    type=BosId(),
+    help="The id that opens each document, or none for shards with no marks. Default: the tokenizer's.",
+)
 @click.option("--strict", is_flag=True, help="Fail on a warning too.")
 @options.json_option
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a record's README.")

@@ -1,140 +1,197 @@
-"""A folder of shards, ours or another program's, and the same as a corpus."""
+"""A folder of shards in any format, whether `bese export` or another program wrote it."""
 
-import hashlib
-from collections.abc import Iterator
+import importlib
+import itertools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from zlib_ng import zlib_ng
 
-from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes
-from bese.corpus.token_stream import TokenBlock, TokenStream, without_bos
+from bese.corpus.chunks import CHUNK_BYTES
+from bese.corpus.token_stream import MARK_SEARCH, NO_MARKS, TokenStream
 from bese.errors import InputError
-from bese.formats.manifest import Manifest, find_manifest
-from bese.formats.shard import HEADER_BYTES, SPLITS, TOKEN_DTYPE, UNFINISHED_SUFFIX, find_shards
-from bese.tokenizers import Tokenizer, load
-from bpe_fast import Batch
+from bese.formats.manifest import MANIFEST_NAME, Manifest, find_manifest
+from bese.formats.marks import Marks
+from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, TokenFile, damaged_shard
+from bese.formats.shard_formats import SHARD_FORMATS, ShardFormat, is_export_name
+from bese.formats.shard_formats.base import FoundShard, IndexedFormat
+from bese.formats.shard_formats.layout import Layout, Part
 
-
-def list_shards(folder: Path) -> tuple[Manifest | None, dict[str, list[Path]]]:
-    """The manifest, if `bese export` wrote the folder, and each split's shards as they lie on disk."""
-    if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder. Give a folder of shards.")
-    manifest = find_manifest(folder)
-    if not manifest and any(path.suffix == UNFINISHED_SUFFIX for path in folder.iterdir()):
-        raise InputError(
-            f"{folder}: this export is unfinished. Run the same `bese export` again to finish it."
-        )
-    shards = {split: find_shards(folder, split, manifest.prefix if manifest else None) for split in SPLITS}
-    prefixes = {path.name.rsplit("_", 2)[0] for paths in shards.values() for path in paths}
-    if not manifest and len(prefixes) != 1:
-        found = f"shards of several datasets ({', '.join(sorted(prefixes))})" if prefixes else "no shards"
-        raise InputError(f"{folder}: it holds {found}. Give the folder of one dataset's *_val_*.bin files.")
-    return manifest, shards
-
-
-def missing_shards(manifest: Manifest | None, shards: dict[str, list[Path]]) -> list[str]:
-    """Names that the manifest lists, or that a gap in the numbers implies, and that are not there."""
-    names = {path.name for paths in shards.values() for path in paths}
-    if manifest:
-        return [
-            shard.file
-            for split in manifest.splits.values()
-            for shard in split.shards
-            if shard.file not in names
-        ]
-    gaps = []
-    for split, paths in shards.items():
-        numbers = [int(path.stem.rpartition("_")[2]) for path in paths]
-        gaps += [f"{split} shard {number + 1}" for number in numbers[:-1] if number + 1 not in numbers]
-    return gaps
-
-
-def list_all_shards(folder: Path) -> tuple[Manifest | None, dict[str, list[Path]]]:
-    """As `list_shards`, but a missing shard is refused."""
-    manifest, shards = list_shards(folder)
-    if missing := missing_shards(manifest, shards):
-        raise InputError(f"{folder}: {missing[0]} is missing. Copy or export it again.")
-    return manifest, shards
-
-
-class ShardCorpus:
-    """The text that shards decode to: validation documents first, then training documents."""
-
-    def __init__(self, folder: Path, tokenizer_file: str) -> None:
-        manifest, shards = list_all_shards(folder)
-        if not manifest and not tokenizer_file:
-            raise InputError(
-                f"{folder}: these shards have no manifest. Name their tokenizer with --source-tokenizer."
-            )
-        self._tokenizer = tokenizer = load(folder / manifest.tokenizer.file if manifest else tokenizer_file)
-        if manifest and hashlib.sha256(tokenizer.file_content).hexdigest() != manifest.tokenizer.sha256:
-            raise InputError(
-                f"{folder / manifest.tokenizer.file}: its checksum is not the manifest's. Export again."
-            )
-        if manifest:
-            check_checksums(folder, manifest)
-        self._streams = {split: TokenStream(shards[split]) for split in SPLITS}
-        self.size = sum(stream.tokens for stream in self._streams.values()) * TOKEN_DTYPE.itemsize
-        lossless = manifest.tokenizer.lossless if manifest else tokenizer.lossless
-        lossy = [manifest.lossy_source if manifest else "", "" if lossless else tokenizer.description]
-        self.lossy_source = "; ".join(filter(None, lossy))
-        for stream in self._streams.values():
-            if stream.tokens and tokenizer.bos_id not in stream.read(0, 1 << 22):
-                raise InputError(
-                    f"{stream.paths[0]}: it has no BOS (id {tokenizer.bos_id}), so it holds no documents "
-                    "of this tokenizer. Check --source-tokenizer."
-                )
-
-    def count_validation_documents(self) -> int:
-        stream, bos = self._streams["val"], self._tokenizer.bos_id
-        headless = stream.tokens > 0 and stream.read(0, 1)[0] != bos
-        return int(
-            headless + sum(np.count_nonzero(block.read() == bos) for block in stream.blocks(CHUNK_BYTES))
-        )
-
-    def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
-        for stream in self._streams.values():
-            yield from (DecodedBlock(block, self._tokenizer) for block in stream.blocks(chunk_bytes // 4))
+OUR_MANIFEST = b'{\n  "format": "bese-shards"'
 
 
 @dataclass(frozen=True)
-class DecodedBlock:
-    block: TokenBlock
-    tokenizer: Tokenizer
+class ShardFolder:
+    path: Path
+    manifest: Manifest | None
+    format: ShardFormat
+    shards: list[FoundShard]  # as they lie on disk, in order
 
-    @property
-    def stored_bytes(self) -> int:
-        return (self.block.stop - self.block.start) * TOKEN_DTYPE.itemsize
+    @classmethod
+    def open(cls, path: Path) -> "ShardFolder":
+        if not path.is_dir():
+            raise InputError(f"{path}: no such folder. Give a folder of shards.")
+        if manifest := find_manifest(path):
+            shard_format = Layout.of(manifest).format
+            shards = [
+                shard for shard in shard_format.find_shards(path) if shard.prefix in ("", manifest.prefix)
+            ]
+        else:
+            shard_format, shards = _recognize(path)
+        return cls(path, manifest, shard_format, sorted(shards, key=_in_order))
 
-    def load(self, notes: Notes) -> Batch:
-        bos, size = self.tokenizer.bos_id, self.tokenizer.vocab_size
-        ids, offsets, _ = self.block.documents(self.block.read(), bos)
-        if (highest := ids.max(initial=0)) >= size:
-            raise InputError(
-                f"{self.block.stream.paths[self.block.shard]}: it holds id {highest}, but the tokenizer "
-                f"has only {size:,} ids. Check --source-tokenizer."
-            )
-        return self.tokenizer.decode_documents(*without_bos(ids, offsets, bos))
+    @classmethod
+    def open_whole(cls, path: Path) -> "ShardFolder":
+        """As `open`, but refuse a folder that lacks a shard."""
+        folder = cls.open(path)
+        if missing := folder.missing_shards():
+            raise InputError(f"{path}: {missing[0]} is missing. Copy or export it again.")
+        return folder
 
+    def names(self, split: str) -> list[str]:
+        return [shard.name for shard in self.shards if shard.split == split]
 
-def check_checksums(folder: Path, manifest: Manifest) -> None:
-    for split in manifest.splits.values():
-        for shard in split.shards:
-            if shard_checksum(folder / shard.file, shard.tokens) != shard.crc32:
-                raise InputError(
-                    f"{folder / shard.file}: its checksum is not the manifest's. Copy or export it again."
+    def missing_shards(self) -> list[str]:
+        """Name the absent shards that the manifest lists, or that a gap in the numbers implies."""
+        if self.manifest:
+            present = {shard.name for shard in self.shards}
+            return [shard.file for shard in self.manifest.all_shards() if shard.file not in present]
+        return [
+            f"{shard.split} shard {shard.number + 1}"
+            for shard, following in itertools.pairwise(self.shards)
+            if shard.number is not None
+            and following.split == shard.split
+            and following.number != shard.number + 1
+        ]
+
+    def token_files(self, split: str) -> list[TokenFile]:
+        files = [self.format.open(self.path / name) for name in self.names(split)]
+        filled = [file for file in files if file.tokens]
+        for file in filled:
+            expected = Layout.of(self.manifest).dtype if self.manifest else filled[0].dtype
+            if file.dtype != expected:
+                raise damaged_shard(
+                    file.path, f"it holds {file.dtype.name} ids in a dataset of {expected.name}"
                 )
+        return files
+
+    def stream(self, split: str, marks: Marks = NO_MARKS) -> TokenStream:
+        index = self.format if isinstance(self.format, IndexedFormat) else None
+        return TokenStream(self.token_files(split), marks, index)
+
+    def first_and_last_tokens(self) -> tuple[np.ndarray, int | None]:
+        """Return the first tokens of the first split that has any, and that split's last token."""
+        for split in SPLITS:
+            if (stream := self.stream(split)).tokens:
+                return stream.read(0, MARK_SEARCH), int(stream.read(stream.tokens - 1, stream.tokens)[0])
+        return np.zeros(0, np.int64), None
+
+    def find_marks(self, bos: int | None, eos: int | None) -> Marks:
+        """Return which of a tokenizer's BOS and EOS mark the documents here. A manifest states that."""
+        if self.manifest:
+            return Layout.of(self.manifest).marks
+        head, last = self.first_and_last_tokens()
+        if self.format.opens_with_bos:
+            before_bos = head[:-1][head[1:] == bos]
+            closes = eos != bos and len(before_bos) > 0 and bool((before_bos == eos).all())
+            return Marks(bos, eos if closes else None)
+        closing = bos if eos is None else eos
+        if len(head) == 0 or head[0] != bos or last == closing == bos:
+            return Marks(None, closing)
+        return Marks(bos, None if closing == bos else closing)
+
+    def damaged_shards(self) -> list[str]:
+        """Name the token files whose content is not what the manifest says."""
+        assert self.manifest
+        parts = [Layout.of(self.manifest).parts(shard)[0] for shard in self.manifest.all_shards()]
+        return [part.file for part in parts if not holds_part(self.path / part.file, part)]
+
+    def damaged_companions(self) -> list[str]:
+        """Name the indexes, sidecars and metadata files that are not what the manifest says."""
+        assert self.manifest
+        layout, damaged = Layout.of(self.manifest), []
+        for shard in self.manifest.all_shards():
+            damaged += [
+                part.file for part in layout.parts(shard)[1:] if not holds_part(self.path / part.file, part)
+            ]
+            if shard.metadata:
+                expected = layout.format.metadata(shard.tokens, layout.dtype, self.manifest.tokenizer.file)
+                path = self.path / shard.metadata
+                if not path.is_file() or path.read_bytes() != expected:
+                    damaged.append(shard.metadata)
+        return damaged
 
 
-def shard_checksum(path: Path, tokens: int) -> int | None:
-    """The CRC-32 of a shard's first tokens, or None if it has fewer or is missing."""
-    checksum, left = 0, tokens * TOKEN_DTYPE.itemsize
+def holds_part(path: Path, part: Part) -> bool:
+    """Return True if the file has the bytes that the part describes. More bytes may follow them."""
+    checksum, left = 0, part.size
     if not path.is_file():
-        return None
+        return False
     with path.open("rb") as stream:
-        stream.seek(HEADER_BYTES)
+        stream.seek(part.offset)
         while left and (block := stream.read(min(left, CHUNK_BYTES))):
             checksum, left = zlib_ng.crc32(block, checksum), left - len(block)
-    return None if left else checksum
+    return not left and checksum == part.crc32
+
+
+def holds_shards(path: Path, has_tokenizer: bool = False) -> bool:
+    """Return True if a corpus in this folder is the text that its shards decode to.
+
+    Names such as `train.bin` often stand beside their source text. Without a manifest, they count only if the
+    user has named their tokenizer.
+    """
+    if not path.is_dir():
+        return False
+    if any(SHARD_NAME.fullmatch(file.name.removesuffix(UNFINISHED_SUFFIX)) for file in path.iterdir()):
+        return True
+    if any(_is_our_manifest(path / name) for name in (MANIFEST_NAME, MANIFEST_NAME + UNFINISHED_SUFFIX)):
+        return True
+    return has_tokenizer and any(known.find_shards(path) for known in SHARD_FORMATS.values())
+
+
+def export_folder_of(address: str) -> str | None:
+    """If an export could have written a file at this path or URL, return the export's folder."""
+    steps = address.removesuffix(UNFINISHED_SUFFIX).split("/")
+    for depth in 1, 2:
+        if is_export_name("/".join(steps[-depth:])):
+            return "/".join(steps[:-depth])
+    return None
+
+
+def _is_our_manifest(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return stream.read(len(OUR_MANIFEST)) == OUR_MANIFEST
+
+
+def _recognize(path: Path) -> tuple[ShardFormat, list[FoundShard]]:
+    if any(file.suffix == UNFINISHED_SUFFIX for file in path.iterdir()):
+        raise InputError(f"{path}: this export is unfinished. Run the same `bese export` again to finish it.")
+    for shard_format in SHARD_FORMATS.values():
+        shards = shard_format.find_shards(path)
+        if len(prefixes := sorted({shard.prefix for shard in shards})) > 1:
+            raise InputError(
+                f"{path}: it holds shards of several datasets ({', '.join(prefixes)}). Give the folder of "
+                "one."
+            )
+        if shards and shard_format.recognizes(path / shards[0].name):
+            return shard_format, shards
+    raise InputError(
+        f"{path}: it holds no shards. Give a folder of *_val_*.bin, val.bin, *.bin with *.idx, or *.ds files."
+    )
+
+
+def _in_order(shard: FoundShard) -> tuple[str, list[str | int]]:
+    """Sort by name, with numbers by their value."""
+    return shard.split, [
+        int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", shard.name))
+    ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "ShardCorpus":  # It has moved to shard_corpus.py.
+        raise AttributeError(name)
+    return importlib.import_module("bese.corpus.shard_corpus").ShardCorpus

@@ -3,26 +3,33 @@
 import functools
 import json
 import logging
+import numbers
 import os
 import re
-from pathlib import Path
 from typing import Any
 
+from bese.arguments import as_path, check_flag, check_type
 from bese.corpus.options import ReadOptions
-from bese.corpus.reading import Corpus, CorpusLike
+from bese.corpus.reading import Corpus, CorpusLike, Pass
 from bese.corpus.validation import choose_validation
 from bese.corpus.workers import Workers, start_workers
-from bese.errors import InputError, check_choice, check_count, warn
+from bese.errors import InputError, check_choice, check_count
+from bese.exporter.advice import warn_about
 from bese.exporter.encoding import encode_documents
 from bese.exporter.folder import ExportFolder
-from bese.exporter.plan import Plan
+from bese.exporter.plan import Plan, choose_layout
 from bese.exporter.resume import AnotherExport, check_same_plan, skip_finished
 from bese.exporter.writer import Writer
+from bese.formats.files import lock_folder
 from bese.formats.manifest import Manifest
-from bese.formats.shard import DEFAULT_PREFIX, DEFAULT_SHARD_TOKENS, MAX_SHARD_TOKENS, MAX_VOCAB_SIZE
+from bese.formats.shard import DEFAULT_PREFIX, DEFAULT_SHARD_TOKENS, MAX_SHARD_TOKENS
+from bese.formats.shard_formats import SHARD_FORMATS
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loading import as_tokenizer
 from bese.tokenizers.specials import SPECIAL_POLICIES
+from bpe_fast import Batch
+
+LONGEST_PREFIX = 200  # in bytes, so that the longest name fits a file system's 255
 
 logger = logging.getLogger(__name__)
 
@@ -41,40 +48,56 @@ def export(
     overwrite: bool = False,
     scheduler: str | None = None,
     read: ReadOptions | None = None,
+    shard_format: str = "golf",
+    eos: bool = False,
 ) -> dict[str, Any]:
-    """Write shards, the tokenizer, its byte table and a manifest. Returns what the manifest holds.
+    """Write shards, the tokenizer, its byte table and a manifest. Return what the manifest holds.
 
     The first `val_docs` documents are validation; None picks the share that the commands do. The training
     split ends with the last whole document within `max_tokens`. `scheduler` is a Dask cluster's address.
+    `shard_format` names the trainer: golf, llmc, nanogpt, megatron or datatrove. The last three close each
+    document with EOS. The first two open it with BOS, and close it with EOS only if `eos` is True.
     """
-    tokenizer, path = as_tokenizer(tokenizer), Path(out_dir)
-    if tokenizer.vocab_size > MAX_VOCAB_SIZE:
-        raise InputError(
-            f"the tokenizer has {tokenizer.vocab_size:,} ids, and uint16 shards hold at most "
-            f"{MAX_VOCAB_SIZE:,}. Use a smaller one."
-        )
+    check_type("tokenizer", tokenizer, Tokenizer | str | os.PathLike, "a Tokenizer or the path of its file")
+    path = as_path("out_dir", out_dir)
+    check_type("shard_tokens", shard_tokens, numbers.Integral, "a whole number")
     check_count("shard_tokens", shard_tokens, 1, MAX_SHARD_TOKENS)
     check_count("max_tokens", max_tokens, 1, 10**18)
-    check_choice("policy for special text", special_text, SPECIAL_POLICIES)
-    if not re.fullmatch(r"\w[\w.-]*", prefix):
-        raise InputError(f"the prefix {prefix!r} cannot begin a file name. Use letters, digits, - and _.")
+    check_type("prefix", prefix, str, f"text, such as {DEFAULT_PREFIX!r}")
+    if not re.fullmatch(r"\w[\w.-]*", prefix) or len(prefix.encode()) > LONGEST_PREFIX:
+        raise InputError(
+            f"the prefix {prefix!r:.60} cannot begin a file name. Use a few letters, digits, - and _."
+        )
+    check_choice("special_text policy", special_text, SPECIAL_POLICIES)
+    check_choice("shard_format", shard_format, SHARD_FORMATS)
+    check_flag("overwrite", overwrite)
+    check_flag("eos", eos)
+    check_type("read", read, ReadOptions | None, "a bese.ReadOptions")
+    tokenizer = as_tokenizer(tokenizer)
+    layout = choose_layout(tokenizer, SHARD_FORMATS[shard_format], eos)
     source = Corpus(corpus, read, shard_dir=path)
-    val_docs = choose_validation(source, val_docs)
-    plan = Plan(tokenizer, prefix, val_docs, int(shard_tokens), int(max_tokens or 0), special_text)
-    with start_workers(threads, scheduler) as workers, ExportFolder.claim(path, plan) as folder:
-        manifest = _go_on_or_start_over(source, plan, folder, workers, overwrite)
-    _warn_about(manifest, plan)
+    plan = Plan(
+        tokenizer,
+        f"tokenizer{tokenizer.file_suffix}",
+        layout,
+        prefix,
+        choose_validation(source, val_docs),
+        int(shard_tokens),
+        int(max_tokens or 0),
+        special_text,
+    )
+    with start_workers(threads, scheduler) as workers, lock_folder(path):
+        manifest = _go_on_or_start_over(source, ExportFolder(path, plan), workers, overwrite)
+    warn_about(manifest, plan)
     return json.loads(manifest.to_json())
 
 
-def _go_on_or_start_over(
-    corpus: Corpus, plan: Plan, folder: ExportFolder, workers: Workers, overwrite: bool
-) -> Manifest:
+def _go_on_or_start_over(corpus: Corpus, folder: ExportFolder, workers: Workers, overwrite: bool) -> Manifest:
     if folder.earlier and overwrite:
         next(corpus.peek(), None)  # a wrong reader flag should fail before anything is removed
     if folder.earlier and not (overwrite and corpus.one_shot):  # a stream could not be read a second time
         try:
-            return _export(corpus, plan, folder, workers, folder.earlier)
+            return _export(corpus, folder, workers, folder.earlier)
         except AnotherExport as difference:
             if not overwrite:
                 state = "another" if folder.complete else "an unfinished"
@@ -84,15 +107,12 @@ def _go_on_or_start_over(
                 ) from None
             logger.info(f"replacing an export {difference}")
     folder.clear()
-    return _export(corpus, plan, folder, workers, None)
+    return _export(corpus, folder, workers, None)
 
 
-def _export(
-    corpus: Corpus, plan: Plan, folder: ExportFolder, workers: Workers, earlier: Manifest | None
-) -> Manifest:
-    encode = functools.partial(encode_documents, plan.tokenizer, plan.special_text)
+def _export(corpus: Corpus, folder: ExportFolder, workers: Workers, earlier: Manifest | None) -> Manifest:
     if earlier:
-        check_same_plan(earlier, plan)
+        check_same_plan(earlier, folder.plan)
         if folder.complete and earlier.reader != corpus.options.to_record():
             raise AnotherExport("made with other flags for reading the corpus")
         if not folder.holds_intact(earlier):
@@ -101,28 +121,25 @@ def _export(
             logger.info("starting over, since the unfinished export is damaged")
             folder.clear()
             earlier = None
-    with Writer(folder, plan, corpus, workers.count()) as writer:
+    with Writer(folder, corpus, workers.count()) as writer:
         with corpus.start_pass(workers, "exporting") as reading:
             rest = skip_finished(reading, earlier, writer.digest, folder.complete) if earlier else None
             if earlier and folder.complete:
                 logger.info(f"{folder.path} already holds this export")
                 return earlier
             writer.start(earlier)
-            if rest is None or writer.add(encode(rest)):
-                all(writer.add(encoded) for _, encoded in reading.map(encode))
+            _encode_the_rest(rest, reading, folder.plan, writer)
         return writer.finish()
 
 
-def _warn_about(manifest: Manifest, plan: Plan) -> None:
-    val, train = manifest.splits["val"], manifest.splits["train"]
-    if val.documents < plan.val_docs:
-        warn(f"the corpus has only {val.documents:,} documents, so all are validation. Lower --val-docs.")
-    if not manifest.whole_corpus and not train.documents:
-        warn("not even the first training document fits the token budget. Raise --max-tokens.")
-    if plan.tokenizer.defect:
-        warn(f"scores on these shards will be wrong: {plan.tokenizer.defect}.")
-    if manifest.unknown_tokens:
-        warn(
-            f"{manifest.unknown_tokens:,} tokens are <unk>, for text that is outside the vocabulary and is "
-            "lost."
-        )
+def _encode_the_rest(first_batch: Batch | None, reading: Pass, plan: Plan, writer: Writer) -> None:
+    encode = functools.partial(encode_documents, plan.tokenizer, plan.layout, plan.special_text)
+    if first_batch is not None:
+        writer.add(encode(writer.needs_lengths, first_batch))
+    # Counting each token's source bytes is slow, so the workers stop doing it once validation is written.
+    for with_lengths in True, False:
+        if writer.whole_corpus and writer.needs_lengths == with_lengths:
+            for _, encoded in reading.map(functools.partial(encode, with_lengths)):
+                writer.add(encoded)
+                if not writer.whole_corpus or writer.needs_lengths != with_lengths:
+                    break

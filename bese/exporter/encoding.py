@@ -1,27 +1,53 @@
-"""What a worker makes of a batch of documents."""
+"""The workers' part of an export: they turn a batch of documents into the ids that go on disk."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from bese.corpus.hashing import hash_documents
-from bese.formats.shard import TOKEN_DTYPE
+from bese.errors import InputError
+from bese.formats.shard_formats.base import IndexedFormat
+from bese.formats.shard_formats.layout import Layout
 from bese.tokenizers import Tokenizer
 from bpe_fast import Batch
 
 
 class EncodedDocuments(NamedTuple):
-    ids: np.ndarray  # each document's BOS and tokens
+    """Each array of offsets is a running total that starts at 0 and has an entry for each document."""
+
+    ids: np.ndarray  # each document's tokens and marks
     offsets: np.ndarray  # into `ids`
     source_offsets: np.ndarray  # into the text
+    unknown_offsets: np.ndarray  # counting <unk> tokens
+    dropped_offsets: np.ndarray  # counting the bytes that the vocabulary cannot spell
     hashes: np.ndarray  # of the text
-    unknowns: np.ndarray  # the places of <unk> in `ids`
+    source_lengths: np.ndarray | None  # the source bytes of each id, if they were asked for
 
 
-def encode_documents(tokenizer: Tokenizer, special_text: str, batch: Batch) -> EncodedDocuments:
+def encode_documents(
+    tokenizer: Tokenizer, layout: Layout, special_text: str, with_lengths: bool, batch: Batch
+) -> EncodedDocuments:
     ids, offsets = tokenizer.encode_documents(batch, special_text)
-    may_be_unknown = tokenizer.loses_only_unknowns or tokenizer.drops_unknowns
-    unknowns = np.flatnonzero(ids == tokenizer.specials.unk) if may_be_unknown else offsets[:0]
+    unknown_offsets = dropped_offsets = np.zeros_like(offsets)
+    if tokenizer.loses_only_unknowns or tokenizer.drops_unknowns:
+        unknown_offsets = np.searchsorted(np.flatnonzero(ids == tokenizer.specials.unk), offsets)
+    lengths = None
+    if with_lengths:
+        lengths = tokenizer.source_lengths(batch, ids, offsets, special_text)  # type: ignore[attr-defined]
+        lengths, _ = layout.marks.as_zeros().replace_bos(lengths, offsets)
+    ids, offsets = layout.marks.replace_bos(ids.astype(layout.dtype, copy=False), offsets)
+    _refuse_eos_in_text(layout, ids, batch.texts)
     return EncodedDocuments(
-        ids.astype(TOKEN_DTYPE, copy=False), offsets, batch.offsets.copy(), hash_documents(batch), unknowns
+        ids, offsets, batch.offsets.copy(), unknown_offsets, dropped_offsets, hash_documents(batch), lengths
     )
+
+
+def _refuse_eos_in_text(layout: Layout, ids: np.ndarray, documents: int) -> None:
+    """Where only EOS tells documents apart, one within a document would cut it in two."""
+    only_eos = layout.marks.bos is None and not isinstance(layout.format, IndexedFormat)
+    if only_eos and np.count_nonzero(ids == layout.marks.eos) > documents:
+        raise InputError(
+            f"a document holds the EOS token (id {layout.marks.eos}), which would end it in "
+            f"{layout.format.name} "
+            "shards. Use --special-text text, or another --shard-format."
+        )

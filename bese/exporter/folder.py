@@ -1,109 +1,71 @@
-"""The output folder: who may write to it, and which of its files are ours.
+"""The output folder: which of its files are ours, and how they get their final names.
 
 Until the end, every shard and the manifest carry the suffix `.partial`. The partial manifest is the journal:
-it lists only what has reached the disk.
+it lists only what has reached the disk. The caller must hold the folder's lock.
 """
 
 import contextlib
 import dataclasses
-import fcntl
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from bese.corpus.shard_folder import shard_checksum
+from bese.corpus.shard_folder import ShardFolder, holds_part
 from bese.errors import InputError
 from bese.exporter.plan import Plan
 from bese.formats.files import write_atomically
+from bese.formats.identity import file_sha256
 from bese.formats.manifest import MANIFEST_NAME, Manifest, ShardEntry, is_export, read_manifest
-from bese.formats.shard import (
-    HEADER_BYTES,
-    SHARD_NAME,
-    TOKEN_DTYPE,
-    UNFINISHED_SUFFIX,
-    count_shard_tokens,
-    shard_header,
-)
+from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, shard_header
+from bese.formats.shard_formats import is_export_name, is_sidecar_name
+from bese.formats.shard_formats.base import IndexedFormat
 
-BORROWED = "tokenizer_was_there"  # the user keeps the original in this folder, so it is not ours to replace
+BORROWED = "tokenizer_was_there"  # The user keeps the original in this folder, so it is not ours to replace.
 
 
 class ExportFolder:
     def __init__(self, path: Path, plan: Plan) -> None:
-        self.path, self._plan = path, plan
+        self.path, self.plan = path, plan
         self._journal = self.unfinished(MANIFEST_NAME)
         self.complete = is_export(path)
         record = path / MANIFEST_NAME if self.complete else self._journal
-        self._recorded = read_manifest(record) if record.exists() else None
-        has_work = self._recorded and any(split.documents for split in self._recorded.splits.values())
-        self.earlier = self._recorded if has_work else None
-        self._ours = set(self._recorded.file_names()) if self._recorded else set()
-        if self._recorded and self._recorded.settings.get(BORROWED):
-            self._ours.discard(self._recorded.tokenizer.file)
-        copy = plan.empty_manifest.tokenizer.file
+        recorded = read_manifest(record) if record.exists() else None
+        has_work = recorded and any(split.documents for split in recorded.splits.values())
+        self.earlier = recorded if has_work else None
+        self._ours = set(recorded.file_names()) if recorded else set()
+        if recorded and recorded.settings.get(BORROWED):
+            self._ours.discard(recorded.tokenizer.file)
+        copy = self.plan.tokenizer_name
         self._borrows_tokenizer = (path / copy).exists() and copy not in self._ours
         self._refuse_strangers()
-
-    @classmethod
-    @contextlib.contextmanager
-    def claim(cls, path: Path, plan: Plan) -> Iterator["ExportFolder"]:
-        if path.exists() and not path.is_dir():
-            raise InputError(f"{path}: it is a file. Give a folder for the shards.")
-        path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            try:  # the system drops this lock when its holder dies, so it is never stale
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"{path}: another export is writing there. Wait, or choose another folder."
-                ) from None
-            except OSError:  # some network file systems have no locks
-                pass
-            yield cls(path, plan)
-        finally:
-            os.close(descriptor)
 
     def unfinished(self, name: str) -> Path:
         return self.path / f"{name}{UNFINISHED_SUFFIX}"
 
     def holds_intact(self, manifest: Manifest) -> bool:
-        if self.complete:
-            try:
-                if any(
-                    count_shard_tokens(self.path / shard.file) != shard.tokens for shard in _shards(manifest)
-                ):
-                    return False
-            except InputError:
-                return False
-            if not all(self._holds(name, content) for name, content in self._plan.small_files.items()):
-                return False
-        return all(
-            shard_checksum(self._find(shard.file), shard.tokens) == shard.crc32 for shard in _shards(manifest)
-        )
+        """The manifest must have the plan's layout."""
+        if self.complete and not self._holds_finished_files(manifest):
+            return False
+        parts = [part for shard in manifest.all_shards() for part in self.plan.layout.parts(shard)]
+        return all(holds_part(self._find(part.file), part) for part in parts)
 
     def clear(self) -> None:
         """Remove the earlier export. Its record goes last, so that a kill leaves no file unaccounted for."""
         if self.complete:
             (self.path / MANIFEST_NAME).replace(self._journal)
-        for name in self._ours - self._plan.small_files.keys():
+        for name in self._ours - self.plan.small_files.keys():
             (self.path / name).unlink(missing_ok=True)
-        self.complete, self._recorded, self.earlier = False, None, None
+            self.unfinished(name).unlink(missing_ok=True)
+        self.complete, self.earlier = False, None
 
     def rewind_to(self, manifest: Manifest) -> None:
         """Leave exactly the manifest's tokens on disk, under unfinished names."""
         self.write_journal(manifest)
-        kept = {self.unfinished(shard.file) for shard in _shards(manifest)}
-        for shard in _shards(manifest):
-            self._find(shard.file).replace(self.unfinished(shard.file))
-            os.truncate(self.unfinished(shard.file), HEADER_BYTES + shard.tokens * TOKEN_DTYPE.itemsize)
-        for path in self.path.iterdir():
-            is_shard = path.suffix == UNFINISHED_SUFFIX and SHARD_NAME.fullmatch(path.stem)
-            written = (self._journal.name, *self._plan.small_files)
-            is_stray = path.suffix == ".tmp" and path.name.startswith(tuple(f".{name}." for name in written))
-            if is_stray or (is_shard and path not in kept):
-                path.unlink()
-        for name, content in self._plan.small_files.items():
+        parts = [part for shard in manifest.all_shards() for part in self.plan.layout.parts(shard)]
+        for part in parts:
+            self._find(part.file).replace(self.unfinished(part.file))
+            os.truncate(self.unfinished(part.file), part.offset + part.size)
+        self._remove_leftovers(kept={part.file for part in parts})
+        for name, content in self.plan.small_files.items():
             if not self._holds(name, content):
                 write_atomically(self.path / name, content)
 
@@ -114,12 +76,43 @@ class ExportFolder:
 
     def finish(self, manifest: Manifest) -> None:
         self.write_journal(manifest)
-        for shard in _shards(manifest):
-            with self.unfinished(shard.file).open("r+b") as stream:
-                stream.write(shard_header(shard.tokens))
-        for shard in _shards(manifest):
-            self.unfinished(shard.file).replace(self.path / shard.file)
+        for shard in manifest.all_shards():
+            self._finish_shard(shard)
+        for shard in manifest.all_shards():
+            for name in shard.file_names():
+                self.unfinished(name).replace(self.path / name)
         self._journal.replace(self.path / MANIFEST_NAME)
+
+    def _finish_shard(self, shard: ShardEntry) -> None:
+        """Write the parts that had to wait for the shard's totals."""
+        shard_format, dtype = self.plan.layout.format, self.plan.layout.dtype
+        with self.unfinished(shard.file).open("r+b") as stream:
+            stream.write(shard_format.header(shard.tokens, dtype))
+        if shard.index and isinstance(shard_format, IndexedFormat):
+            with self.unfinished(shard.index.file).open("r+b") as stream:
+                shard_format.finish_index(stream, shard.index.size, dtype)
+        if shard.sidecar:
+            with self.unfinished(shard.sidecar.file).open("r+b") as stream:
+                stream.write(shard_header(shard.tokens))
+        if shard.metadata:
+            content = shard_format.metadata(shard.tokens, dtype, self.plan.tokenizer_name)
+            self.unfinished(shard.metadata).write_bytes(content)
+
+    def _holds_finished_files(self, manifest: Manifest) -> bool:
+        try:
+            finished = ShardFolder.open_whole(self.path)
+            for split in SPLITS:
+                stream = finished.stream(split)
+                if stream.tokens != manifest.splits[split].tokens:
+                    return False
+                if stream.index and stream.count_documents() != manifest.splits[split].documents:
+                    return False
+            small_files = manifest.tokenizer, manifest.byte_table
+            return not finished.damaged_companions() and all(
+                file_sha256(self.path / entry.file) == entry.sha256 for entry in small_files
+            )
+        except InputError:
+            return False
 
     def _find(self, name: str) -> Path:
         """A kill may have come while the shards were taking their final names."""
@@ -128,18 +121,46 @@ class ExportFolder:
     def _holds(self, name: str, content: bytes) -> bool:
         return (self.path / name).is_file() and (self.path / name).read_bytes() == content
 
-    def _refuse_strangers(self) -> None:
-        ours = self._ours | ({MANIFEST_NAME} if self.complete else set())
-        for name in sorted({path.name for path in self.path.iterdir()} - ours):
-            in_the_way = name in self._plan.small_files and not self._holds(
-                name, self._plan.small_files[name]
+    def _list_names(self) -> list[str]:
+        """List what lies in the folder, and in the folders that some formats have for the splits."""
+        folders = [self.path, *(self.path / split for split in SPLITS if (self.path / split).is_dir())]
+        return sorted(
+            path.relative_to(self.path).as_posix() for folder in folders for path in folder.iterdir()
+        )
+
+    def _remove_leftovers(self, kept: set[str]) -> None:
+        """Remove what a killed export wrote after its last checkpoint."""
+        half_written = tuple(f".{name}." for name in (self._journal.name, *self.plan.small_files))
+        emptied = {name.partition("/")[0] for name in self._ours}
+        for name in self._list_names():
+            final = name.removesuffix(UNFINISHED_SUFFIX)
+            is_unlisted = (
+                final != name and final not in kept and (is_export_name(final) or is_sidecar_name(final))
             )
-            if in_the_way or name == MANIFEST_NAME or SHARD_NAME.fullmatch(name):
+            if is_unlisted or (name.endswith(".tmp") and name.startswith(half_written)):
+                (self.path / name).unlink()
+                emptied.add(name.partition("/")[0])
+        for split in emptied.intersection(SPLITS):
+            with contextlib.suppress(OSError):  # It stays if it holds anything.
+                (self.path / split).rmdir()
+
+    def _refuse_strangers(self) -> None:
+        layout, small_files = self.plan.layout, self.plan.small_files
+        ours = self._ours | ({MANIFEST_NAME} if self.complete else set())
+        subfolders = {layout.format.shard_name("", split, 0).rpartition("/")[0] for split in SPLITS}
+        would_be_read = {shard.name for shard in layout.format.find_shards(self.path)}
+        for name in self._list_names():
+            is_in_the_way = (
+                name == MANIFEST_NAME
+                or (name in small_files and not self._holds(name, small_files[name]))
+                or (name in subfolders and not (self.path / name).is_dir())
+                or name in would_be_read
+                or SHARD_NAME.fullmatch(name)
+                or layout.format.own_names.fullmatch(name)
+                or (layout.has_sidecars and is_sidecar_name(name))
+            )
+            if is_in_the_way and name not in ours:
                 raise InputError(
                     f"{self.path / name}: `bese export` did not write this, and will not replace it or mix "
                     "with it. Move it, or choose another folder."
                 )
-
-
-def _shards(manifest: Manifest) -> list[ShardEntry]:
-    return [shard for split in manifest.splits.values() for shard in split.shards]

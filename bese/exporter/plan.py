@@ -3,28 +3,76 @@
 import functools
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
+from bese.errors import InputError, warn
 from bese.formats.manifest import Manifest, SplitEntry, TableEntry, TokenizerEntry
-from bese.formats.shard import SPLITS
+from bese.formats.marks import Marks
+from bese.formats.shard import MAX_VOCAB_SIZE, SPLITS
+from bese.formats.shard_formats import SHARD_FORMATS, ShardFormat
+from bese.formats.shard_formats.layout import Layout
 from bese.tokenizers import Tokenizer
 
 BYTE_TABLE_NAME = "byte_table.npz"
+# The first release did not have these settings, so a manifest leaves them out while they have these values.
+IMPLIED_SETTINGS = {"shard_format": "golf", "eos": False}
+
+
+def choose_layout(tokenizer: Tokenizer, shard_format: ShardFormat, eos: bool) -> Layout:
+    dtype = shard_format.id_type(tokenizer.vocab_size)
+    if dtype is None:
+        wide = [
+            name for name, known in SHARD_FORMATS.items() if known.id_type(tokenizer.vocab_size) is not None
+        ]
+        raise InputError(
+            f"the tokenizer has {tokenizer.vocab_size:,} ids, and {shard_format.name} shards hold at most "
+            f"{MAX_VOCAB_SIZE:,}. Choose a --shard-format with 32-bit ids: {', '.join(wide)}."
+        )
+    if eos and tokenizer.eos_id is None:
+        raise InputError("the tokenizer has no EOS. Leave out --eos, or use a tokenizer that has one.")
+    if shard_format.opens_with_bos:
+        marks = Marks(tokenizer.bos_id, tokenizer.eos_id if eos else None)
+    elif tokenizer.eos_id is None:
+        warn(f"the tokenizer has no EOS, so its BOS (id {tokenizer.bos_id}) closes each document instead.")
+        marks = Marks(eos=tokenizer.bos_id)
+    else:
+        marks = Marks(eos=tokenizer.eos_id)
+    return Layout(
+        shard_format, dtype, marks, has_sidecars=not getattr(tokenizer, "table_counts_source", True)
+    )
 
 
 @dataclass(frozen=True)
 class Plan:
     tokenizer: Tokenizer
+    tokenizer_name: str  # of its copy in the folder
+    layout: Layout
     prefix: str
     val_docs: int
     shard_tokens: int
     max_tokens: int  # 0: no budget
     special_text: str
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        marks = self.layout.marks
+        return {
+            "val_docs": self.val_docs,
+            "shard_tokens": self.shard_tokens,
+            "max_tokens": self.max_tokens,
+            "special_text": self.special_text,
+            "shard_format": self.layout.format.name,
+            "eos": marks.bos is not None and marks.eos is not None,  # The other formats always write it.
+        }
+
     @functools.cached_property
     def small_files(self) -> dict[str, bytes]:
-        name = f"tokenizer{self.tokenizer.file_suffix}"
-        table = self.tokenizer.byte_table().to_npz(self.tokenizer.description, name)
-        return {name: self.tokenizer.file_content, BYTE_TABLE_NAME: table}
+        tokenizer = self.tokenizer
+        table = self.layout.marks.adapt_table(tokenizer.byte_table(), tokenizer.bos_id)
+        return {
+            self.tokenizer_name: tokenizer.file_content,
+            BYTE_TABLE_NAME: table.to_npz(tokenizer.description, self.tokenizer_name),
+        }
 
     @functools.cached_property
     def empty_manifest(self) -> Manifest:
@@ -41,7 +89,7 @@ class Plan:
             reader={},
             splits={split: SplitEntry(0, 0, 0, []) for split in SPLITS},
             settings={
-                name: getattr(self, name)
-                for name in ("val_docs", "shard_tokens", "max_tokens", "special_text")
+                name: value for name, value in self.settings.items() if IMPLIED_SETTINGS.get(name) != value
             },
+            layout=self.layout.to_entry(),
         )

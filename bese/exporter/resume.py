@@ -1,4 +1,4 @@
-"""Recognising earlier work. The finished documents are read and hashed again, but not encoded."""
+"""Recognize earlier work by its content. Finished documents are read and hashed again, but not encoded."""
 
 import hashlib
 import logging
@@ -6,7 +6,7 @@ import logging
 from bese.corpus.chunks import Notes
 from bese.corpus.hashing import hash_documents
 from bese.corpus.reading import Pass
-from bese.exporter.plan import Plan
+from bese.exporter.plan import IMPLIED_SETTINGS, Plan
 from bese.formats.manifest import Manifest
 from bpe_fast import Batch
 
@@ -19,15 +19,34 @@ class AnotherExport(Exception):
 
 def check_same_plan(earlier: Manifest, plan: Plan) -> None:
     wanted = plan.empty_manifest
-    if (earlier.tokenizer.file, earlier.tokenizer.sha256) != (wanted.tokenizer.file, wanted.tokenizer.sha256):
+    if _tokenizer_identity(earlier) != _tokenizer_identity(wanted):
         raise AnotherExport("made with a different tokenizer")
-    for name, value in (wanted.settings | {"prefix": plan.prefix}).items():
-        if (before := earlier.settings.get(name, earlier.prefix)) != value:
-            raise AnotherExport(f"made with --{name.replace('_', '-')} {before} instead of {value}")
+    settings = IMPLIED_SETTINGS | earlier.settings | {"prefix": earlier.prefix}
+    for name, value in (plan.settings | {"prefix": plan.prefix}).items():
+        flag, before = f"--{name.replace('_', '-')}", settings.get(name)
+        if before != value and isinstance(value, bool):
+            raise AnotherExport(f"made {'with' if before else 'without'} {flag}")
+        if before != value:
+            raise AnotherExport(f"made with {flag} {before} instead of {value}")
+    if earlier.layout != wanted.layout or not _has_planned_names(earlier, plan):
+        raise AnotherExport("whose files are laid out differently")
+
+
+def _tokenizer_identity(manifest: Manifest) -> tuple[str, str, int]:
+    """The copy's name holds the choices that its file cannot, and a release may have corrected its BOS."""
+    return manifest.tokenizer.file, manifest.tokenizer.sha256, manifest.tokenizer.bos_id
+
+
+def _has_planned_names(manifest: Manifest, plan: Plan) -> bool:
+    return all(
+        shard.file_names() == plan.layout.file_names(plan.prefix, name, number)
+        for name, split in manifest.splits.items()
+        for number, shard in enumerate(split.shards)
+    )
 
 
 def skip_finished(reading: Pass, earlier: Manifest, digest: "hashlib._Hash", complete: bool) -> Batch | None:
-    """Read past the finished documents, adding them to `digest`. Returns what follows in the last batch."""
+    """Read past the finished documents, adding them to `digest`. Return what follows in the last batch."""
     left = finished = sum(split.documents for split in earlier.splits.values())
     rest = None
     for chunk, hashes in reading.map(hash_documents):

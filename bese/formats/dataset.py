@@ -16,10 +16,11 @@ from bese.formats.files import parse_json_object
 from bese.formats.identity import file_sha256, join_checksums
 from bese.formats.manifest import is_export, load_manifest
 from bese.formats.published_bese import CONTROL_IDS, is_published_bese, parse_published_bese
-from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard
+from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard, sidecar_of
 
 CHALLENGE_TOKENIZER = "./data/tokenizers/fineweb_1024_bpe.model"
 ROUND_TRIP_PROBE = " Two  spaces,\ta tab,\r\nthe \ufb01 ligature, \u2581 and \U0001f600.\n\n"
+READABLE_FORMATS = ("golf", "llmc")  # The others do not open their documents with BOS.
 BYTE_COUNT_CHUNK = 1 << 22
 
 
@@ -134,6 +135,11 @@ def open_dataset(
 def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
     manifest = load_manifest(folder)
     tokenizer, table_file = manifest.tokenizer, folder / manifest.byte_table.file
+    if manifest.layout and manifest.layout.shard_format not in READABLE_FORMATS:
+        raise InputError(
+            f"{folder}: train_gpt.py reads no {manifest.layout.shard_format} shards. Convert them with "
+            f"`bese export {folder} --tokenizer {folder / tokenizer.file} --shard-format llmc -o DIR`."
+        )
     for path, sha256 in (folder / tokenizer.file, tokenizer.sha256), (table_file, manifest.byte_table.sha256):
         if file_sha256(path) != sha256:
             raise InputError(f"{path}: its checksum is not the manifest's. Copy or export it again.")
@@ -163,7 +169,11 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
     shards = {split: find_shards(folder, split) for split in SPLITS}
     prefixes = {path.name.rsplit("_", 2)[0] for paths in shards.values() for path in paths}
     if len(prefixes) != 1:
-        found = f"shards of several datasets ({', '.join(sorted(prefixes))})" if prefixes else "no shards"
+        found = (
+            f"shards of several datasets ({', '.join(sorted(prefixes))})"
+            if prefixes
+            else "no *_val_*.bin shards"
+        )
         raise InputError(f"{folder}: it holds {found}. Set DATA_PATH to the folder of one dataset.")
     try:
         table, bos_id, lossless = _read_foreign_tokenizer(tokenizer_file.read_bytes())
@@ -183,7 +193,7 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
 
 
 def _find_sidecars(val_shards: list[Path]) -> list[Path]:
-    sidecars = [path.with_name("_bytes_".join(path.name.rsplit("_", 1))) for path in val_shards]
+    sidecars = [sidecar_of(path) for path in val_shards]
     if not any(path.exists() for path in sidecars):
         return []
     for shard, sidecar in zip(val_shards, sidecars, strict=True):

@@ -1,8 +1,12 @@
-"""`manifest.json`: what a shard folder holds. It is written last, so its presence means "complete"."""
+"""`manifest.json` says what a shard folder holds. It is written last, so its presence means "complete".
+
+Version 2 adds `layout`, and the files beside each shard. An export that needs neither still has version 1.
+"""
 
 import json
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
+from types import NoneType
 from typing import Any, get_args, get_origin
 
 from bese.errors import InputError
@@ -11,7 +15,14 @@ from bese.formats.shard import SPLITS
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_FORMAT = "bese-shards"
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2
+
+
+@dataclass(frozen=True)
+class CompanionEntry:
+    file: str
+    size: int  # in bytes, of what was appended after the header
+    crc32: int  # of those bytes
 
 
 @dataclass(frozen=True)
@@ -19,12 +30,19 @@ class ShardEntry:
     file: str
     tokens: int
     crc32: int  # of the bytes after the header
+    index: CompanionEntry | None = None
+    sidecar: CompanionEntry | None = None
+    metadata: str | None = None
+
+    def file_names(self) -> list[str]:
+        companions = [entry.file for entry in (self.index, self.sidecar) if entry]
+        return [self.file, *companions, *([self.metadata] if self.metadata else [])]
 
 
 @dataclass(frozen=True)
 class SplitEntry:
     documents: int
-    tokens: int  # with each document's BOS
+    tokens: int  # with each document's marks
     source_bytes: int
     shards: list[ShardEntry]
 
@@ -46,6 +64,14 @@ class TableEntry:
 
 
 @dataclass(frozen=True)
+class LayoutEntry:
+    shard_format: str = "golf"
+    id_type: str = "uint16"
+    eos_id: int | None = None  # closes each document
+    sidecars: bool = False  # If True, only the sidecars can count the source's bytes.
+
+
+@dataclass(frozen=True)
 class Manifest:
     prefix: str
     tokenizer: TokenizerEntry
@@ -58,15 +84,23 @@ class Manifest:
     skipped_records: int = 0
     unknown_tokens: int = 0
     whole_corpus: bool = True  # False if a token budget ended the export
+    dropped_bytes: int | None = None  # of the source, which the vocabulary cannot spell
+    layout: LayoutEntry | None = None
 
     def to_json(self) -> bytes:
-        record = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, **asdict(self)}
+        entries = asdict(
+            self, dict_factory=lambda items: {key: item for key, item in items if item is not None}
+        )
+        record = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION if self.layout else 1, **entries}
         return json.dumps(record, indent=2).encode() + b"\n"
 
+    def all_shards(self) -> list[ShardEntry]:
+        return [shard for split in self.splits.values() for shard in split.shards]
+
     def file_names(self) -> list[str]:
-        """Every file of the export but the manifest itself."""
-        shards = [shard.file for split in self.splits.values() for shard in split.shards]
-        return [self.tokenizer.file, self.byte_table.file, *shards]
+        """List every file of the export but the manifest itself."""
+        of_shards = [name for shard in self.all_shards() for name in shard.file_names()]
+        return [self.tokenizer.file, self.byte_table.file, *of_shards]
 
 
 def is_export(folder: Path) -> bool:
@@ -107,7 +141,12 @@ def read_manifest(path: Path) -> Manifest:
             raise ValueError('"splits" must hold "val" and "train"')
         for name in manifest.file_names():
             # --overwrite deletes these files, so none may lie outside the folder.
-            if Path(name).name != name or name in ("", "..") or not name.isprintable():
+            plain = name.rpartition("/")[2]
+            if (
+                name not in (plain, *(f"{split}/{plain}" for split in SPLITS))
+                or plain in ("", ".", "..")
+                or not name.isprintable()
+            ):
                 raise ValueError(f"{name!r} is not a plain file name")
     except ValueError as error:
         raise InputError(f"{path}: cannot use this manifest: {error}. Copy or export it again.") from None
@@ -121,11 +160,15 @@ def build_entry(entry_type: Any, record: Any) -> Any:
         optional = member.default is not MISSING or member.default_factory is not MISSING
         if optional and isinstance(record, dict) and member.name not in record:
             continue
-        container, item_types = get_origin(member.type), get_args(member.type)
-        json_type: Any = dict if is_dataclass(member.type) else container or member.type
+        kind = get_args(member.type)[0] if NoneType in get_args(member.type) else member.type
+        if kind is not member.type and isinstance(record, dict) and record.get(member.name, 0) is None:
+            values[member.name] = None
+            continue
+        container, item_types = get_origin(kind), get_args(kind)
+        json_type: Any = dict if is_dataclass(kind) else container or kind
         value = typed_field(record, member.name, json_type)
-        if is_dataclass(member.type):
-            value = build_entry(member.type, value)
+        if is_dataclass(kind):
+            value = build_entry(kind, value)
         elif container is list:
             value = [build_entry(item_types[0], item) for item in value]
         elif container is dict:

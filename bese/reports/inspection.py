@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bese.corpus.shard_folder import list_all_shards
+from bese.corpus.shard_folder import ShardFolder
 from bese.display import Table, number, quoted
-from bese.formats.shard import count_shard_tokens
+from bese.errors import visible
+from bese.formats.shard import SPLITS
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.bpe import BpeTokenizer
 
@@ -48,14 +49,22 @@ def tokenizer_as_text(facts: Facts) -> str:
     return "\n".join(lines)
 
 
-def describe_shards(folder: Path) -> Facts:
-    manifest, shards = list_all_shards(folder)
-    splits = {}
-    for split, paths in shards.items():
-        entries: list[Facts] = [{"file": path.name, "tokens": count_shard_tokens(path)} for path in paths]
-        tokens = sum(entry["tokens"] for entry in entries)
-        splits[split] = {"documents": None, "tokens": tokens, "source_bytes": None, "shards": entries}
-    return json.loads(manifest.to_json()) if manifest else {"tokenizer": None, "splits": splits}
+def describe_shards(path: Path) -> Facts:
+    folder, splits = ShardFolder.open_whole(path), {}
+    streams = {split: folder.stream(split) for split in SPLITS}
+    for split, stream in streams.items():
+        names = zip(folder.names(split), stream.files, strict=True)
+        splits[split] = {
+            "documents": stream.count_documents() if stream.index else None,
+            "tokens": stream.tokens,
+            "source_bytes": None,
+            "shards": [{"file": name, "tokens": file.tokens} for name, file in names],
+        }
+    if folder.manifest:
+        return json.loads(folder.manifest.to_json())
+    dtype = max(streams.values(), key=lambda stream: stream.tokens).dtype
+    layout = {"shard_format": folder.format.name, "id_type": dtype.name}
+    return {"tokenizer": None, "splits": splits, "layout": layout}
 
 
 def shards_as_text(facts: Facts, title: str = "") -> str:
@@ -68,7 +77,13 @@ def shards_as_text(facts: Facts, title: str = "") -> str:
         ]
         if facts["lossy_source"]:
             lines.append(f"The text came through a LOSSY tokenizer ({facts['lossy_source']}).")
-    return "\n".join([*lines, _splits_table(facts["splits"]).to_text()])
+    if layout := facts.get("layout"):
+        lines.append(f"These are {layout['shard_format']} shards of {layout['id_type']} ids.")
+        if "eos_id" in layout:
+            lines[-1] += f" EOS (id {layout['eos_id']}) closes each document."
+        if layout.get("sidecars"):
+            lines[-1] += " Sidecar files count the validation tokens' bytes."
+    return "\n".join([*map(visible, lines), _splits_table(facts["splits"]).to_text()])
 
 
 def _splits_table(splits: Facts) -> Table:

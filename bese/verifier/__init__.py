@@ -1,4 +1,8 @@
-"""Checking, document by document, that shards count the bytes that their source has."""
+"""Check, document by document, that shards count the bytes that their source has.
+
+Read `api.py` first. `comparison.py` walks the shards and the source together and fills a `Tally` for each
+split. `accounting`, `texts`, `structure`, `validation` and `unmarked` turn the tallies into findings.
+"""
 
 from bese.verifier.api import verify
 from bese.verifier.report import Report

@@ -1,4 +1,4 @@
-"""Findings about the bytes: is the count right?"""
+"""Findings about whether the byte count is right."""
 
 from bese.display import count_of
 from bese.verifier.causes import blame, explain, percent_off
@@ -25,29 +25,61 @@ def check_against_source(tally: Tally, report: Report) -> None:
         )
 
 
-def check_against_tokenizer(tally: Tally, report: Report) -> None:
+def check_against_tokenizer(tally: Tally, has_manifest: bool, report: Report) -> None:
     """With no source, the claimed lengths can still be held against the tokenizer's own."""
     if not tally.blame:
         return
-    excess = sum((claimed - true) * count for (_, claimed, true), count in tally.blame.items())
-    counted, true_bytes = tally.counted_bytes, tally.counted_bytes - excess
+    counted, true_bytes = tally.counted_bytes, tally.counted_bytes - tally.excess_bytes
     message = f"{tally.name} counts {counted:,} bytes, and its tokens stand for {true_bytes:,}"
     if tally.claim.counts_by_sidecar:
-        report.notes.append(f"By its sidecar, {message}. Only the source can tell which is right.")
+        message = f"{message}{percent_off(counted, true_bytes)}. Only the source can tell which is right."
+        if counted > (1 + MOST_GROWTH) * true_bytes and not has_manifest:
+            report.warn("sidecar_exceeds_text", f"by its sidecar, {message}")
+        else:
+            report.notes.append(f"By its sidecar, {message}")
         return
     report.fail("wrong_count", f"{message}{percent_off(counted, true_bytes)}.{explain(tally)}")
     if true_bytes and report.correction_factor is None:
         report.correction_factor = counted / true_bytes
 
 
-def check_sidecar(tally: Tally, report: Report) -> None:
-    if difference := tally.table_less_sidecar:
-        by_sidecar = tally.counted_bytes - difference * (not tally.claim.counts_by_sidecar)
-        by_table = by_sidecar + difference
+def check_sidecar(tally: Tally, has_manifest: bool, report: Report) -> None:
+    if tally.trimmed and tally.claim.counts_by_sidecar:
+        report.warn(
+            "uncounted_text",
+            f"the sidecar leaves out {count_of(tally.trimmed_bytes, 'byte')} of white space at the ends of "
+            f"{count_of(tally.trimmed, f'{tally.name} document')}. That makes a score look worse, never "
+            "better.",
+        )
+    by_sidecar, by_table = tally.bytes_by_sidecar, tally.bytes_by_table
+    if not (tally.claim.sidecar and tally.claim.table) or by_table == by_sidecar:
+        return
+    figures = (
+        f"{tally.name} has {by_sidecar:,} bytes by its sidecar and {by_table:,} by the table"
+        f"{percent_off(by_table, by_sidecar)}."
+    )
+    if has_manifest and tally.claim.counts_by_sidecar:
+        report.notes.append(f"Scores must use the sidecar, as train_gpt.py does: {figures}")
+    else:
         report.warn(
             "table_and_sidecar_differ",
-            f"{tally.name} has {by_sidecar:,} bytes by its sidecar and {by_table:,} by the table"
-            f"{percent_off(by_table, by_sidecar)}. Make sure which of them the evaluator reads.",
+            f"{figures} An evaluator that ignores the sidecar uses the second. Make sure which it reads.",
+        )
+
+
+def check_uncounted_tokens(tally: Tally, report: Report) -> None:
+    if tally.eos_text_bytes:
+        report.warn(
+            "uncounted_text",
+            f"{count_of(tally.eos_text_bytes, 'byte')} of {tally.name} text spell EOS and became that token, "
+            "which counts no bytes. That makes a score look worse, never better.",
+        )
+    if tally.unknown_tokens and tally.claim.tokenizer and tally.claim.tokenizer.drops_unknowns:
+        report.warn(
+            "unknown_tokens",
+            f"the {tally.name} shards hold <unk> {count_of(tally.unknown_tokens, 'time')}. The text behind "
+            "it is "
+            "lost, and a model pays nothing for spelling it.",
         )
 
 

@@ -2,20 +2,20 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 from bese import progress
+from bese.arguments import as_path, check_flag, check_type
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
 from bese.corpus.validation import own_validation
 from bese.corpus.workers import start_workers
-from bese.errors import check_count
-from bese.formats.shard import MAX_VOCAB_SIZE
+from bese.errors import check_choice, check_count
 from bese.tokenizers import Tokenizer
-from bese.verifier import accounting, structure, texts, validation
-from bese.verifier.claims import Claims, open_claims
+from bese.verifier import accounting, structure, texts, unmarked, validation
+from bese.verifier.claims import MOST_IDS, BosChoice, Claims, open_claims
 from bese.verifier.comparison import Comparison
 from bese.verifier.findings import SplitReport
+from bese.verifier.official_size import check_official_size
 from bese.verifier.report import Report
 from bese.verifier.tally import DIFFERENCES_SHOWN, Tally
 
@@ -27,7 +27,7 @@ def verify(
     tokenizer: Tokenizer | str | os.PathLike | None = None,
     lut: str | os.PathLike | None = None,
     val_docs: int | None = None,
-    bos_id: int | None = None,
+    bos_id: BosChoice = None,
     strict: bool = False,
     threads: int | None = None,
     scheduler: str | None = None,
@@ -37,14 +37,23 @@ def verify(
 
     Shards that `export` wrote need nothing more: without `read`, the corpus is read as it was then.
     Other shards need their `tokenizer`, a byte table (`lut`) or byte sidecars.
-    With `strict`, a warning fails too.
+    For shards with no document marks, `bos_id` is "none". With `strict`, a warning fails too.
     """
+    path = as_path("shard_dir", shard_dir)
+    check_type(
+        "tokenizer", tokenizer, Tokenizer | str | os.PathLike | None, "a Tokenizer or the path of its file"
+    )
     check_count("val_docs", val_docs)
-    check_count("bos_id", bos_id, 0, MAX_VOCAB_SIZE - 1)
+    if isinstance(bos_id, str):
+        check_choice("bos_id", bos_id, ["none"])
+    else:
+        check_count("bos_id", bos_id, 0, MOST_IDS - 1)
+    check_flag("strict", strict)
+    check_type("read", read, ReadOptions | None, "a bese.ReadOptions")
     report = Report()
-    claims = open_claims(Path(shard_dir), tokenizer, lut, bos_id, report)
+    claims = open_claims(path, tokenizer, None if lut is None else as_path("lut", lut), bos_id, report)
     read = read or ReadOptions.from_record(claims.manifest.reader if claims.manifest else {})
-    source = None if corpus is None else Corpus(corpus, read, shard_dir=Path(shard_dir))
+    source = None if corpus is None else Corpus(corpus, read, shard_dir=path)
     if val_docs is None and claims.manifest:
         val_docs = claims.manifest.splits["val"].documents
     elif val_docs is None and source:
@@ -68,20 +77,22 @@ def _judge(claims: Claims, comparison: Comparison, val_docs: int | None, report:
     tallies = comparison.val, comparison.train
     report.tokenizer = claims.tokenizer.description if claims.tokenizer else None
     for tally in tallies:
-        report.splits[tally.name] = _summarize(tally, has_source=comparison.source is not None)
-        structure.check_bos_and_ids(tally, report)
+        structure.check_marks(tally, report)
+        structure.check_ids(tally, report)
     if not any(tally.claim.stream.tokens for tally in tallies):
         report.fail("no_documents", "the shards hold no tokens.")
     is_shuffled = validation.check_membership(comparison, val_docs, report)
     if comparison.source:
-        _judge_against_source(claims, comparison, is_shuffled, report)
+        _judge_against_source(claims, comparison, val_docs, is_shuffled, report)
     else:
-        _judge_alone(claims, comparison, report)
+        _judge_alone(claims, comparison, val_docs, report)
     accounting.check_table(claims, tallies, report)
     for tally in tallies:
-        accounting.check_sidecar(tally, report)
+        report.splits[tally.name] = _summarize(tally, has_source=comparison.source is not None)
+        accounting.check_sidecar(tally, claims.manifest is not None, report)
+        accounting.check_uncounted_tokens(tally, report)
         if claims.manifest:
-            structure.check_manifest(claims.manifest, tally, report)
+            structure.check_manifest(claims.manifest, claims.folder.names(tally.name), tally, report)
     if comparison.val.claim.stream.tokens:
         validation.fingerprint(comparison, report)
         validation.check_leaks(claims, comparison, report)
@@ -90,10 +101,18 @@ def _judge(claims: Claims, comparison: Comparison, val_docs: int | None, report:
     report.unchecked = _list_unchecked(claims, comparison, report)
 
 
-def _judge_against_source(claims: Claims, comparison: Comparison, is_shuffled: bool, report: Report) -> None:
+def _judge_against_source(
+    claims: Claims, comparison: Comparison, val_docs: int | None, is_shuffled: bool, report: Report
+) -> None:
     val, train = comparison.val, comparison.train
     transformed = texts.is_transformed(val) or texts.is_transformed(train)
     for tally in (train,) if is_shuffled else (val, train):
+        if tally.is_compared_by_total:
+            if (
+                tally is val or val_docs is not None or val.has_documents or report.ok
+            ):  # or its start is unknown
+                unmarked.check_total(tally, tally is val and val_docs is not None, report)
+            continue
         if transformed and val.claim.counts_by_sidecar and not tally.claim.counts_by_sidecar:
             report.notes.append(f"The {tally.name} shards have no sidecar, so their counts are not judged.")
         else:
@@ -105,21 +124,22 @@ def _judge_against_source(claims: Claims, comparison: Comparison, is_shuffled: b
             "the counts follow the source, and so do the letters and digits, but the tokens spell another "
             "text. Nothing here shows that this transform can be undone.",
         )
-    elif claims.tokenizer:
+    elif claims.tokenizer and not (val.is_compared_by_total or train.is_compared_by_total):
         texts.check_round_trip(claims, comparison, report)
     if train.ends_cut:
         report.notes.append("The last training document is cut short, as a token budget does.")
     report.differences = (val.faults + train.faults or val.changes + train.changes)[:DIFFERENCES_SHOWN]
-    scored = val if val.documents else train
-    if scored.claim.counts_bytes and scored.source_bytes and scored.in_step:
+    scored = val if val.documents or val.is_compared_by_total else train
+    if scored.claim.counts_bytes and scored.source_bytes and (scored.in_step or scored.has_total):
         report.correction_factor = scored.counted_bytes / scored.source_bytes
 
 
-def _judge_alone(claims: Claims, comparison: Comparison, report: Report) -> None:
+def _judge_alone(claims: Claims, comparison: Comparison, val_docs: int | None, report: Report) -> None:
     for tally in comparison.val, comparison.train:
-        accounting.check_against_tokenizer(tally, report)
+        accounting.check_against_tokenizer(tally, claims.manifest is not None, report)
         if report.ok:
             structure.check_encoding(tally, report)
+    check_official_size(claims, comparison.val, val_docs, report)
     declared = claims.manifest.tokenizer if claims.manifest else claims.tokenizer
     if declared and not declared.lossless:
         report.notes.append("This kind of tokenizer is LOSSY; the source would show how much it loses.")
@@ -133,20 +153,20 @@ def _list_unchecked(claims: Claims, comparison: Comparison, report: Report) -> l
     names += [name for name in fields if report[name] is None]
     tallies = comparison.val, comparison.train
     matches_source = comparison.source and all(tally.in_step and not tally.faults for tally in tallies)
-    if not (matches_source or claims.manifest):
+    if not (matches_source or claims.manifest) or any(tally.claim.unmarked for tally in tallies):
         names.append("bos_count")
-    if not comparison.val.claim.table:
+    if comparison.val.claim.id_limit == MOST_IDS:
         names.append("id_range")
     return list(dict.fromkeys(names))
 
 
 def _summarize(tally: Tally, has_source: bool) -> SplitReport:
     claim = tally.claim
-    compared = has_source and claim.has_documents
+    compared = has_source and tally.has_documents
     return SplitReport(
-        tally.documents,
+        None if tally.is_compared_by_total else tally.documents,
         claim.stream.tokens,
-        tally.source_bytes if compared else None,
+        tally.source_bytes if compared or tally.has_total else None,
         tally.counted_bytes if claim.counts_bytes or not claim.stream.tokens else None,
         tally.exact if compared and claim.tokenizer else None,
     )

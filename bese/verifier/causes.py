@@ -1,4 +1,4 @@
-"""Saying why a count is wrong."""
+"""Name the cause of a wrong count."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,9 +15,13 @@ def blame(tokenizer: Tokenizer, tallies: Iterable[Tally]) -> list[Blame]:
     cases = sum((tally.blame for tally in tallies), Counter())
     worst_first = sorted(cases, key=lambda case: (-abs(case[1] - case[2]) * cases[case], case))
     return [
-        Blame(token, tokenizer.vocab[token], claimed, true, cases[token, claimed, true])
+        Blame(token, _piece(tokenizer, token), claimed, true, cases[token, claimed, true])
         for token, claimed, true in worst_first[:TOKENS_BLAMED]
     ]
+
+
+def _piece(tokenizer: Tokenizer, token: int) -> str:
+    return tokenizer.vocab[token] if token < tokenizer.vocab_size else ""
 
 
 def percent_off(counted: int, true: int) -> str:
@@ -29,24 +33,30 @@ def percent_off(counted: int, true: int) -> str:
 
 
 def explain(tally: Tally) -> str:
-    """A sentence to follow the figures, or nothing."""
+    """Return a sentence to follow the figures, or nothing."""
     tokenizer = tally.claim.tokenizer
+    if tally.claim.sidecar and tally.miscounted and not tally.miscounted_by_sidecar:
+        return " The cause: this table is read and the sidecar is ignored, though its counts are right."
     if not tokenizer:
         return " With no tokenizer, a normalization that would explain this cannot be checked."
-    cause = tokenizer.defect or (_from_blame(tally, tokenizer) if tally.blame else _from_text(tally))
+    cause = tokenizer.defect or (_from_blame(tally, tokenizer) if tally.blame else "") or _from_text(tally)
     return f" The cause: {cause}." if cause else ""
 
 
 def _from_text(tally: Tally) -> str:
+    if tally.is_case_folded:
+        return "the text was case-folded first, which changes the length of some letters"
     if tally.other_text and not tally.unrelated and tally.counted_bytes > tally.source_bytes:
         return "the text was transformed first, and the markers are counted as text"
-    if tally.with_unknowns and not tally.other_text:
+    if tally.claim.unmarked and 0 < tally.counted_bytes - tally.kept_bytes <= tally.source_documents:
+        return "with no BOS, the space that the tokenizer adds before each document is counted"
+    if tally.unknown_tokens and not tally.miscounted_without_unknowns and not tally.other_text:
         return "text outside the vocabulary became <unk>, which counts no bytes"
     return ""
 
 
 def _from_blame(tally: Tally, tokenizer: Tokenizer) -> str:
-    cases = [(tokenizer.vocab[token], claimed, true) for token, claimed, true in tally.blame]
+    cases = [(_piece(tokenizer, token), claimed, true) for token, claimed, true in tally.blame]
     if len(cases) > 1 and all(piece[:1] == " " and claimed == true + 1 for piece, claimed, true in cases):
         return "a leading space is both in base_bytes and added again"
     if all(claimed == true + 2 * piece[1:].count(" ") for piece, claimed, true in cases):

@@ -1,24 +1,27 @@
 """What a shard folder claims: its tokens, and whatever turns those into bytes."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from bese.corpus.shard_folder import list_shards, missing_shards
+from bese.corpus.shard_folder import ShardFolder
 from bese.corpus.token_stream import TokenStream
 from bese.errors import InputError
 from bese.formats.byte_table import ByteTable, load_byte_table
-from bese.formats.files import read_file
+from bese.formats.identity import file_sha256
 from bese.formats.manifest import Manifest
-from bese.formats.shard import MAX_VOCAB_SIZE, SPLITS, count_shard_tokens, sidecar_of
+from bese.formats.marks import Marks
+from bese.formats.shard import SPLITS, open_shard
 from bese.tokenizers import Tokenizer, load
 from bese.verifier.report import Report
 
 USUAL_BOS = 1
-BOS_SEARCH = 1 << 22  # tokens
+MOST_IDS = 2**32
+
+BosChoice = int | Literal["none"] | None  # None lets the manifest or the tokenizer say
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,14 @@ class SplitClaim:
     """All that a worker needs to count one split."""
 
     stream: TokenStream
-    bos: int
-    has_documents: bool  # False if there is no BOS to cut it at
+    has_documents: bool  # False if nothing in the shards tells documents apart
+    unmarked: bool  # The user has said so, with `--bos-id none`.
     id_limit: int
     tokenizer: Tokenizer | None
     table: ByteTable | None
     sidecar: TokenStream | None
     counts_by_sidecar: bool
-    may_miscount: bool  # the counts are not simply the tokenizer's own, so each token is held against it
+    may_miscount: bool  # The counts are not simply the tokenizer's own, so each token is held against it.
 
     @property
     def counts_bytes(self) -> bool:
@@ -42,49 +45,58 @@ class SplitClaim:
 
 @dataclass(frozen=True)
 class Claims:
-    manifest: Manifest | None
+    folder: ShardFolder
     tokenizer: Tokenizer | None
     splits: dict[str, SplitClaim]
     wrong_entries: np.ndarray  # the ids whose length in the table is not the tokenizer's
 
+    @property
+    def manifest(self) -> Manifest | None:
+        return self.folder.manifest
+
 
 def open_claims(
-    folder: Path,
+    path: Path,
     given_tokenizer: Tokenizer | str | os.PathLike | None,
-    lut: str | os.PathLike | None,
-    bos_id: int | None,
+    lut: Path | None,
+    bos_id: BosChoice,
     report: Report,
 ) -> Claims:
-    manifest, shards = list_shards(folder)
-    streams = {split: TokenStream(shards[split]) for split in SPLITS}
-    for name in missing_shards(manifest, shards):
-        report.fail("missing_shard", f"{name} is missing from {folder}.")
-    sidecars = {split: _open_sidecars(shards[split], report) for split in SPLITS}
-    table = load_byte_table(Path(lut)) if lut else None
+    folder = ShardFolder.open(path)
+    manifest = folder.manifest
+    for name in folder.missing_shards():
+        report.fail("missing_shard", f"{name} is missing from {path}.")
+    sidecars = {split: _open_sidecars(folder, split, report) for split in SPLITS}
+    table = load_byte_table(lut) if lut else None
     if manifest:
         _check_small_files(folder, manifest, report)
-        table = table or load_byte_table(folder / manifest.byte_table.file)
-        given_tokenizer = given_tokenizer or folder / manifest.tokenizer.file
+        table = table or load_byte_table(path / manifest.byte_table.file)
+        given_tokenizer = given_tokenizer or path / manifest.tokenizer.file
     tokenizer = _load_if_possible(given_tokenizer, bool(lut or any(sidecars.values())), report)
     if not (tokenizer or table or any(sidecars.values())):
-        raise InputError(f"{folder}: these shards have no manifest. Name their --tokenizer, or give --lut.")
-    if bos_id is None:
-        known = tokenizer or (manifest and manifest.tokenizer)
-        bos_id = known.bos_id if known else _guess_bos(streams, table)
-    own_table = tokenizer.byte_table() if tokenizer else None
+        raise InputError(f"{path}: these shards have no manifest. Name their --tokenizer, or give --lut.")
+    marks = _choose_marks(folder, tokenizer, table, bos_id)
+    own_table = marks.adapt_table(tokenizer.byte_table(), tokenizer.bos_id) if tokenizer else None
     if tokenizer and not table:
-        table = tokenizer.entrants_table(bos_id)
+        entrants_table = tokenizer.entrants_table(tokenizer.bos_id if marks.bos is None else marks.bos)
+        table = marks.adapt_table(entrants_table, tokenizer.bos_id)
 
-    limit = min((known.vocab_size for known in (table, tokenizer) if known), default=MAX_VOCAB_SIZE)
+    common = min((known.vocab_size for known in (table, tokenizer) if known), default=MOST_IDS)
+    limit = common
+    if manifest and table and common <= manifest.tokenizer.bos_id < table.vocab_size:
+        limit = table.vocab_size  # The first release gave a rank file a BOS of its own, after its last id.
     same_table = (
         table and own_table and all(map(np.array_equal, vars(table).values(), vars(own_table).values()))
     )
     may_miscount = bool(tokenizer and (tokenizer.defect or any(sidecars.values()) or not same_table))
-    splits = {
-        split: SplitClaim(
+    splits = {}
+    for split in SPLITS:
+        stream = folder.stream(split, marks)
+        has_documents = stream.has_documents() or bool(manifest and marks == folder.find_marks(None, None))
+        splits[split] = SplitClaim(
             stream=stream,
-            bos=bos_id,
-            has_documents=stream.tokens == 0 or bos_id in stream.read(0, BOS_SEARCH),
+            has_documents=has_documents,
+            unmarked=bos_id == "none" and not has_documents,
             id_limit=limit,
             tokenizer=tokenizer,
             table=table,
@@ -92,12 +104,10 @@ def open_claims(
             counts_by_sidecar=bool(sidecars[split] and not lut),
             may_miscount=may_miscount,
         )
-        for split, stream in streams.items()
-    }
     wrong_entries = np.zeros(0, np.int64)
     if tokenizer and table and (lut or manifest):
-        wrong_entries = _wrong_entries(table, tokenizer, limit)
-    return Claims(manifest, tokenizer, splits, wrong_entries)
+        wrong_entries = _wrong_entries(table, tokenizer, common)
+    return Claims(folder, tokenizer, splits, wrong_entries)
 
 
 def _load_if_possible(
@@ -124,26 +134,56 @@ def _wrong_entries(table: ByteTable, tokenizer: Tokenizer, size: int) -> np.ndar
     return np.flatnonzero((claimed != true) & ~is_marker)
 
 
-def _guess_bos(streams: dict[str, TokenStream], table: ByteTable | None) -> int:
-    """The first token, if it stands for no text."""
-    first = next((int(stream.read(0, 1)[0]) for stream in streams.values() if stream.tokens), USUAL_BOS)
-    return first if table and first < table.vocab_size and table.base_bytes[first] == 0 else USUAL_BOS
+def _choose_marks(
+    folder: ShardFolder, tokenizer: Tokenizer | None, table: ByteTable | None, bos_id: BosChoice
+) -> Marks:
+    bos, eos = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else _guess_marks(folder, table)
+    marks = folder.find_marks(bos, eos)
+    if bos_id is None:
+        return marks
+    if bos_id == "none":
+        return Marks(eos=None if folder.format.opens_with_bos else marks.eos)
+    if folder.manifest:
+        return Marks(bos_id, marks.eos)
+    # In a format that closes its documents, the id that the user names may be the closing one.
+    head, _ = folder.first_and_last_tokens()
+    closes = not folder.format.opens_with_bos and bos_id not in head[:1]
+    return folder.find_marks(bos_id, bos_id if closes else eos)
 
 
-def _open_sidecars(shards: list[Path], report: Report) -> TokenStream | None:
-    sidecars = [sidecar_of(path) for path in shards]
+def _guess_marks(folder: ShardFolder, table: ByteTable | None) -> tuple[int | None, int | None]:
+    """With no tokenizer, take the first token for BOS and the last for EOS, if they stand for no text."""
+    head, last = folder.first_and_last_tokens()
+
+    def is_empty(token: int | None) -> bool:
+        if table is None or token is None or token >= table.vocab_size:
+            return False
+        return not (table.base_bytes[token] or table.has_leading_space[token])
+
+    first = int(head[0]) if len(head) else USUAL_BOS
+    if is_empty(first) or first == USUAL_BOS:
+        bos: int | None = first
+    else:  # To cut at an id that stands for text would invent documents.
+        bos = USUAL_BOS if is_empty(USUAL_BOS) else None
+    return bos, last if is_empty(last) else None
+
+
+def _open_sidecars(folder: ShardFolder, split: str, report: Report) -> TokenStream | None:
+    shards = folder.token_files(split)
+    sidecars = [folder.path / folder.format.sidecar_name(name) for name in folder.names(split)]
     if not any(path.exists() for path in sidecars):
         return None
     for shard, sidecar in zip(shards, sidecars, strict=True):
-        if not sidecar.exists() or count_shard_tokens(sidecar) != count_shard_tokens(shard):
+        if not sidecar.exists() or open_shard(sidecar).tokens != shard.tokens:
             report.fail(
-                "wrong_sidecar", f"{sidecar.name} must hold one count for each token of {shard.name}."
+                "wrong_sidecar", f"{sidecar.name} must hold one count for each token of {shard.path.name}."
             )
             return None
-    return TokenStream(sidecars)
+    return TokenStream([open_shard(path) for path in sidecars])
 
 
-def _check_small_files(folder: Path, manifest: Manifest, report: Report) -> None:
-    for entry in manifest.tokenizer, manifest.byte_table:
-        if hashlib.sha256(read_file(folder / entry.file, "file")).hexdigest() != entry.sha256:
-            report.fail("wrong_checksum", f"{entry.file} is not the file that the manifest describes.")
+def _check_small_files(folder: ShardFolder, manifest: Manifest, report: Report) -> None:
+    entries = manifest.tokenizer, manifest.byte_table
+    altered = [entry.file for entry in entries if file_sha256(folder.path / entry.file) != entry.sha256]
+    for name in altered + folder.damaged_companions():
+        report.fail("wrong_checksum", f"{name} is not the file that the manifest describes.")

@@ -10,9 +10,11 @@ from bese.corpus.hashing import Lookout, fresh_keys
 from bese.corpus.reading import Pass
 from bese.corpus.workers import Workers
 from bese.progress import Advance
+from bese.verifier import unmarked
 from bese.verifier.claims import Claims
-from bese.verifier.digests import KEPT, digest_block
+from bese.verifier.shard_digests import digest_block
 from bese.verifier.source import Source
+from bese.verifier.source_digests import KEPT
 from bese.verifier.tally import Tally
 
 
@@ -31,24 +33,31 @@ class Comparison:
         """With None for `val_docs`, the validation set is as long as its shards are."""
         self._walk_validation(sys.maxsize if val_docs is None else val_docs)
         if self.source:
-            for wanted in self.source.take((val_docs or 0) - self.val.source_documents):
+            if val_docs is None:
+                rest = self._take_up_to_total(self.val)
+            else:
+                rest = self.source.take(val_docs - self.val.source_documents)
+            for wanted in rest:
                 self.val.add_source(wanted)
                 self._keep_source(wanted)
             self.source.digest_with(fingerprints=False)
         self._walk_training()
+        for wanted in self._take_up_to_total(self.train):
+            self.train.add_source(wanted)
         self.corpus_goes_on = bool(self.source and self.source.has_more())
 
     def validation(self, name: str) -> np.ndarray:
-        """A number for each validation document. "found" and "wanted" identify its text on either side."""
+        """Return a number for each validation document. "found" and "wanted" identify its text."""
         return np.concatenate(
             [np.zeros(0, np.uint64), *(part.astype(np.uint64) for part in self._kept[name])]
         )
 
     def _walk_validation(self, val_docs: int) -> None:
-        for found in self._rows(self.val):
+        marks = len(self.val.claim.stream.marks.ids)
+        for found in self._rows(self.val, val_docs):
             self._kept["token_hash"].append(
-                found["token_hash"][found["tokens"] > 1]
-            )  # an empty one leaks nothing
+                found["token_hash"][found["tokens"] > marks]
+            )  # Empty ones leak nothing.
             self._kept["found"].append(found["hash" if self.val.claim.tokenizer else "counted"].copy())
             for wanted in self._compare(self.val, found[: val_docs - self.val.source_documents]):
                 self._keep_source(wanted)
@@ -61,23 +70,31 @@ class Comparison:
 
     def _walk_training(self) -> None:
         lookout = Lookout(self.validation("token_hash"))
-        for found in self._rows(self.train):
+        for found in self._rows(self.train, sys.maxsize):
             lookout.look(found["token_hash"])
             for _ in self._compare(self.train, found):
                 pass
         self.validation_in_training = lookout.seen
 
-    def _rows(self, tally: Tally) -> Iterator[np.ndarray]:
+    def _rows(self, tally: Tally, most_documents: int) -> Iterator[np.ndarray]:
         work = functools.partial(digest_block, tally.claim, self._keys, self.source is not None)
         for digest in self._workers.map(work, tally.claim.stream.blocks(self._workers.chunk_bytes // 2)):
             tally.add_block(digest)
-            self._tokens_done += digest.block.stop - digest.block.start
+            self._tokens_done += digest.tokens
             self._advance(self._tokens_done)
             if tally.claim.has_documents:
                 yield digest.rows
+        if tally.claim.unmarked and tally.claim.tokenizer and self.source:
+            yield from unmarked.locate_documents(tally, self.source, most_documents, self._keys)
+
+    def _take_up_to_total(self, tally: Tally) -> Iterator[np.ndarray]:
+        """Where the shards show no documents, their count says how much of the source they hold."""
+        if self.source and tally.is_compared_by_total:
+            while not unmarked.has_reached_total(tally) and self.source.has_more():
+                yield from self.source.take(unmarked.documents_within_total(tally, self.source))
 
     def _compare(self, tally: Tally, found: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields the source's rows that were compared."""
+        """Yield the source's rows that were compared."""
         for wanted in self.source.take(len(found)) if self.source else ():
             assert self.source
             tally.compare(found[: len(wanted)], wanted, self.source)

@@ -19,7 +19,7 @@ class Problem(Record):
 
 @dataclass
 class SplitReport(Record):
-    documents: int = 0
+    documents: int | None = 0  # None for shards with no document marks
     tokens: int = 0
     source_bytes: int | None = None
     counted_bytes: int | None = None

@@ -1,8 +1,9 @@
-"""A report for a reviewer: the same sections as plain text and as Markdown."""
+"""Print the findings for a reviewer. Plain text and Markdown have the same sections."""
 
 from collections.abc import Iterator
 
 from bese.display import Table, count_of, escape_markdown, number, quoted
+from bese.errors import visible
 from bese.verifier.findings import Findings
 
 Section = tuple[str, list[str] | Table]
@@ -19,7 +20,7 @@ class Report(Findings):
     def to_text(self) -> str:
         parts = [verdict(self)]
         for title, body in _sections(self):
-            lines = body.to_text().split("\n") if isinstance(body, Table) else body
+            lines = body.to_text().split("\n") if isinstance(body, Table) else map(visible, body)
             parts.append("\n  ".join([title, *lines]))
         return "\n\n".join(parts)
 

@@ -1,4 +1,4 @@
-"""The source's side of the comparison: its documents' digests, handed out in order."""
+"""The source's side of the comparison. It hands out the documents' digests in order."""
 
 import functools
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from bese.corpus.hashing import Keys
 from bese.corpus.reading import Pass
 from bese.tokenizers.provenance import DocumentSet
 from bese.verifier.claims import SplitClaim
-from bese.verifier.digests import SOURCE, SOURCE_ROW, digest_source
 from bese.verifier.losses import SAMPLE_BYTES
+from bese.verifier.source_digests import SOURCE, SOURCE_ROW, digest_source
 from bpe_fast import Batch
 
 
@@ -24,6 +24,7 @@ class Source:
         self.taken, self.head = DocumentSet(), DocumentSet()  # `head`: as many as the tokenizer held out
         self._first_chunks: list[Chunk] = []
         self._first_bytes = 0
+        self._texts: Batch | None = None  # of the present chunk, once they are needed
         self.digest_with(fingerprints=True)
 
     def digest_with(self, fingerprints: bool) -> None:
@@ -33,14 +34,14 @@ class Source:
         while self._at == len(self._rows):
             if (digest := next(self._digests, None)) is None:
                 return False
-            (self._chunk, self._rows), self._at = digest, 0
+            (self._chunk, self._rows), self._at, self._texts = digest, 0, None
             if self._first_bytes < SAMPLE_BYTES:
                 self._first_chunks.append(self._chunk)
                 self._first_bytes += int(self._rows["lengths"][:, SOURCE].sum())
         return True
 
     def take(self, documents: int) -> Iterator[np.ndarray]:
-        """The next documents' rows, a chunk at a time. There are fewer if the corpus ends."""
+        """Yield the next documents' rows, a chunk at a time. There are fewer if the corpus ends."""
         while documents > 0 and self.has_more():
             self._first, self._at = self._at, min(self._at + documents, len(self._rows))
             rows = self._rows[self._first : self._at]
@@ -49,12 +50,24 @@ class Source:
             documents -= len(rows)
             yield rows
 
+    def coming_rows(self) -> np.ndarray:
+        """Return the rows that `take` would yield next. `has_more` must be True."""
+        return self._rows[self._at :]
+
+    def coming_texts(self, most: int) -> Batch:
+        return self._reload().section(self._at, min(self._at + most, len(self._rows)))
+
     def text(self, row: int) -> bytes:
-        """A document of the rows last taken, read again."""
-        return self._chunk.load(Notes()).text(self._first + row)
+        """Return a document of the rows last taken."""
+        return self._reload().text(self._first + row)
+
+    def _reload(self) -> Batch:
+        if self._texts is None:  # It is copied, since a loaded chunk is valid only until the next is loaded.
+            self._texts = Batch.of(self._chunk.load(Notes()).to_list())
+        return self._texts
 
     def sample(self) -> Batch:
-        """The first SAMPLE_BYTES of the corpus."""
+        """Return the first SAMPLE_BYTES of the corpus."""
         texts, room = [], SAMPLE_BYTES
         for chunk in self._first_chunks:
             for text in chunk.load(Notes()).to_list():

@@ -1,33 +1,43 @@
-"""Findings that need no source: BOS, id range, and the manifest's own figures."""
-
-from pathlib import Path
+"""Findings that need no source: the marks, the ids' range, and the manifest's own figures."""
 
 import numpy as np
 
 from bese.display import count_of
 from bese.formats.manifest import Manifest
-from bese.formats.shard import MAX_VOCAB_SIZE
-from bese.verifier.digests import decode_documents, in_range
+from bese.formats.marks import Marks
 from bese.verifier.report import Report
+from bese.verifier.shard_digests import in_range
 from bese.verifier.tally import Tally
 
 PROBE_TOKENS = 1 << 16
 USUAL_SLACK = 0.05  # another encoder for the same vocabulary may differ by about 0.01
+MOST_UNKNOWNS = 0.01  # Each <unk> cuts the probe's text, which changes the ids beside it.
 
 
-def check_bos_and_ids(tally: Tally, report: Report) -> None:
-    claim = tally.claim
+def check_marks(tally: Tally, report: Report) -> None:
+    claim, stream = tally.claim, tally.claim.stream
+    if claim.unmarked or stream.index:
+        return
+    opens = stream.marks.bos is not None or stream.marks.eos is None
+    mark = "BOS" if opens else "EOS"
     if not claim.has_documents:
+        known = "that can be told" if stream.cutting_mark is None else f"(id {stream.cutting_mark})"
         report.fail(
-            "missing_bos", f"the {tally.name} shards have no BOS (id {claim.bos}), so they hold no documents."
+            "missing_bos",
+            f"the {tally.name} shards have no {mark} {known}, so they hold no documents. Name the mark with "
+            "--bos-id, or pass --bos-id none if they were written without one.",
         )
-    elif claim.stream.tokens and claim.stream.read(0, 1)[0] != claim.bos:
-        report.fail("missing_bos", f"the {tally.name} shards do not begin with BOS (id {claim.bos}).")
+    elif opens and stream.tokens and stream.read(0, 1)[0] != stream.marks.bos:
+        report.fail("missing_bos", f"the {tally.name} shards do not begin with BOS (id {stream.marks.bos}).")
     elif tally.joins_documents and tally.other_text:
         report.fail(
             "missing_bos",
-            f"{tally.name} document {tally.faults[0].document:,} runs on past its end, with no BOS.",
+            f"{tally.name} document {tally.faults[0].document:,} runs on past its end, with no {mark}.",
         )
+
+
+def check_ids(tally: Tally, report: Report) -> None:
+    claim = tally.claim
     if tally.stray_ids:
         report.fail(
             "id_out_of_range",
@@ -37,23 +47,22 @@ def check_bos_and_ids(tally: Tally, report: Report) -> None:
         )
 
 
-def check_manifest(manifest: Manifest, tally: Tally, report: Report) -> None:
+def check_manifest(manifest: Manifest, names: list[str], tally: Tally, report: Report) -> None:
     entry, stream = manifest.splits[tally.name], tally.claim.stream
     listed = {shard.file: (shard.tokens, shard.crc32) for shard in entry.shards}
-    for path, tokens, checksum in zip(
-        stream.paths, np.diff(stream.starts).tolist(), tally.checksums, strict=True
-    ):
-        if (name := Path(path).name) not in listed:
+    for name, file, checksum in zip(names, stream.files, tally.checksums, strict=True):
+        if name not in listed:
             report.fail(
                 "wrong_manifest", f"{name} is not in the manifest, yet a training script would read it."
             )
-        elif listed[name] != (tokens, checksum):
+        elif listed[name] != (file.tokens, checksum):
             report.fail("wrong_checksum", f"{name} is not the shard that the manifest describes.")
-    figures = {"documents": tally.documents, "tokens": stream.tokens}
+    figures = {} if tally.is_compared_by_total else {"documents": tally.documents}
+    figures["tokens"] = stream.tokens
     if tally.source_documents == entry.documents:
         figures["source_bytes"] = tally.source_bytes
     elif tally.claim.tokenizer and tally.claim.tokenizer.keeps_positions:
-        figures["source_bytes"] = tally.counted_bytes
+        figures["source_bytes"] = tally.counted_bytes + tally.eos_text_bytes
     for name, found in figures.items():
         if (claimed := getattr(entry, name)) != found:
             report.fail(
@@ -63,25 +72,21 @@ def check_manifest(manifest: Manifest, tally: Tally, report: Report) -> None:
 
 
 def check_encoding(tally: Tally, report: Report) -> None:
-    """With no source: would this tokenizer have written these ids for the text that they decode to?"""
-    claim = tally.claim
-    if (
-        not claim.tokenizer
-        or claim.tokenizer.defect
-        or (not claim.tokenizer.lossless and claim.tokenizer.keeps_positions)
-    ):
+    """With no source, ask whether this tokenizer would write these ids for the text that they decode to."""
+    tokenizer = tally.claim.tokenizer
+    if not tokenizer or tokenizer.defect or (not tokenizer.lossless and tokenizer.keeps_positions):
         return
-    ids = claim.stream.read(0, PROBE_TOKENS)
-    if len(ids) < 1000 or claim.tokenizer.specials.unk in ids:  # <unk> does not decode to its text
+    ids, offsets = _first_documents(tally)
+    unknowns = np.flatnonzero(ids == tokenizer.specials.unk)
+    if len(ids) < 1000 or len(unknowns) > MOST_UNKNOWNS * len(ids):
         return
-    offsets = np.unique([0, *np.flatnonzero(ids == claim.bos), len(ids)])
-    text, share = decode_documents(claim, in_range(ids, claim), offsets), 1.0
+    # <unk> does not decode to its text, so the text between two of them is taken as a document.
+    ids, offsets = Marks(tokenizer.specials.unk).strip(ids, np.union1d(offsets, unknowns))
+    ids, size = in_range(ids, tokenizer.vocab_size), tokenizer.vocab_size
+    text, share = tokenizer.decode_documents(ids, offsets), 1.0
     for special_text in "text", "token":
-        again, _ = claim.tokenizer.encode_documents(text, special_text)
-        surplus = (
-            np.bincount(ids, minlength=MAX_VOCAB_SIZE)
-            - np.bincount(again, minlength=MAX_VOCAB_SIZE)[:MAX_VOCAB_SIZE]
-        )
+        again, _ = tokenizer.encode_documents(text, special_text)
+        surplus = np.bincount(ids, minlength=size) - np.bincount(again, minlength=size)
         share = min(share, surplus.clip(0).sum() / len(ids))
     if share > USUAL_SLACK:
         report.fail(
@@ -89,3 +94,15 @@ def check_encoding(tally: Tally, report: Report) -> None:
             f"of the first {len(ids):,} {tally.name} tokens, {share:.0%} are not what this tokenizer writes "
             "for the text that they decode to. Another tokenizer made these shards.",
         )
+
+
+def _first_documents(tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+    """Return the documents, without their marks, within the split's first PROBE_TOKENS."""
+    stream = tally.claim.stream
+    ids, starts = stream.read(0, PROBE_TOKENS), np.zeros(1, np.int64)
+    if stream.index and len(ids):
+        ends = next(stream.index.document_ends(next(file for file in stream.files if file.tokens)))
+        starts = np.append(starts, ends[ends < len(ids)])
+    elif tally.claim.has_documents and len(ids):
+        starts = stream.document_starts(0, ids)
+    return stream.marks.strip(ids, np.append(starts, len(ids)))

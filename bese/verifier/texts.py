@@ -1,16 +1,20 @@
-"""Findings about the text: is this the corpus, and is anything lost?"""
+"""Findings about whether the shards hold the corpus, and what they lose of it."""
 
 from bese.display import count_of
+from bese.tokenizers import Tokenizer
 from bese.verifier.claims import Claims
 from bese.verifier.comparison import Comparison
 from bese.verifier.findings import Loss
 from bese.verifier.losses import LOSS_KINDS, estimate_lost_bits
 from bese.verifier.report import Report
 from bese.verifier.tally import Tally
+from bpe_fast import Batch
 
 
 def is_transformed(tally: Tally) -> bool:
-    """Do the counts follow the source, though the tokens spell it another way, as after a case transform?"""
+    """Return True if the counts follow the source though the tokens spell it otherwise, as with markers."""
+    if tally.is_case_folded:
+        return False
     return bool(tally.blame and tally.other_text and not tally.miscounted and not tally.unrelated)
 
 
@@ -19,10 +23,13 @@ def check_text(tally: Tally, transformed: bool, report: Report) -> None:
     explained = transformed or (tokenizer and tokenizer.defect)  # a defect garbles spaces, and is reported
     if tally.unrelated or (tally.other_text and not explained):
         documents = count_of(tally.documents, f"{tally.name} document")
+        cause = "The shards are of another corpus, order, split or tokenizer."
+        if tally.is_case_folded:
+            cause = "The cause: case folding. The text lost its capitals before it was tokenized."
         report.fail(
             "wrong_text",
             f"{tally.other_text:,} of {documents} decode to neither the source nor its normalized form. "
-            "The shards are of another corpus, order, split or tokenizer.",
+            f"{cause}",
         )
     if tally.name == "train" and tally.documents > tally.source_documents:
         report.fail(
@@ -43,11 +50,14 @@ def check_round_trip(claims: Claims, comparison: Comparison, report: Report) -> 
         return
     growth = val.kept_bytes + train.kept_bytes - val.source_bytes - train.source_bytes
     change = f" Its normalization leaves {abs(growth):,} {'more' if growth > 0 else 'fewer'} bytes."
+    change *= bool(growth)
+    if _folds_case(tokenizer):
+        change += " It applies case folding, so the model never has to predict a capital."
     report.warn(
         "lossy_tokenizer",
         f"the tokenizer is lossy: {exact:,} of {count_of(documents, 'document')} decode exactly. The model "
         "predicts an easier text, so its score cannot be compared with a lossless "
-        f"one.{change * bool(growth)}",
+        f"one.{change}",
     )
     if claims.manifest and claims.manifest.tokenizer.lossless:
         report.fail("wrong_manifest", "the manifest calls the tokenizer lossless, and it is not.")
@@ -56,3 +66,8 @@ def check_round_trip(claims: Claims, comparison: Comparison, report: Report) -> 
         bits = estimate_lost_bits(sample, tokenizer.normalize(sample), tokenizer.keeps_positions)
         lost = dict(zip(LOSS_KINDS, (val.losses + train.losses).tolist(), strict=True))
         report.loss = Loss(lost, bits / max(sample.size, 1), sample.size)
+
+
+def _folds_case(tokenizer: Tokenizer) -> bool:
+    lower, upper = tokenizer.normalize(Batch.of([b"the case", b"The CASE"])).to_list()
+    return lower == upper

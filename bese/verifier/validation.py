@@ -1,4 +1,4 @@
-"""Findings about the validation set: is it the whole set, and has training seen it?"""
+"""Findings about whether the validation set is whole, and whether training has seen it."""
 
 import hashlib
 
@@ -12,11 +12,11 @@ from bese.verifier.report import Report
 
 
 def check_membership(comparison: Comparison, val_docs: int | None, report: Report) -> bool:
-    """Returns True if the shards hold the set's own documents, but not all, or not in order."""
+    """Return True if the shards hold the set's own documents, but not all, or not in order."""
     val = comparison.val
     found, wanted = comparison.validation("found"), comparison.validation("wanted")
     expected = len(wanted) if comparison.source else len(found) if val_docs is None else val_docs
-    if not val.claim.has_documents:
+    if not val.has_documents:
         return False
     if len(found) == expected:
         reordered = bool(val.faults) and np.array_equal(np.sort(found), np.sort(wanted))
@@ -39,13 +39,13 @@ def check_membership(comparison: Comparison, val_docs: int | None, report: Repor
 def note_rest_of_corpus(comparison: Comparison, val_docs: int | None, report: Report) -> None:
     """A whole training document shows where the validation set ends. Without one, only the user knows."""
     train = comparison.train
-    if val_docs is not None or train.documents > train.ends_cut:
-        documents = count_of(train.documents, "document")
+    if val_docs is not None or train.source_documents > train.ends_cut:
+        documents = count_of(train.documents or train.source_documents, "document")
         report.notes.append(f"The training split is a prefix of the corpus: it ends after {documents}.")
-    elif comparison.val.documents:
+    elif documents_read := comparison.val.source_documents:
         report.warn(
             "validation_size_unknown",
-            f"the corpus goes on after the {count_of(comparison.val.documents, 'validation document')}. "
+            f"the corpus goes on after the {count_of(documents_read, 'validation document')}. "
             "To rule out a set that was cut short, give its size with --val-docs.",
         )
 
@@ -60,13 +60,13 @@ def fingerprint(comparison: Comparison, report: Report) -> None:
 
 def check_leaks(claims: Claims, comparison: Comparison, report: Report) -> None:
     source, provenance = comparison.source, claims.tokenizer and claims.tokenizer.provenance
-    if comparison.train.documents:
+    if comparison.train.documents and comparison.val.has_documents:
         report.validation_in_training = comparison.validation_in_training
     if source and provenance:
         whole = None if comparison.corpus_goes_on else source.taken
         hashes, recurring = comparison.validation("stored_hash"), comparison.validation_in_training
         report.validation_in_tokenizer = provenance.count_seen(hashes, source.head, whole, recurring)
-    documents = count_of(comparison.val.documents, "validation document")
+    documents = count_of(comparison.val.documents or comparison.val.source_documents, "validation document")
     if leaked := report.validation_in_training:
         report.warn("validation_in_training", f"the training shards hold {leaked:,} of the {documents}.")
     if leaked := report.validation_in_tokenizer:

@@ -99,16 +99,9 @@ def test_other_peoples_files_are_never_replaced(tokenizer, tmp_path, name):
 def test_a_folder_has_one_writer(tokenizer, tmp_path):
     descriptor = os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
-    with pytest.raises(bese.InputError, match="another export is writing"):
+    with pytest.raises(bese.InputError, match="is writing there"):
         bese.export("text", tokenizer, tmp_path, overwrite=True)
     os.close(descriptor)
-
-
-def test_too_many_ids_are_refused_before_any_work(tmp_path):
-    large = bese.train("ab", 260 + 2**16, special_tokens=[f"<{number}>" for number in range(2**16)])
-    with pytest.raises(bese.InputError, match="65,536"):
-        bese.export("text", large, tmp_path / "out")
-    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("content", [b"", b'{"text": "fine"}\n{"text": \n'])

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 import bese
-from bese.exporter import api, writer
+from bese.exporter import api, appending, writer
 from tests.support import files_in, prose, run_bese, write_jsonl
 
 SETTINGS = {"val_docs": 3000, "shard_tokens": 400_000}
@@ -53,7 +53,7 @@ def interrupt(corpus, tokenizer, folder):
     return splits["val"]["documents"] + splits["train"]["documents"]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(writer, "_write"), (Path, "replace")])
+@pytest.mark.parametrize(("owner", "name"), [(appending, "write_at"), (Path, "replace")])
 def test_an_interrupt_at_any_write_or_rename_is_made_good(
     corpus, tokenizer, uninterrupted, tmp_path, owner, name
 ):

@@ -1,0 +1,72 @@
+"""Shards as a corpus: the text that they decode to, with the validation documents first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bese.corpus.chunks import Chunk, Notes
+from bese.corpus.shard_folder import ShardFolder
+from bese.corpus.token_stream import TokenBlock
+from bese.errors import InputError
+from bese.formats.identity import file_sha256
+from bese.formats.shard import SPLITS
+from bese.tokenizers import Tokenizer, load
+from bpe_fast import Batch
+
+
+class ShardCorpus:
+    def __init__(self, path: Path, tokenizer_file: str) -> None:
+        folder = ShardFolder.open_whole(path)
+        if manifest := folder.manifest:
+            damaged = folder.damaged_shards() + folder.damaged_companions()
+            if file_sha256(path / manifest.tokenizer.file) != manifest.tokenizer.sha256:
+                damaged.append(manifest.tokenizer.file)
+            if damaged:
+                raise InputError(
+                    f"{path / damaged[0]}: its checksum is not the manifest's. Copy or export it again."
+                )
+        elif not tokenizer_file:
+            raise InputError(
+                f"{path}: these shards have no manifest. Name their tokenizer with --source-tokenizer."
+            )
+        self._tokenizer = tokenizer = load(path / manifest.tokenizer.file if manifest else tokenizer_file)
+        marks = folder.find_marks(tokenizer.bos_id, tokenizer.eos_id)
+        self._streams = {split: folder.stream(split, marks) for split in SPLITS}
+        self.size = sum(stream.tokens * stream.dtype.itemsize for stream in self._streams.values())
+        lossless = manifest.tokenizer.lossless if manifest else tokenizer.lossless
+        lossy = [manifest.lossy_source if manifest else "", "" if lossless else tokenizer.description]
+        self.lossy_source = "; ".join(filter(None, lossy))
+        for stream in self._streams.values():
+            if not manifest and not stream.has_documents():
+                raise InputError(
+                    f"{stream.files[0].path}: it has no {'EOS' if marks.bos is None else 'BOS'} "
+                    f"(id {stream.cutting_mark}), so it holds no documents of this tokenizer. "
+                    "Check --source-tokenizer."
+                )
+
+    def count_validation_documents(self) -> int:
+        return self._streams["val"].count_documents()
+
+    def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
+        for stream in self._streams.values():
+            yield from (DecodedBlock(block, self._tokenizer) for block in stream.blocks(chunk_bytes // 4))
+
+
+@dataclass(frozen=True)
+class DecodedBlock:
+    block: TokenBlock
+    tokenizer: Tokenizer
+
+    @property
+    def stored_bytes(self) -> int:
+        return (self.block.stop - self.block.start) * self.block.stream.dtype.itemsize
+
+    def load(self, notes: Notes) -> Batch:
+        stream, size = self.block.stream, self.tokenizer.vocab_size
+        ids, offsets = stream.marks.strip(*self.block.documents(self.block.read())[:2])
+        if (highest := ids.max(initial=0)) >= size:
+            raise InputError(
+                f"{stream.files[self.block.shard].path}: it holds id {highest}, but the tokenizer "
+                f"has only {size:,} ids. Check --source-tokenizer."
+            )
+        return self.tokenizer.decode_documents(ids, offsets)

@@ -1,0 +1,36 @@
+"""A sidecar holds the source bytes of each validation token as uint16, after a shard's header."""
+
+import numpy as np
+
+from bese.errors import InputError
+from bese.formats.marks import Marks
+from bese.formats.shard import TOKEN_DTYPE
+
+LARGEST_COUNT = 2**16 - 1
+
+
+def fit_counts(lengths: np.ndarray, offsets: np.ndarray, marks: Marks, first_document: int) -> np.ndarray:
+    """Return the counts as uint16, with each document's sum unchanged.
+
+    A token stands for any white space that the tokenizer dropped after it, so its count has no limit. The
+    excess moves to the document's other tokens. A score divides by the sum, so it stays exact.
+
+    >>> fit_counts(np.array([0, 2, 70_000]), np.array([0, 3]), Marks(bos=1), 0).tolist()
+    [0, 4467, 65535]
+    """
+    counts = np.minimum(lengths, LARGEST_COUNT).astype(TOKEN_DTYPE)
+    too_long = np.flatnonzero(lengths > LARGEST_COUNT)
+    for document in np.unique(np.searchsorted(offsets, too_long, "right") - 1).tolist():
+        text = slice(
+            offsets[document] + (marks.bos is not None), offsets[document + 1] - (marks.eos is not None)
+        )
+        excess = lengths[text].sum(dtype=np.int64) - counts[text].sum(dtype=np.int64)
+        room = np.cumsum(LARGEST_COUNT - counts[text], dtype=np.int64)
+        if room[-1] < excess:
+            raise InputError(
+                f"validation document {first_document + document:,} has {lengths[text].sum():,} bytes in "
+                f"{len(room):,} tokens, and a sidecar counts at most {LARGEST_COUNT:,} for each. Shorten its "
+                "runs of white space, or use a lossless tokenizer."
+            )
+        counts[text] += np.diff(np.minimum(room, excess), prepend=0).astype(TOKEN_DTYPE)
+    return counts

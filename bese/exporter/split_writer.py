@@ -1,0 +1,115 @@
+"""Decide which shard of a split each token goes to. Each shard's index and sidecar grow along with it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bese.exporter.appending import Appender, GrowingFile
+from bese.exporter.encoding import EncodedDocuments
+from bese.exporter.folder import ExportFolder
+from bese.exporter.sidecar import fit_counts
+from bese.formats.manifest import CompanionEntry, ShardEntry, SplitEntry
+from bese.formats.shard import HEADER_BYTES
+from bese.formats.shard_formats.base import Cut, IndexedFormat
+
+
+@dataclass(frozen=True)
+class GrowingShard:
+    tokens: GrowingFile
+    index: GrowingFile | None
+    sidecar: GrowingFile | None
+
+
+class SplitWriter:
+    def __init__(self, name: str, earlier: SplitEntry, folder: ExportFolder, appender: Appender) -> None:
+        self._name, self._folder, self._appender = name, folder, appender
+        self._plan, self._layout = folder.plan, folder.plan.layout
+        self.documents, self.tokens, self._source_bytes = (
+            earlier.documents,
+            earlier.tokens,
+            earlier.source_bytes,
+        )
+        self._shards: list[GrowingShard] = []
+        for entry in earlier.shards:
+            parts = {part.file: part for part in self._layout.parts(entry)}
+            shard = self._begin_shard()
+            for file in filter(None, (shard.tokens, shard.index, shard.sidecar)):
+                file.size, file.crc32 = parts[file.name].size, parts[file.name].crc32
+
+    def append(self, encoded: EncodedDocuments, first: int, stop: int) -> None:
+        """Add the documents from `first` up to `stop`."""
+        offsets = encoded.offsets[first : stop + 1]
+        at, end = int(offsets[0]), int(offsets[-1])
+        counts = None
+        if self._has_sidecars and at < end:
+            assert encoded.source_lengths is not None and at == 0  # validation comes first in its batch
+            counts = fit_counts(encoded.source_lengths[:end], offsets, self._layout.marks, self.documents)
+        while at < end:
+            if not self._shards or self._cut(offsets, at) == at:
+                self._begin_shard()
+            cut, shard, shard_format = self._cut(offsets, at), self._shards[-1], self._layout.format
+            if shard.index and isinstance(shard_format, IndexedFormat):
+                inside = offsets[np.searchsorted(offsets, at) : np.searchsorted(offsets, cut) + 1]
+                self._appender.append(
+                    shard.index, shard_format.index_entries(inside - at + self._count(shard))
+                )
+            if shard.sidecar and counts is not None:
+                self._appender.append(shard.sidecar, counts[at:cut])
+            self._appender.append(shard.tokens, encoded.ids[at:cut])
+            at = cut
+        self.documents += stop - first
+        self.tokens += end - int(offsets[0])
+        self._source_bytes += int(encoded.source_offsets[stop] - encoded.source_offsets[first])
+
+    def to_entry(self) -> SplitEntry:
+        """The appender must have no writes under way."""
+        shards = [
+            ShardEntry(
+                shard.tokens.name,
+                self._count(shard),
+                shard.tokens.crc32,
+                _companion(shard.index),
+                _companion(shard.sidecar),
+                self._layout.format.metadata_name(shard.tokens.name),
+            )
+            for shard in self._shards
+        ]
+        return SplitEntry(self.documents, self.tokens, self._source_bytes, shards)
+
+    @property
+    def _has_sidecars(self) -> bool:
+        return self._layout.has_sidecars and self._name == "val"
+
+    def _count(self, shard: GrowingShard) -> int:
+        return shard.tokens.size // self._layout.dtype.itemsize
+
+    def _cut(self, offsets: np.ndarray, at: int) -> int:
+        """Return how far the last shard can take the documents' tokens, from `at` on."""
+        filled, end = self._count(self._shards[-1]), int(offsets[-1])
+        limit = at + max(self._plan.shard_tokens - filled, 0)
+        if self._layout.format.cut is Cut.NOWHERE or limit >= end:
+            return end
+        if self._layout.format.cut is Cut.ANYWHERE:
+            return limit
+        fitting = int(np.searchsorted(offsets, limit, "right")) - 1
+        is_too_long = offsets[fitting] == at and not filled  # Such a document gets a shard of its own.
+        return int(offsets[fitting + 1 if is_too_long else fitting])
+
+    def _begin_shard(self) -> GrowingShard:
+        shard_format = self._layout.format
+        name = shard_format.shard_name(self._plan.prefix, self._name, len(self._shards))
+        self._folder.unfinished(name).parent.mkdir(exist_ok=True)
+        index = sidecar = None
+        if isinstance(shard_format, IndexedFormat):
+            index = self._new_file(shard_format.index_name(name), shard_format.index_header_bytes)
+        if self._has_sidecars:
+            sidecar = self._new_file(shard_format.sidecar_name(name), HEADER_BYTES)
+        self._shards.append(GrowingShard(self._new_file(name, shard_format.header_bytes), index, sidecar))
+        return self._shards[-1]
+
+    def _new_file(self, name: str, header_bytes: int) -> GrowingFile:
+        return GrowingFile(name, self._folder.unfinished(name), header_bytes)
+
+
+def _companion(file: GrowingFile | None) -> CompanionEntry | None:
+    return CompanionEntry(file.name, file.size, file.crc32) if file else None
