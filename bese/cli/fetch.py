@@ -4,6 +4,7 @@ import click
 
 from bese.cli.options import PATH
 from bese.display import count_of
+from bese.errors import visible
 from bese.workflows.fetch import REPOSITORY, Fetcher
 
 
@@ -32,8 +33,7 @@ def command(
     fetcher = Fetcher(output, repo, revision)
     files = fetcher.list_documents() if shards is None else fetcher.list_shards(variant, shards)
     size = sum(file.size for file in files)
-    click.echo(
-        f"{dataset}: {count_of(len(files), 'file')}, {size:,} bytes ({size / 1e9:.1f} GB), into {output}"
-    )
+    amount = f"{count_of(len(files), 'file')}, {size:,} bytes ({size / 1e9:.1f} GB)"
+    click.echo(f"{dataset}: {amount}, into {visible(output)}")
     if not dry_run:
         fetcher.fetch(files, click.echo)

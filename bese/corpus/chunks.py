@@ -22,6 +22,7 @@ class Notes:
 
     skipped: int = 0
     messages: dict[str, str] = field(default_factory=dict)  # by kind; each kind is said once
+    openings: list[tuple[str, int]] = field(default_factory=list)  # files that begin here; see copies.py
 
     def refuse(self, message: str, options: ReadOptions) -> None:
         """Stop at a bad record, or count it."""
@@ -33,6 +34,13 @@ class Notes:
     def add(self, other: "Notes") -> None:
         self.skipped += other.skipped
         self.messages = other.messages | self.messages
+        self.openings += other.openings
+
+    def take(self) -> "Notes":
+        """Return the notes so far, and start the count again for the next chunk."""
+        taken = Notes(self.skipped, dict(self.messages))
+        self.skipped = 0
+        return taken
 
 
 class Chunk(Protocol):

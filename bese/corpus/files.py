@@ -1,74 +1,110 @@
-"""Telling each file's format, and cutting files into chunks."""
+"""Tell each file's format, and cut files into chunks."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import PurePosixPath
 
 from bese.corpus.chunks import REMOTE_CHUNK_BYTES, Chunk, Notes, ReadyChunk, group_documents
+from bese.corpus.compression import COMPRESSED_SUFFIXES
+from bese.corpus.content import Content, plain_name
+from bese.corpus.copies import mark_first_chunk
+from bese.corpus.delimited import delimited_documents
 from bese.corpus.json_array import json_documents
 from bese.corpus.jsonl import jsonl_chunks
-from bese.corpus.listing import SUFFIX_FORMATS, plain_suffix
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.storage import Content, StoredFile
+from bese.corpus.storage import StoredFile
 from bese.corpus.text import TextFiles, text_documents
-from bese.errors import InputError
 
-TABLE_SUFFIXES = (".csv", ".tsv")
+SUFFIX_FORMATS = {
+    ".txt": "txt",
+    ".text": "txt",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+}
 COST_OF_OPENING = 1 << 12  # in bytes read
 RECORD = re.compile(rb'\s*\{\s*"')
 ARRAY = re.compile(rb'\s*\[\s*(\{\s*"|"|\]\s*\Z)')
 OVER_SEVERAL_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
 
 
-def file_chunks(files: Iterable[StoredFile], options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
+def uncompressed_path(name: str) -> PurePosixPath:
+    """Return a file's path in lower case, without the suffix of any compression."""
+    path = PurePosixPath(plain_name(name))
+    return path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path
+
+
+def format_by_suffix(name: str) -> str | None:
+    return SUFFIX_FORMATS.get(uncompressed_path(name).suffix)
+
+
+def file_chunks(
+    files: Iterable[StoredFile], options: ReadOptions, chunk_bytes: int
+) -> Generator[Chunk, None, None]:
     small: list[StoredFile] = []
     held = 0
     for file in files:
         is_small = file.size is not None and file.size < chunk_bytes and file.name.lower().endswith(".txt")
-        is_small &= options.format in ("auto", "txt")
+        is_small &= options.format in ("auto", "txt") and file.seekable
         if small and (held >= chunk_bytes or not is_small):
             yield TextFiles(tuple(small), options)
             small, held = [], 0
         if is_small:
             small.append(file)
             held += (file.size or 0) + COST_OF_OPENING
-        else:
-            yield from _chunks_of(file, options, REMOTE_CHUNK_BYTES if file.remote else chunk_bytes)
+            continue
+        size = REMOTE_CHUNK_BYTES if file.remote else chunk_bytes
+        with file.open() as stream:
+            chunks = _chunks_of(Content(file, stream, options.encoding), options, size)
+            with contextlib.closing(chunks):
+                yield from mark_first_chunk(chunks, file.name)
     if small:
         yield TextFiles(tuple(small), options)
 
 
-def _chunks_of(file: StoredFile, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
-    with file.open() as stream:
-        content = Content(file, stream, options.encoding)
-        kind = choose_format(content, options)
-        if kind == "jsonl":
-            yield from jsonl_chunks(content, options, chunk_bytes)
-        elif kind == "parquet":
-            from bese.corpus.parquet import parquet_chunks  # pyarrow takes a while to import
+def _chunks_of(content: Content, options: ReadOptions, chunk_bytes: int) -> Generator[Chunk, None, None]:
+    kind = choose_format(content, options)
+    if kind == "jsonl":
+        yield from jsonl_chunks(content, options, chunk_bytes)
+    elif kind == "parquet":
+        from bese.corpus.parquet import parquet_chunks  # pyarrow takes a while to import.
 
-            yield from parquet_chunks(content, stream, options, chunk_bytes)
-        else:
-            notes = Notes()
-            documents = (text_documents if kind == "txt" else json_documents)(content, options, notes)
-            for batch in group_documents(documents, chunk_bytes):
-                yield ReadyChunk(batch, content.take_progress(), Notes(notes.skipped, dict(notes.messages)))
-                notes.skipped = 0
+        yield from parquet_chunks(content, options, chunk_bytes)
+    elif kind == "arrow":
+        from bese.corpus.arrow import arrow_chunks
+
+        yield from arrow_chunks(content, options, chunk_bytes)
+    else:
+        notes = Notes()
+        for batch in group_documents(_documents_of(content, kind, options, notes), chunk_bytes):
+            yield ReadyChunk(batch, content.take_progress(), notes.take())
+
+
+def _documents_of(content: Content, kind: str, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
+    if kind == "txt":
+        return text_documents(content, options, notes)
+    if kind == "json":
+        return json_documents(content, options, notes)
+    return delimited_documents(content, options, notes, quoted=kind != "tsv-unquoted")
 
 
 def choose_format(content: Content, options: ReadOptions) -> str:
-    """The flag decides, then the suffix, then the content."""
-    name, head = content.file.name, content.head
-    kind = SUFFIX_FORMATS.get(plain_suffix(name)) if options.format == "auto" else options.format
-    if content.is_parquet:
-        return "parquet"
-    if kind == "json":  # often JSONL under that name
+    """A table's signature decides, then the flag, then the suffix, and then the first characters."""
+    head = content.head
+    kind = format_by_suffix(content.file.name) if options.format == "auto" else options.format
+    if content.table_format:
+        return content.table_format
+    if kind == "json":  # JSONL often has that name.
         return "json" if OVER_SEVERAL_LINES.match(head) else "jsonl"
     if kind or options.encoding == BINARY:
         return kind or "txt"
-    if plain_suffix(name) in TABLE_SUFFIXES:
-        raise InputError(
-            f"{name}: tables are not read. Save it as JSONL or Parquet; --format txt takes it as text."
-        )
     if RECORD.match(head):
         return "json" if OVER_SEVERAL_LINES.match(head) else "jsonl"
     return "json" if ARRAY.match(head) else "txt"

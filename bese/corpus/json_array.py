@@ -1,4 +1,8 @@
-"""JSON that is one array of records or strings, or records over several lines. It is never held whole."""
+"""JSON that is one array of records or strings, or records over several lines. It is never held whole.
+
+The standard library parses each item, and this module only moves a window over the file. docs/corpora.md
+compares it with the streaming libraries.
+"""
 
 import json
 import re
@@ -6,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from bese.corpus.chunks import Notes, check_document_size
+from bese.corpus.content import Content
 from bese.corpus.options import ReadOptions
 from bese.corpus.records import text_of
-from bese.corpus.storage import Content
 from bese.errors import InputError
 
 NOT_SPACE = re.compile(r"[^ \t\r\n]")
@@ -22,12 +26,14 @@ def json_documents(content: Content, options: ReadOptions, notes: Notes) -> Iter
             record = {options.text_field: value} if isinstance(value, str) else value
             yield text_of(record, options.text_field)
         except ValueError as error:
-            notes.refuse(f"{reader.place()}: {error}", options)
+            # Finding the line takes a search of the buffer, and only the first bad record is ever shown.
+            place = "" if "skipped" in notes.messages else reader.place()
+            notes.refuse(f"{place}: {error}", options)
 
 
 class _ValueReader:
     def __init__(self, content: Content) -> None:
-        self._name, self._blocks = content.file.name, content.transcode(content.blocks(), "utf-8")
+        self._name, self._blocks = content.file.name, content.text_blocks()
         self._decoder = json.JSONDecoder(parse_int=float)  # only strings matter, and a long int is refused
         self._text, self._at, self._lines_dropped = "", 0, 0
 

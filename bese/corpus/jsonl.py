@@ -1,6 +1,5 @@
 """JSONL: one record on each line. Only LF ends a line."""
 
-import codecs
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -9,12 +8,12 @@ import numpy as np
 import orjson
 
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes, check_document_size, thread_scratch
+from bese.corpus.content import Content
 from bese.corpus.jsonl_scan import NEWLINE, scan_lines
 from bese.corpus.options import ReadOptions
 from bese.corpus.records import text_of
-from bese.corpus.storage import Content, StoredFile
+from bese.corpus.storage import StoredFile
 from bese.corpus.utf8 import valid_utf8_until
-from bese.errors import InputError
 from bpe_fast.batch import PADDING, Batch
 
 SHORTEST_RECORD = len(b'{"":""}\n')
@@ -76,7 +75,7 @@ class LineRange:
         with self.file.open() as stream:
             stream.seek(self.start - before)
             if stream.readinto(data[:size].data) != size:  # type: ignore[attr-defined]
-                raise InputError(f"{self.file.name}: it shrank while being read. Run the command again.")
+                raise self.file.changed_error()
             first = _line_end(data, 0, size) if before else 0
             if first < size and data[size - 1] != NEWLINE:
                 rest = np.frombuffer(self._rest_of_line(stream), np.uint8)
@@ -87,7 +86,7 @@ class LineRange:
         return _parse(data, first, size, self.options, notes, self._locate)
 
     def _rest_of_line(self, stream: BinaryIO) -> bytearray:
-        rest, step = bytearray(), 1 << 13
+        rest, step = bytearray(), 1 << (16 if self.file.remote else 13)
         while block := stream.read(step):
             line, newline, _ = block.partition(b"\n")
             rest += line
@@ -158,20 +157,20 @@ def _parse(
 
 
 def parse_line(line: bytes, field: str) -> bytes | None:
-    """The standard parser's reading of a line; None for a blank one. Raises ValueError with the cause."""
-    line = line.removeprefix(codecs.BOM_UTF8).rstrip(b" \t\r\n")  # joined files have a BOM in the middle
-    if not line:
-        return None
+    """Return the text as orjson reads it, or None for a blank line. Raise ValueError with the cause."""
     try:
-        return text_of(orjson.loads(line.decode()), field)
+        text = line.decode("utf-8-sig").rstrip(" \t\r\n")  # Joined files have a BOM in the middle.
+        return text_of(orjson.loads(text), field) if text else None
     except UnicodeDecodeError as error:
         raise ValueError(
             f"byte {error.start + 1} of the line is not UTF-8. Name the file's --encoding."
         ) from None
     except orjson.JSONDecodeError as error:
         remedy = "Each line must be one record."
-        if b"}\r{" in line:
+        if "}\r{" in text:
             remedy = "Lines must end in LF, not in CR alone."
-        elif line == b"{" or line.startswith(b"["):
+        elif "\0" in text:
+            remedy = "It holds NUL bytes, so the file is damaged or has another --encoding."
+        elif text == "{" or text.startswith("["):
             remedy = "For an array, or records over several lines, pass --format json."
         raise ValueError(f"it is not valid JSON at column {error.colno}: {error.msg}. {remedy}") from None

@@ -1,148 +1,126 @@
-"""From a path, folder, glob or URL to the files that it names, in a fixed order."""
+"""Find the files that a path, a folder, a glob or a URL stands for."""
 
 import glob
-import logging
 import os
 import re
-import stat
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
-from bese.corpus.storage import COMPRESSED_SUFFIXES, STDIN, StoredFile
+from bese.corpus.local import STDIN, Pipe, local_file
+from bese.corpus.storage import StoredFile
 from bese.errors import InputError
-from bese.formats.shard import SHARD_NAME, UNFINISHED_SUFFIX
 
-SUFFIX_FORMATS = {
-    ".txt": "txt",
-    ".text": "txt",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".parquet": "parquet",
-}
 CHALLENGE_DOCUMENTS = "docs_selected.jsonl"
-BESIDE_SHARDS = re.compile(r"manifest\.json|tokenizer\..*|byte_table\.npz|.*\.bin")
-OUR_JSON = b'{\n  "format": "bese-'
-
-logger = logging.getLogger(__name__)
 
 
-def plain_suffix(name: str) -> str:
-    """The suffix in lower case, under any compression's."""
-    path = PurePosixPath(name.partition("?")[0].lower() if "://" in name else name.lower())
-    return (path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix
+class Listing(NamedTuple):
+    named: list[StoredFile]  # by the name itself, or by its glob
+    inside: list[StoredFile]  # in the folders that it names
+    is_one_file: bool = False  # The user named this very file.
+    repeated_folders: tuple[tuple[str, str], ...] = ()  # each a folder, and the name that it was read under
 
 
-def list_files(name: str, any_suffix: bool) -> list[StoredFile]:
+def find_files(name: str) -> Listing:
+    name = local_name(name)
     if name == STDIN:
-        return [StoredFile("stdin", STDIN, None, seekable=False, one_shot=True)]
-    if "://" in name:
-        return _list_remote(name, any_suffix)
-    path = Path(name)
-    if name and path.exists() and not path.is_dir():
-        return [_local_file(path)]
-    pattern = glob.escape(name) if path.is_dir() else name
-    matches = list(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (it may be absolute)
+        return Listing([Pipe("stdin", STDIN, None)], [], is_one_file=True)
+    if re.match("(?i)https?://", name):
+        from bese.corpus.web import WebFile  # The network's libraries take a while to import.
+
+        return Listing([WebFile.at(name)], [], is_one_file=True)
+    return _find_objects(name) if "://" in name else _find_local(name)
+
+
+def local_name(name: str) -> str:
+    """Return the path of a `file://` URL, and any other name as it is."""
+    if not name.startswith(("file://", "local://")) or "::" in name:
+        return name
+    import fsspec
+
+    return fsspec.url_to_fs(name)[1]
+
+
+def _find_local(name: str) -> Listing:
+    is_folder = os.path.isdir(name)  # noqa: PTH112 (Unlike Path's, these never raise.)
+    if os.path.exists(name) and not is_folder:  # noqa: PTH110
+        return Listing([local_file(Path(name))], [], is_one_file=True)
+    matches = [Path(name)] if is_folder else sorted(set(map(Path, _match(name))))
     if not matches:
-        raise InputError(f"{name}: no such file or folder. Check the path.")
-    named = [_local_file(match) for match in matches if not match.is_dir()]
-    inside = [file for match in matches if match.is_dir() for file in _walk(match, frozenset())]
-    return _choose(name, named, inside, any_suffix)
+        is_url = re.match(r"\w\w+:/", name)  # Path("s3://bucket") has lost a slash.
+        remedy = "Pass a URL as bese.Location(url), not as a Path." if is_url else "Check the path."
+        raise InputError(f"{name}: no such file or folder. {remedy}")
+    walk = _Walk()
+    named = [local_file(match) for match in matches if not match.is_dir()]
+    inside = [local_file(path) for match in matches if match.is_dir() for path in walk.files_in(match)]
+    return Listing(list(named), list(inside), repeated_folders=tuple(walk.repeats))
 
 
-def _path_order(name: str) -> list[str]:
-    return name.replace(os.sep, "/").split("/")
+def _match(pattern: str) -> Iterator[str]:
+    """Expand a glob. `glob` itself would follow a circle of links under `**` almost for ever."""
+    parts = pattern.split("/")
+    if "**" not in parts:
+        yield from glob.glob(pattern) if "\0" not in pattern else ()  # noqa: PTH207 (It may be absolute.)
+        return
+    at = parts.index("**")
+    rest = "/".join(parts[at + 1 :]) if at + 1 < len(parts) else "*"
+    for top in _match("/".join(parts[:at]) + "/") if at else ["."]:
+        for folder, _ in _Walk().folders_in(Path(top)):
+            yield from _match(f"{glob.escape(str(folder))}/{rest}")
 
 
-def _local_file(path: Path) -> StoredFile:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it: {error.strerror}. Mend or remove it.") from None
-    regular = stat.S_ISREG(status.st_mode)
-    return StoredFile(
-        str(path), str(path.absolute()), status.st_size if regular else None, regular, not regular
-    )
+class _Walk:
+    """Follows links, and enters each folder once."""
+
+    def __init__(self) -> None:
+        self.repeats: list[tuple[str, str]] = []
+        self._entered: dict[Path, Path] = {}  # by real path
+
+    def files_in(self, top: Path) -> Iterator[Path]:
+        return (file for _, files in self.folders_in(top) for file in files)
+
+    def folders_in(self, top: Path) -> Iterator[tuple[Path, list[Path]]]:
+        waiting = [top]
+        while waiting:
+            folder = waiting.pop()
+            real = folder.resolve()
+            if real in self._entered:
+                if (earlier := self._entered[real]) != folder and earlier not in folder.parents:
+                    self.repeats.append((str(folder), str(earlier)))
+                continue
+            self._entered[real] = folder
+            try:
+                with os.scandir(folder) as entries:
+                    found = sorted(
+                        (entry.name, entry.is_dir()) for entry in entries if not _is_hidden(entry.name)
+                    )
+            except OSError as error:
+                raise InputError(f"{folder}: cannot list it: {error.strerror}. Mend or remove it.") from None
+            waiting += [folder / name for name, is_folder in reversed(found) if is_folder]
+            yield folder, [folder / name for name, is_folder in found if not is_folder]
 
 
-def _walk(folder: Path, parents: frozenset[Path]) -> list[StoredFile]:
-    """Follows links, but not round in a circle."""
-    if (real := folder.resolve()) in parents:
-        return []
-    files = []
-    for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if not _is_hidden(path.name):
-            files += _walk(path, parents | {real}) if path.is_dir() else [_local_file(path)]
-    return files
+def _find_objects(url: str) -> Listing:
+    from bese.corpus.object_store import list_objects
+
+    named, folders = list_objects(url)
+    inside = [
+        file
+        for folder, files in folders.items()
+        for file in files
+        if not any(map(_is_hidden, file.name.removeprefix(folder).split("/")))
+    ]
+    return Listing(named, inside, is_one_file="::" in url or not (folders or glob.has_magic(url)))
 
 
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__")
 
 
-def _choose(
-    source: str, named: list[StoredFile], inside: list[StoredFile], any_suffix: bool
-) -> list[StoredFile]:
-    """The corpus among the files that a glob `named`, and those `inside` folders."""
-    files = sorted({*named, *inside}, key=lambda file: _path_order(file.name))
-    places = {file: file.address.removesuffix(UNFINISHED_SUFFIX).rpartition("/")[::2] for file in files}
-    shard_folders = {folder for folder, name in places.values() if SHARD_NAME.fullmatch(name)}
-    any_name = set(files) if any_suffix else set(named) - set(inside)
+def list_files(name: str, any_suffix: bool) -> list[StoredFile]:
+    """`selection.local_inputs` replaces this."""
+    from bese.corpus.options import ReadOptions
+    from bese.corpus.selection import corpus_files
 
-    def is_text(file: StoredFile) -> bool:
-        folder, name = places[file]
-        is_ours = (folder in shard_folders and BESIDE_SHARDS.fullmatch(name)) or _is_our_json(file)
-        return not is_ours and (file in any_name or plain_suffix(file.name) in SUFFIX_FORMATS)
-
-    # The challenge's documents come with manifests that are no text.
-    chosen = [file for file in files if inside and places[file][1] == CHALLENGE_DOCUMENTS] or list(
-        filter(is_text, files)
-    )
-    if not chosen:
-        raise InputError(
-            f"{source}: it holds no .txt, .jsonl, .json or .parquet file. --format txt reads any name."
-        )
-    if left_out := sorted(file.name for file in set(files) - set(chosen)):
-        logger.info(f"{source}: left out {len(left_out):,} of {len(files):,} files, such as {left_out[0]}")
-    return chosen
-
-
-def _is_our_json(file: StoredFile) -> bool:
-    """A tokenizer may well have been saved into its corpus's folder."""
-    if file.remote or file.one_shot or not file.name.endswith(".json"):
-        return False
-    with file.open() as stream:
-        return stream.read(len(OUR_JSON)) == OUR_JSON
-
-
-def _list_remote(url: str, any_suffix: bool) -> list[StoredFile]:
-    import fsspec
-
-    try:
-        filesystem, path = fsspec.url_to_fs(url)
-        if url.startswith(("http://", "https://")) or "::" in url:  # a web server need not honour ranges
-            return [StoredFile(url, url, filesystem.size(path), seekable=False)]
-        matches = (
-            filesystem.glob(path, detail=True) if glob.has_magic(path) else {path: filesystem.info(path)}
-        )
-        named = {name: entry for name, entry in matches.items() if entry["type"] != "directory"}
-        inside = {
-            name: entry
-            for folder in matches.keys() - named.keys()
-            for name, entry in filesystem.find(folder, detail=True).items()
-            if not any(map(_is_hidden, name.removeprefix(folder).split("/")))
-        }
-    except Exception as error:  # each file system has its own
-        cause = "no such file" if isinstance(error, FileNotFoundError) else " ".join(str(error).split())
-        raise InputError(
-            f"{url}: cannot open it: {cause.rstrip('.')}. Check the URL and your access."
-        ) from None
-
-    def as_file(name: str, entry: dict[str, Any]) -> StoredFile:
-        # The URL's own beginning may name a host, which the listing leaves out.
-        host, found, _ = url.rpartition(path.strip("/"))
-        address = host + name.lstrip("/") if found else filesystem.unstrip_protocol(name)
-        return StoredFile(address, address, entry["size"])
-
-    files = ([as_file(name, entry) for name, entry in group.items()] for group in (named, inside))
-    return _choose(url, next(files), next(files), any_suffix)
+    listing, options = find_files(name), ReadOptions(format="txt" if any_suffix else "auto")
+    return listing.named if listing.is_one_file else corpus_files(name, listing, options)[0]

@@ -2,12 +2,13 @@
 
 import codecs
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from bese.errors import InputError, check_choice
 
-FORMATS = ("auto", "txt", "jsonl", "json", "parquet")
+FORMATS = ("auto", "txt", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet", "arrow")
 TXT_DOCUMENTS = ("file", "section", "paragraph", "line", "separator")
 NEWLINES = ("keep", "lf")
 ON_ERROR = ("stop", "skip")
@@ -19,6 +20,11 @@ class Location:
     """A corpus as a command takes it: a path, a glob, an fsspec URL, or "-" for stdin."""
 
     name: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str | os.PathLike):
+            raise InputError(f"a Location's name is {self.name!r}. Give a URL, a path or '-' as a str.")
+        object.__setattr__(self, "name", os.fsdecode(self.name))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,19 @@
-"""Taking the text out of one parsed JSON record."""
+"""Take the text out of a record, which is a parsed JSON object or a caller's dict."""
 
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from bese.corpus.chunks import Chunk, Notes, ReadyChunk, group_documents
+from bese.corpus.options import ReadOptions
+
 JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+JSON_TYPES |= {int: "a number", float: "a number"}
 KEYS_SHOWN = 12
 
 
 def text_of(record: Any, field: str) -> bytes:
-    """Raises ValueError with the cause and the remedy."""
+    """Return the record's text, or raise ValueError with the cause and the remedy."""
     if not isinstance(record, dict):
         remedy = " If the whole file is one array, pass --format json." if isinstance(record, list) else ""
         raise ValueError(f"the record is {_kind(record)}, not an object.{remedy}")
@@ -22,10 +28,31 @@ def text_of(record: Any, field: str) -> bytes:
         raise ValueError("the text has a lone surrogate, which is no Unicode.") from None
 
 
-def list_names(names: list[str]) -> str:
-    shown = ", ".join(f"{name[:40]!r}" for name in names[:KEYS_SHOWN]) or "none"
+def record_chunks(records: Iterable[Any], options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
+    notes = Notes()
+
+    def documents() -> Iterator[bytes]:
+        for number, record in enumerate(records, 1):
+            try:
+                yield text_of(record, options.text_field)
+            except ValueError as error:
+                notes.refuse(f"record {number}: {error}", options)
+
+    for batch in group_documents(documents(), chunk_bytes):
+        yield ReadyChunk(batch, batch.size, notes.take())
+
+
+def looks_like_records(start: bytes, field: str) -> bool:
+    """Return whether text begins as JSONL or a JSON array does, with the text field in its first record."""
+    return bool(
+        re.match(rb'(\[\s*)?\{\s*("[^\n]*)?"%s": ?"' % re.escape(field.encode()), start[:4096].lstrip())
+    )
+
+
+def list_names(names: Sequence[object]) -> str:
+    shown = ", ".join(f"{str(name)[:40]!r}" for name in names[:KEYS_SHOWN]) or "none"
     return shown + (", ..." if len(names) > KEYS_SHOWN else "")
 
 
 def _kind(value: Any) -> str:
-    return JSON_TYPES.get(type(value), "a number")
+    return JSON_TYPES.get(type(value), f"of type {type(value).__name__}")

@@ -5,8 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from bese.corpus.chunks import Notes, check_document_size
+from bese.corpus.content import Content
+from bese.corpus.copies import note_openings
+from bese.corpus.delimited import looks_like_table
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.storage import Content, StoredFile
+from bese.corpus.records import looks_like_records
+from bese.corpus.storage import StoredFile
+from bese.errors import InputError
 from bpe_fast import Batch
 
 PARAGRAPH_BREAK = re.compile(rb"\n(?:[ \t]*\r?\n)+")
@@ -34,22 +39,30 @@ class TextFiles:
 
     def load(self, notes: Notes) -> Batch:
         documents: list[bytes] = []
+        spans = []
         for file in self.files:
+            first = len(documents)
             with file.open() as stream:
                 documents += text_documents(Content(file, stream, self.options.encoding), self.options, notes)
-        return Batch.of(documents)
+            spans.append((file.name, first, len(documents)))
+        batch = Batch.of(documents)
+        note_openings(batch, spans, notes)
+        return batch
 
 
 def text_documents(content: Content, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
-    name, blocks = content.file.name, content.blocks()
-    if options.encoding != BINARY:
-        blocks = content.transcode(blocks, "utf-8")
+    name = content.file.name
+    if content.table_format:
+        raise InputError(f"{name}: it is a table, not text. Rename it to end in .{content.table_format}.")
+    blocks = content.blocks() if options.encoding == BINARY else content.text_blocks()
     if options.newlines == "lf":
         blocks = _with_lf(blocks)
-    if re.match(rb'\{.*"%s": ?"' % re.escape(options.text_field.encode()), content.head[:4096]):
+    if looks_like_records(content.head, options.text_field):
         notes.messages["jsonl"] = (
             f"{name} is read as plain text, but looks like JSONL. If so, pass --format jsonl."
         )
+    elif options.format == "auto" and looks_like_table(content.head, options.text_field):
+        notes.messages["csv"] = f"{name} is read as plain text, but looks like CSV. If so, pass --format csv."
     if options.encoding != BINARY and b"\r" in content.head[:-1] and b"\n" not in content.head:
         notes.messages["cr"] = f"{name} has lines that end in CR alone, which is kept and ends no line."
     for document in _cut(blocks, options, name):

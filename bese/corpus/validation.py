@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bese.corpus.listing import CHALLENGE_DOCUMENTS, SUFFIX_FORMATS, plain_suffix
+from bese.corpus.files import format_by_suffix
+from bese.corpus.listing import CHALLENGE_DOCUMENTS
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus
 from bese.corpus.shard_folder import ShardCorpus
@@ -65,5 +66,5 @@ def _first_lengths(corpus: Corpus) -> np.ndarray:
 
 
 def _may_be_one_text(file: StoredFile, options: ReadOptions) -> bool:
-    kind = SUFFIX_FORMATS.get(plain_suffix(file.name), "txt") if options.format == "auto" else options.format
+    kind = (format_by_suffix(file.name) or "txt") if options.format == "auto" else options.format
     return kind == "txt" and options.txt_documents == "file"

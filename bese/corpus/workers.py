@@ -1,19 +1,13 @@
-"""Threads or a Dask cluster behind one `map`, so that both run the same code."""
+"""`Workers` hides threads or a Dask cluster behind one `map`, so that both run the same code."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from bese.corpus.chunks import CHUNK_BYTES, REMOTE_CHUNK_BYTES
 from bese.errors import InputError, check_count
-from bese.extras import require
 from bpe_fast.threads import Item, Result, map_in_order, thread_count
-
-CONNECT_SECONDS = 10
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -21,9 +15,10 @@ class Workers:
     executor: Executor
     count: Callable[[], int]  # a cluster may grow or shrink
     chunk_bytes: int = CHUNK_BYTES
+    is_cluster: bool = False
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Results in order, with few enough in flight that memory does not depend on the corpus."""
+        """Yield results in order, with few enough in flight that memory does not depend on the corpus."""
         return map_in_order(self.executor, function, items, ahead=2 * self.count() + 2)
 
 
@@ -31,8 +26,12 @@ class Workers:
 def start_workers(threads: int | None, scheduler: str | None = None) -> Iterator[Workers]:
     check_count("threads", threads, least=1)
     if scheduler is not None:
-        with _join_cluster(scheduler) as workers:
-            yield workers
+        from bese.corpus.cluster import join_cluster
+
+        if not isinstance(scheduler, str):
+            raise InputError(f"scheduler is {scheduler!r}. Give an address such as 'tcp://host:8786'.")
+        with join_cluster(scheduler) as cluster:
+            yield Workers(cluster, cluster.count_threads, REMOTE_CHUNK_BYTES, is_cluster=True)
         return
     count = thread_count(threads)
     # The Python around each chunk holds the GIL, so many threads need larger chunks to keep out of its way.
@@ -42,27 +41,3 @@ def start_workers(threads: int | None, scheduler: str | None = None) -> Iterator
         yield Workers(executor, lambda: count, chunk_bytes)
     finally:
         executor.shutdown(cancel_futures=True)
-
-
-@contextlib.contextmanager
-def _join_cluster(address: str) -> Iterator[Workers]:
-    distributed = require("distributed", extra="cluster")
-    try:
-        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{address}: no Dask scheduler answers: {error}. Start one with `dask scheduler`."
-        ) from None
-    with client:
-        if not client.nthreads():
-            logger.info(f"waiting for a worker to join {address}")
-            client.wait_for_workers(1)
-        try:
-            yield Workers(
-                client.get_executor(pure=False), lambda: sum(client.nthreads().values()), REMOTE_CHUNK_BYTES
-            )
-        except (distributed.KilledWorker, CancelledError) as error:
-            raise InputError(
-                f"{address}: the cluster lost a task ({type(error).__name__}). Check its scheduler and its "
-                "workers' memory, then run the same command again."
-            ) from None

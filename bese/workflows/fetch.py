@@ -1,24 +1,29 @@
-"""The challenge's FineWeb data, from the Hugging Face Hub into the layout that its scripts expect.
+"""Download the challenge's FineWeb data from the Hugging Face Hub, into the layout that its scripts expect.
 
-A file takes its final name only after it has been checked.
+A download goes on where an earlier one stopped. A file takes its final name only after it has been checked.
 """
 
 import contextlib
 import hashlib
+import http.client
+import io
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import huggingface_hub as hub
+from huggingface_hub.utils import build_hf_headers
 
 from bese import progress
+from bese.corpus.download import TEMPORARY_STATUSES, Download
 from bese.corpus.listing import CHALLENGE_DOCUMENTS
 from bese.display import count_of
-from bese.errors import InputError
-from bese.formats.files import parse_json_object, typed_field
+from bese.errors import InputError, visible
+from bese.formats.files import lock_folder, parse_json_object, typed_field
 from bese.formats.shard import DEFAULT_PREFIX, SHARD_NAME, count_shard_tokens, shard_name
 
 REPOSITORY = "willdepueoai/parameter-golf"
@@ -33,6 +38,10 @@ class RemoteFile:
     size: int
     sha256s: frozenset[str]  # each that someone has published for it
 
+    @property
+    def base_name(self) -> str:
+        return PurePosixPath(self.name).name
+
 
 class Fetcher:
     def __init__(self, folder: Path, repository: str = REPOSITORY, revision: str | None = None) -> None:
@@ -44,7 +53,7 @@ class Fetcher:
         return [self._describe(CHALLENGE_DOCUMENTS, sha256)]
 
     def list_shards(self, variant: str, train_shards: int) -> list[RemoteFile]:
-        """The tokenizer, every validation shard, and the first training shards."""
+        """List the tokenizer, every validation shard, and the first training shards."""
         with self._reading_manifest("manifest.json") as manifest:
             datasets = {
                 typed_field(entry, "name", str): entry for entry in typed_field(manifest, "datasets", list)
@@ -72,35 +81,91 @@ class Fetcher:
         return [self._describe(name) for name in dict.fromkeys(names)]
 
     def fetch(self, files: list[RemoteFile], echo: Callable[[str], object]) -> None:
-        wanted = []
-        for file in files:
-            if not (path := self._folder / file.name).exists():
-                wanted.append(file)
-            elif fault := _find_fault(path, file):
-                raise InputError(f"{path}: it is already there, but {fault}. Remove it to download it again.")
-        started = sum(path.stat().st_size for path in (self._folder / STAGING).rglob("*") if path.is_file())
-        needed, free = sum(file.size for file in wanted) - started, shutil.disk_usage(self._folder).free
-        if needed > free:
+        with lock_folder(self._folder):
+            wanted = [file for file in files if not self._is_complete(file)]
+            self._make_room(wanted)
+            for file in files:
+                if file in wanted:
+                    self._fetch_file(file)
+                echo(f"{visible(self._folder / file.name)}: {'checked' if file.sha256s else 'size checked'}")
+            shutil.rmtree(self._folder / STAGING, ignore_errors=True)
+
+    def _is_complete(self, file: RemoteFile) -> bool:
+        path = self._folder / file.name
+        if path.exists() and (fault := _find_fault(path, file)):
+            raise InputError(f"{path}: it is already there, but {fault}. Remove it to download it again.")
+        return path.exists()
+
+    def _partial_path(self, file: RemoteFile) -> Path:
+        """The name tells the file's version, so the start of another version is never continued."""
+        version = hashlib.sha256(repr((file.name, file.size, sorted(file.sha256s))).encode()).hexdigest()
+        return self._folder / STAGING / f"{file.base_name}.{version[:16]}.partial"
+
+    def _make_room(self, wanted: list[RemoteFile]) -> None:
+        """Remove what an earlier download left and this one cannot use. Refuse if the rest does not fit."""
+        usable = {}
+        for file in wanted:
+            partial, unchecked = self._partial_path(file), self._folder / STAGING / ROOT / file.name
+            if unchecked.is_file():  # Release 0.1 kept a whole file there while it checked it.
+                unchecked.replace(partial)
+            # Without a checksum, nothing could show that the two parts belong together.
+            if file.sha256s and partial.is_file() and partial.stat().st_size <= file.size:
+                usable[partial] = partial.stat().st_size
+        for path in list((self._folder / STAGING).rglob("*")):
+            if path not in usable and not path.is_dir():
+                path.unlink()
+        needed = sum(file.size for file in wanted) - sum(usable.values())
+        if needed > (free := shutil.disk_usage(self._folder).free):
             raise InputError(
                 f"{self._folder}: {needed:,} bytes are needed and {free:,} are free. Choose another disk."
             )
-        for file in files:
-            path = self._folder / file.name
-            if file in wanted:
-                staged = self._download(file.name)
-                if fault := _find_fault(staged, file):
-                    staged.unlink()
-                    raise InputError(f"{file.name}: it arrived damaged: {fault}. Run the command again.")
-                path.parent.mkdir(parents=True, exist_ok=True)
-                staged.replace(path)
-            echo(f"{path}: {'checked' if file.sha256s else 'size checked'}")
-        shutil.rmtree(self._folder / STAGING, ignore_errors=True)
+
+    def _fetch_file(self, file: RemoteFile) -> None:
+        partial, path = self._partial_path(file), self._folder / file.name
+        partial.parent.mkdir(exist_ok=True)
+        is_continued = partial.exists()
+        self._download_rest(file, partial)
+        if fault := _find_fault(partial, file):
+            partial.unlink()
+            if is_continued:  # The damage may be in the part that was kept.
+                return self._fetch_file(file)
+            raise InputError(f"{file.name}: it arrived damaged: {fault}. Run the command again.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.replace(path)
+
+    def _download_rest(self, file: RemoteFile, partial: Path) -> None:
+        try:
+            with partial.open("ab") as stream:
+                if stream.tell() < file.size:
+                    self._download(file, stream)
+                os.fsync(stream.fileno())
+        except OSError as error:
+            raise InputError(
+                f"{partial}: cannot write it: {error.strerror}. Mend that, and the same command goes on."
+            ) from None
+
+    def _download(self, file: RemoteFile, stream: BinaryIO) -> None:
+        """Append the rest of the file. The Hub's own client would throw away what it had after a kill."""
+        download = Download(self._url(file.name), file.name, build_hf_headers())
+        with (
+            progress.task(f"fetching {file.base_name}", file.size) as advance,
+            contextlib.closing(download.pieces(stream.tell(), file.size)) as pieces,
+        ):
+            for piece in pieces:
+                if piece.offset != stream.tell():  # The server cannot send a range, and starts again.
+                    stream.truncate(stream.seek(piece.offset))
+                stream.write(piece.content)
+                stream.flush()
+                advance(stream.tell())
+                if stream.tell() > file.size:
+                    return
 
     @contextlib.contextmanager
     def _reading_manifest(self, name: str) -> Iterator[dict[str, Any]]:
-        content = self._download(name).read_bytes()
+        content = io.BytesIO()
+        self._download(self._describe(name), content)
         try:
-            yield parse_json_object(content)
+            yield parse_json_object(content.getvalue())
         except InputError:
             raise
         except ValueError as error:
@@ -114,46 +179,50 @@ class Fetcher:
                 f"{self._repository}: its manifest names {name!r}, outside the folder. Try another "
                 "--revision."
             )
-        with self._explaining_failure(name):
-            url = hub.hf_hub_url(
-                self._repository, f"{ROOT}/{name}", repo_type="dataset", revision=self._revision
-            )
-            metadata = hub.get_hf_file_metadata(url)
+        try:
+            metadata = hub.get_hf_file_metadata(self._url(name), retry_on_errors=True)
+        except Exception as error:  # The client passes on the errors of its HTTP library.
+            raise InputError(f"{self._repository}: cannot fetch {name}: {_explain(error)}") from None
+        if metadata.size is None:
+            raise InputError(f"{self._repository}: the server gives no size for {name}. Check HF_ENDPOINT.")
         # The Hub tags a large file with its SHA-256.
         digests = (digest for digest in (sha256, metadata.etag or "") if re.fullmatch("[0-9a-f]{64}", digest))
-        return RemoteFile(name, metadata.size or 0, frozenset(digests))
+        return RemoteFile(name, metadata.size, frozenset(digests))
 
-    def _download(self, name: str) -> Path:
-        staging = self._folder / STAGING
-        staging.mkdir(parents=True, exist_ok=True)
-        with self._explaining_failure(name):
-            place = {"repo_type": "dataset", "revision": self._revision, "local_dir": staging}
-            return Path(hub.hf_hub_download(self._repository, f"{ROOT}/{name}", **place))  # type: ignore[call-overload]
+    def _url(self, name: str) -> str:
+        return hub.hf_hub_url(
+            self._repository, f"{ROOT}/{name}", repo_type="dataset", revision=self._revision
+        )
 
-    @contextlib.contextmanager
-    def _explaining_failure(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the client passes on those of its HTTP and storage libraries
-            cause = (str(error).strip().split("\n")[0] or type(error).__name__).rstrip(".")
-            raise InputError(
-                f"{self._repository}: cannot fetch {name}: {cause}. Check the network, and run the command "
-                "again."
-            ) from None
+
+def _explain(error: Exception) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status is None:
+        cause = str(error).strip().split("\n")[0] or type(error).__name__
+        return f"{cause.rstrip('.')}. Check --repo and the network, and run the command again."
+    if status in TEMPORARY_STATUSES:
+        remedy = "Run the command again later."
+    elif status in (401, 403):
+        remedy = "Check --repo, and for a private dataset HF_TOKEN."
+    else:
+        remedy = "Check --repo and --revision."
+    return (
+        f"the server answers HTTP {status} {http.client.responses.get(status, '')}".rstrip() + f". {remedy}"
+    )
 
 
 def _find_fault(path: Path, file: RemoteFile) -> str:
     if (size := path.stat().st_size) != file.size:
         return f"it has {size:,} bytes instead of {file.size:,}"
     digest = hashlib.sha256()
-    with path.open("rb") as stream, progress.task(f"checking {path.name}", size) as advance:
+    with path.open("rb") as stream, progress.task(f"checking {file.base_name}", size) as advance:
         while block := stream.read(1 << 22):
             digest.update(block)
             advance(stream.tell())
     if file.sha256s - {digest.hexdigest()}:
         return "its SHA-256 is not the published one"
     try:
-        if SHARD_NAME.fullmatch(path.name):
+        if SHARD_NAME.fullmatch(file.base_name):
             count_shard_tokens(path)
     except InputError:
         return "its header is not a shard's of this size"

@@ -1,19 +1,23 @@
+import bz2
 import functools
 import gzip
-import http.server
 import io
 import json
 import lzma
-import threading
+import pickle
+import random
+import warnings
 import zipfile
+from unittest import mock
 
-import fsspec
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
 import bese
-from tests.support import prose, read_corpus, run_bese, write_jsonl
+from bese.corpus import json_array
+from tests.support import prose, read_corpus, run_bese
 
 DOCUMENTS = ["", *prose(3000)]
 EXPECTED = [text.encode() for text in DOCUMENTS]
@@ -32,10 +36,28 @@ def parquet(column=DOCUMENTS, **options):
     return content.getvalue()
 
 
-def with_long_window(frame):
-    """The same frame, declaring the 128 MB window of `zstd --long`."""
+def arrow(column=DOCUMENTS, name="text"):
+    content, table = io.BytesIO(), pyarrow.table({"id": range(len(column)), name: column})
+    with pyarrow.ipc.new_stream(content, table.schema) as writer:
+        writer.write_table(table, max_chunksize=1000)
+    return content.getvalue()
+
+
+def feather(column=DOCUMENTS, **options):
+    content, table = io.BytesIO(), pyarrow.table({"id": range(len(column)), "text": column})
+    with warnings.catch_warnings(action="ignore"):  # pyarrow deprecates the writer.
+        pyarrow.feather.write_feather(table, content, **options)
+    return content.getvalue()
+
+
+def xz(content):
+    return lzma.compress(content, preset=0)
+
+
+def with_long_window(frame, log):
+    """The same frame, declaring the window of `zstd --long=log`."""
     assert frame[4] == 0x80  # so the next byte is the window
-    return frame[:5] + bytes([17 << 3]) + frame[6:]
+    return frame[:5] + bytes([log - 10 << 3]) + frame[6:]
 
 
 FILES = {
@@ -45,7 +67,19 @@ FILES = {
     "lines.json.gz": lambda: gzip.compress(JSONL, 1),
     "members.jsonl.gz": lambda: gzip.compress(JSONL[:999], 1) + gzip.compress(JSONL[999:], 1),
     "frames.jsonl.zst": lambda: zstd(JSONL[:999]) + zstd(JSONL[999:]),
-    "long.jsonl.zst": lambda: with_long_window(zstd(JSONL)),
+    "long.jsonl.zst": lambda: with_long_window(zstd(JSONL), 27),
+    "longest.jsonl.zst": lambda: with_long_window(zstd(JSONL), 31),
+    "a.jsonl.xz": lambda: xz(JSONL),
+    "padded streams.jsonl.xz": lambda: xz(JSONL[:999]) + bytes(8) + xz(JSONL[999:]) + bytes(4),
+    "a.jsonl.bz2": lambda: bz2.compress(JSONL[:999], 9) + bz2.compress(JSONL[999:], 1),
+    "a.jsonl.lz4": lambda: pyarrow.compress(JSONL, "lz4", asbytes=True),
+    "twice.jsonl.zst": lambda: gzip.compress(zstd(JSONL), 1),
+    "a.arrow": arrow,
+    "capitals.arrow.zst": lambda: zstd(arrow(name="Text")),
+    "views": lambda: arrow(pyarrow.array(DOCUMENTS, pyarrow.string_view())),
+    "a.feather": feather,
+    "first version.feather": lambda: feather(version=1),
+    "dictionary.feather.gz": lambda: gzip.compress(feather(pyarrow.array(DOCUMENTS).dictionary_encode()), 1),
     "really zstd.jsonl.gz": lambda: zstd(JSONL),
     "really plain.jsonl.zst": lambda: JSONL,
     "really gzip.jsonl": lambda: gzip.compress(JSONL, 1),
@@ -60,15 +94,30 @@ FILES = {
     "a.parquet.gz": lambda: gzip.compress(parquet(), 1),
 }
 
+FILES = {name: functools.cache(make) for name, make in FILES.items()}
 
+
+@pytest.mark.filterwarnings("ignore:Feather V1")
 @pytest.mark.parametrize("name", FILES)
 def test_each_format_gives_the_same_documents(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name]())
     assert read_corpus(tmp_path / name) == EXPECTED
 
 
-@pytest.mark.parametrize("name", ["lines.json.gz", "frames.jsonl.zst", "array.json", "a.parquet"])
-@pytest.mark.parametrize("missing", [1, 5000])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lines.json.gz",
+        "frames.jsonl.zst",
+        "a.jsonl.xz",
+        "a.jsonl.lz4",
+        "array.json",
+        "a.parquet",
+        "a.arrow",
+        "a.feather",
+    ],
+)
+@pytest.mark.parametrize("missing", [1, 4, 8, 5000])
 def test_a_truncated_file_is_named_even_when_skipping(tmp_path, name, missing):
     (tmp_path / name).write_bytes(FILES[name]()[:-missing])
     with pytest.raises(bese.InputError, match=name):
@@ -85,10 +134,13 @@ def test_a_large_row_group_is_read_in_pieces(tmp_path):
     [
         ("a.parquet", parquet(["a", None, "b"]), "row 2"),
         ("a.parquet", parquet([b"a", b"\xff", b"b"]), "row 2"),
+        ("a.arrow", arrow(["a", None, "b"]), "row 2"),
+        ("a.feather", feather(pyarrow.array([b"a", b"\xff", b"b"]).view(pyarrow.string())), "row 2"),
+        ("a.csv", b"id,text\n1,a\n2,x,y\n3,b", "line 3"),
         ("a.json", b'["a",\n{"body": "x"},\n"b"]', "line 2"),
         ("a.json", b'["a",\n"\\ud800",\n"b"]', "line 2"),
     ],
-    ids=["null", "not utf-8", "no field", "surrogate"],
+    ids=["null", "not utf-8", "null in arrow", "not utf-8 in feather", "ragged", "no field", "surrogate"],
 )
 def test_a_bad_record_is_named_or_skipped(tmp_path, name, content, place):
     (tmp_path / name).write_bytes(content)
@@ -109,8 +161,18 @@ def zipped():
     ("name", "content", "cause"),
     [
         ("a.xlsx", zipped(), "spreadsheet"),
-        ("a.txt.xz", lzma.compress(b"text"), "xz"),
-        ("a.csv", b"id,text\n1,a\n", "tables"),
+        ("a.txt.lzma", lzma.compress(b"text", lzma.FORMAT_ALONE), "old lzma format"),
+        ("a.pkl", pickle.dumps(["text"]), "pickle"),
+        ("a.txt", parquet(), "a table, not text"),
+        ("a.jsonl", random.Random(0).randbytes(100_000), "binary file"),
+        ("a.txt", random.Random(0).randbytes(200), "binary file"),
+        ("a.jsonl.gz", gzip.compress(random.Random(0).randbytes(200)), "binary file"),
+        ("a.jsonl.xz", lzma.compress(JSONL[:999])[1:], "does not begin as a .xz file"),
+        ("a.txt.xz", lzma.compress(b"one") + lzma.compress(b"two")[1:], "cannot read it"),
+        ("a.txt.bz2", bz2.compress(b"one") + bz2.compress(b"two")[1:], "cannot read it"),
+        ("a.txt.zst", zstd(b"one") + zstd(b"two")[1:], "cannot read it"),
+        ("a.arrow", arrow(["a"]) * 2, "more follows"),
+        ("a.arrow", arrow([1, 2]), "holds int64"),
         ("a.parquet", parquet([1, 2]), "holds int64.*columns are 'id', 'text'"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.json", b'["a"] ["b"]', "more follows"),
@@ -123,23 +185,22 @@ def test_what_is_not_read_says_why(tmp_path, name, content, cause):
         read_corpus(tmp_path / name)
 
 
-def test_folders_and_globs_are_read_in_name_order(tmp_path, caplog):
-    (tmp_path / "b").mkdir()
-    for name in "c.txt", "a.txt", "b/a.TXT", ".hidden.txt", "README.md":
-        (tmp_path / name).write_text(name)
-    write_jsonl(tmp_path / "b/b.jsonl", ["x", "y"])
-    (tmp_path / "b/loop").symlink_to(tmp_path)
-    with caplog.at_level("INFO"):
-        assert read_corpus(tmp_path) == [b"a.txt", b"b/a.TXT", b"x", b"y", b"c.txt"]
-    assert "README.md" in caplog.text
-    assert read_corpus([tmp_path / "*.txt", "text", tmp_path / "README.md"]) == [
-        b"a.txt",
-        b"c.txt",
-        b"text",
-        b"README.md",
-    ]
-    with pytest.raises(bese.InputError, match="no such file"):
-        read_corpus([tmp_path, tmp_path / "*.jsonl"])
+def test_bad_items_in_an_array_are_not_each_located(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([*range(5000), "a"]))
+    place = json_array._ValueReader.place
+    with (
+        mock.patch.object(json_array._ValueReader, "place", autospec=True, side_effect=place) as counted,
+        pytest.warns(bese.BeseWarning, match="skipped 5,000 .*a.json, line 1"),
+    ):
+        assert read_corpus(tmp_path, on_error="skip") == [b"a"]
+    assert counted.call_count < 10
+
+
+def test_a_parquet_footer_is_parsed_once(tmp_path):
+    (tmp_path / "a.parquet").write_bytes(parquet(row_group_size=1))
+    with mock.patch("pyarrow.parquet.read_metadata", wraps=pyarrow.parquet.read_metadata) as counted:
+        assert read_corpus(tmp_path) == EXPECTED
+    assert counted.call_count == 1
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "frames.jsonl.zst", "a.parquet"])
@@ -147,38 +208,6 @@ def test_stdin(tmp_path, name):
     done = run_bese("train", "-", "--vocab-size", 300, "-o", tmp_path / "out.json", input=FILES[name]())
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "out.json").read_bytes() == bese.train(DOCUMENTS, 300, val_docs=None).file_content
-
-
-@pytest.mark.parametrize(
-    "url", ["memory://bucket/data", "memory://bucket/data/", "memory://bucket/*/*", "file://{}"]
-)
-def test_fsspec_folders_and_globs(tmp_path, url):
-    for name in "a.jsonl", "groups.parquet", "members.jsonl.gz":
-        fsspec.filesystem("memory").pipe(f"/bucket/data/{name}", FILES[name]())
-        (tmp_path / name).write_bytes(FILES[name]())
-    assert read_corpus(bese.Location(url.format(tmp_path))) == EXPECTED * 3
-
-
-def test_a_web_server_that_ignores_ranges(tmp_path):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        for name in "a.jsonl", "a.parquet", "lines.json.gz":
-            (tmp_path / name).write_bytes(FILES[name]())
-            assert read_corpus(bese.Location(f"http://127.0.0.1:{server.server_port}/{name}")) == EXPECTED
-        with pytest.raises(bese.InputError, match=r"gone.jsonl.*no such file"):
-            read_corpus(bese.Location(f"http://127.0.0.1:{server.server_port}/gone.jsonl"))
-        server.shutdown()
-
-
-@pytest.mark.parametrize("name", ["{}", "{}/*", "{}/**", "file://{}", "file://{}/*"])
-def test_our_own_files_are_passed_over_but_not_the_text_beside_them(tokenizer, tmp_path, name):
-    bese.export("other text", tokenizer, tmp_path / "sub")
-    write_jsonl(tmp_path / "a.jsonl", ["a"])
-    write_jsonl(tmp_path / "sub/b.jsonl", ["b"])
-    if "://" not in name:
-        tokenizer.save(tmp_path / "trained.json")
-    assert read_corpus(bese.Location(name.format(tmp_path))) == [b"a", b"b"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.zst"])

@@ -38,11 +38,18 @@ def test_other_encodings_must_be_named(file):
     assert read_corpus(file, encoding="binary") == [text]
 
 
-def test_utf16_without_a_bom_is_not_taken_for_utf8(file):
-    file.write_bytes("просто words".encode("utf-16-le"))
-    with pytest.raises(bese.InputError, match="--encoding utf-16-le"):
+def test_utf16_without_a_bom_must_be_named(file):
+    file.write_bytes("café words".encode("utf-16-le"))
+    for encoding in "utf-8", "utf-16":
+        with pytest.raises(bese.InputError, match=r"--encoding .*utf-16-le"):
+            read_corpus(file, encoding=encoding)
+    assert read_corpus(file, encoding="utf-16-le") == ["café words".encode()]
+
+
+def test_the_offset_of_a_bad_byte_counts_the_bom(file):
+    file.write_bytes(b"\xef\xbb\xbfab\xff")
+    with pytest.raises(bese.InputError, match="at offset 5 it is not UTF-8"):
         read_corpus(file)
-    assert read_corpus(file, encoding="utf-16-le") == ["просто words".encode()]
 
 
 @pytest.mark.parametrize("start", [b"\x1f\x8b", b"\xef\xbb\xbf", b"\xff\xfe", b"PK\x03\x04", b"PAR1\x15"])

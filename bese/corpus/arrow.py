@@ -1,0 +1,127 @@
+"""Arrow and Feather files, and any Arrow column of strings. Arrow already holds it as bytes and offsets."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow
+
+from bese.corpus.chunks import Chunk, Notes, ReadyChunk, check_document_size
+from bese.corpus.columns import column_error, find_column
+from bese.corpus.content import Content
+from bese.corpus.options import BINARY, ReadOptions
+from bese.corpus.utf8 import valid_utf8_until
+from bese.errors import InputError
+from bpe_fast.batch import PADDING, Batch
+
+END_OF_STREAM = bytes(4)  # the last message's length
+AS_BYTES = {
+    pyarrow.string(): pyarrow.binary(),
+    pyarrow.large_string(): pyarrow.large_binary(),
+    pyarrow.string_view(): pyarrow.binary_view(),
+}
+
+
+def arrow_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
+    name = content.file.name
+    is_stream = not content.plain_stream.head.startswith((b"ARROW1", b"FEA1"))
+    columns = map(_validated, (_stream_columns if is_stream else _file_columns)(content, options.text_field))
+    progress_left = content.file.size or 0
+    for chunk in column_chunks(columns, name, options, chunk_bytes):
+        progress = min(chunk.stored_bytes, progress_left)  # The text is about as large as the file.
+        progress_left -= progress
+        yield ReadyChunk(chunk.batch, progress, chunk.notes)
+
+
+def column_chunks(
+    columns: Iterable[Any], name: str, options: ReadOptions, chunk_bytes: int, rows_before: int = 0
+) -> Iterator[ReadyChunk]:
+    """`columns` are the consecutive parts of one column."""
+    for column in columns:
+        step = rows_per_chunk(len(column), column.nbytes, chunk_bytes)
+        for first in range(0, len(column), step):
+            notes = Notes()
+            batch = column_to_batch(column.slice(first, step), name, rows_before + first, options, notes)
+            yield ReadyChunk(batch, batch.size, notes)
+        rows_before += len(column)
+
+
+def rows_per_chunk(rows: int, stored_bytes: int, chunk_bytes: int) -> int:
+    # A dictionary can make rows far larger than their stored size, so their number is capped too.
+    return max(min(rows * chunk_bytes // max(stored_bytes, 1), chunk_bytes // 256), 1)
+
+
+def find_text_column(name: str, schema: Any, field: str) -> int:
+    index = find_column(name, schema.names, field)
+    if not holds_text(schema.types[index]):
+        raise column_error(name, schema.names, field, f"holds {schema.types[index]}, not strings")
+    return index
+
+
+def holds_text(kind: Any) -> bool:
+    kind = kind.value_type if pyarrow.types.is_dictionary(kind) else kind
+    return str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary", "null")
+
+
+def column_to_batch(column: Any, name: str, rows_before: int, options: ReadOptions, notes: Notes) -> Batch:
+    if len(column) == 0:
+        return Batch.of([])
+    column = column.cast(pyarrow.large_binary())
+    if isinstance(column, pyarrow.ChunkedArray):
+        column = column.combine_chunks()
+    _, offset_buffer, data_buffer = column.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(column) + 1, 8 * column.offset)
+    check_document_size(int(np.diff(offsets).max()), name)
+    data = np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
+    batch = Batch(np.concatenate([data, np.zeros(PADDING, np.uint8)]), offsets - offsets[0])
+    cuts_a_character = (batch.data[batch.offsets] >> 6 == 0b10).any()
+    is_text = not cuts_a_character and valid_utf8_until(batch.data, 0, batch.size) == batch.size
+    if not column.null_count and (is_text or options.encoding == BINARY):
+        return batch
+    texts = []
+    for row, text in enumerate(column.to_pylist(), rows_before + 1):
+        if text is None:
+            notes.refuse(f'{name}, row {row}: "{options.text_field}" is null, not a string.', options)
+        elif options.encoding != BINARY and text.decode(errors="ignore").encode() != text:
+            notes.refuse(f"{name}, row {row}: it is not UTF-8. --encoding binary takes any bytes.", options)
+        else:
+            texts.append(text)
+    return Batch.of(texts)
+
+
+def _file_columns(content: Content, field: str) -> Iterator[Any]:
+    """The format of Feather files, which has an index at its end."""
+    with content.open_seekable() as stream:
+        if content.plain_stream.head.startswith(b"FEA1"):
+            from pyarrow import feather
+
+            table = feather.read_table(stream, use_threads=False)
+            yield from table.column(find_text_column(content.file.name, table.schema, field)).chunks
+            return
+        index = find_text_column(content.file.name, pyarrow.ipc.open_file(stream).schema, field)
+        only_text = pyarrow.ipc.IpcReadOptions(included_fields=[index], use_threads=False)
+        reader = pyarrow.ipc.open_file(stream, options=only_text)
+        for number in range(reader.num_record_batches):
+            yield reader.get_batch(number).column(0)
+
+
+def _stream_columns(content: Content, field: str) -> Iterator[Any]:
+    """The format that Hugging Face datasets are saved in."""
+    name, stream = content.file.name, content.plain_stream
+    reader = pyarrow.ipc.open_stream(stream, options=pyarrow.ipc.IpcReadOptions(use_threads=False))
+    index = find_text_column(name, reader.schema, field)
+    for batch in reader:
+        yield batch.column(index)
+    # pyarrow takes the end of the file for the end of the stream, and ignores what follows the real end.
+    if stream.last_read != END_OF_STREAM:
+        raise InputError(f"{name}: it is cut short, since it has no end mark. Copy it again.")
+    if stream.read(1):
+        raise InputError(f"{name}: more follows the end of its table. Keep each table in a file of its own.")
+
+
+def _validated(column: Any) -> Any:
+    """pyarrow trusts the offsets in a file. Bad UTF-8 is no damage here, since it is reported by row."""
+    column.validate()
+    column = column.view(AS_BYTES[column.type]) if column.type in AS_BYTES else column
+    column.validate(full=True)
+    return column

@@ -1,0 +1,87 @@
+"""Recognise the files that lie beside a corpus and are no part of it."""
+
+import re
+from collections.abc import Callable
+
+from bese.corpus.files import uncompressed_path
+from bese.corpus.storage import StoredFile
+from bese.errors import InputError
+from bese.formats.files import parse_json_object, typed_field
+from bese.formats.shard import SHARD_NAME, UNFINISHED_SUFFIX
+
+PAPERWORK = re.compile(
+    r"""
+    _?(read[-_ ]?me|licen[cs]e|copying|copyright|notice|changelog|citation|dataset[-_ ]?card|datasheet)
+        ([-_.][a-z]{2,3}([-_][a-z]{2})?|-apache)?(\.txt|\.text|\.md|\.rst|\.cff|\.html)?
+    | ((md5|sha\d+)(sums?)?|checksums?|manifest|requirements|robots)(\.txt)?
+    | .*\.(md5|sha\d+|crc)
+    | (dataset_infos?|dataset_dict|dataset-metadata|croissant|datapackage)\.json
+    | (_?metadata|(.*_)?manifest)\.json
+    | (config|stats|schema|tokenizer|tokenizer_config|special_tokens_map|vocab)\.json
+    | merges\.txt | _success | _metadata | _common_metadata
+    """,
+    re.VERBOSE,
+)
+BESIDE_SHARDS = re.compile(r"manifest\.json|tokenizer\..*|byte_table\.npz|.*\.bin")
+OUR_JSON = b'{\n  "format": "bese-'
+DATASET_CACHE = re.compile(r"cache-[0-9a-f]+.*\.arrow")
+LARGEST_STATE = 1 << 26
+
+
+def is_paperwork(file: StoredFile) -> bool:
+    return bool(PAPERWORK.fullmatch(uncompressed_path(file.name).name))
+
+
+def is_ours(files: list[StoredFile]) -> Callable[[StoredFile], bool]:
+    """Return a test for exports and tokenizers, which may well have been saved into the corpus's folder."""
+    shard_folders = {folder for folder, name in map(_place, files) if SHARD_NAME.fullmatch(name)}
+
+    def test(file: StoredFile) -> bool:
+        folder, name = _place(file)
+        if folder in shard_folders and BESIDE_SHARDS.fullmatch(name):
+            return True
+        if file.remote or file.one_shot or not name.endswith(".json"):
+            return False
+        with file.open() as stream:
+            return stream.read(len(OUR_JSON)) == OUR_JSON
+
+    return test
+
+
+def unused_dataset_files(files: list[StoredFile]) -> set[StoredFile]:
+    """Return the files of Hugging Face dataset folders that hold none of the dataset's rows.
+
+    `map` and `filter` leave their results in the folder, and a second save may leave the first one's files.
+    """
+    folders: dict[str, dict[str, StoredFile]] = {}
+    for file in files:
+        folder, name = _place(file)
+        folders.setdefault(folder, {})[name] = file
+    unused: set[StoredFile] = set()
+    for by_name in folders.values():
+        tables = {name for name in by_name if name.endswith(".arrow")}
+        if tables and {"state.json", "dataset_info.json"} <= by_name.keys():
+            extras = {"state.json", *tables} - _saved_tables(by_name["state.json"], tables)
+        else:
+            extras = set(filter(DATASET_CACHE.fullmatch, tables))
+            extras = extras if extras != tables else set()
+        unused.update(by_name[name] for name in extras)
+    return unused
+
+
+def _saved_tables(state: StoredFile, present: set[str]) -> set[str]:
+    with state.open() as stream:
+        entries = typed_field(
+            parse_json_object(stream.read(min(state.size or 0, LARGEST_STATE))), "_data_files", list
+        )
+        names = {typed_field(entry, "filename", str) for entry in entries}
+    if missing := names - present:
+        raise InputError(
+            f"{state.name}: it lists {min(missing)}, which is not there. Copy the dataset again."
+        )
+    return names
+
+
+def _place(file: StoredFile) -> tuple[str, str]:
+    folder, _, name = file.address.removesuffix(UNFINISHED_SUFFIX).rpartition("/")
+    return folder, name

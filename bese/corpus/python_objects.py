@@ -1,0 +1,206 @@
+"""What a Python caller may pass as a corpus, and the slips that would make a wrong corpus in silence.
+
+Tables are recognised by the library that their class comes from, so that none of those is imported here.
+"""
+
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator, KeysView, Mapping
+from typing import Any
+
+from bese.corpus.chunks import Chunk
+from bese.corpus.columns import find_column
+from bese.corpus.compression import find_codec
+from bese.corpus.content import TABLE_SIGNATURES
+from bese.corpus.delimited import looks_like_table
+from bese.corpus.files import format_by_suffix
+from bese.corpus.options import BINARY, Location, ReadOptions
+from bese.corpus.records import list_names, looks_like_records
+from bese.errors import InputError, warn
+
+SINGLE_ITEMS = (str, bytes, bytearray, memoryview, os.PathLike, Location)
+ITEMS_CHECKED = 64  # of a long list of texts; looking each one up on disk would be slow
+LONGEST_PATH = 1024
+ROWS_AT_ONCE = 1024
+# This matches a URL, a path, a glob or a file name, if it has no spaces.
+NAME = re.compile(r"-|\S*[\w*~.]/\S*|/\w\S*|\w+://\S+|\S*[\w*?\]]\.[A-Za-z*]\w{0,7}|[\w.-]+\*")
+
+
+def items_of(corpus: Any, options: ReadOptions) -> Iterable[Any]:
+    """Return the corpus as an iterable of texts, records, tables, paths and locations."""
+    if isinstance(corpus, SINGLE_ITEMS) or is_table(corpus):
+        return [corpus]
+    kind = type(corpus).__name__
+    if isinstance(corpus, Mapping) or _holds_names(corpus):
+        raise InputError(
+            f"the corpus is a {kind}, which gives the names {list_names(list(corpus))}, not texts. Pass what "
+            "one of them names, as in data['train'] or data['text'], or pass data.values()."
+        )
+    if kind in ("DataFrame", "LazyFrame"):
+        raise InputError(
+            f"this kind of {kind} is not read. Pass its text column, or a pandas or Arrow table."
+        )
+    if not isinstance(corpus, Iterable):
+        raise InputError(f"a corpus is text, a Path, a table, or an iterable of those, not {kind}.")
+    if hasattr(corpus, "readline"):
+        return _lines_of(corpus, options)
+    return corpus
+
+
+def _holds_names(corpus: Any) -> bool:
+    if isinstance(corpus, KeysView):  # The keys of `dict.fromkeys(texts)` or of a Counter are texts.
+        mapping = getattr(corpus, "mapping", None) or getattr(corpus, "_mapping", {})
+        return not all(value is None or type(value) is int for value in mapping.values())
+    return type(corpus).__name__ == "Index" and _comes_from(corpus, "pandas")
+
+
+def _lines_of(file: Any, options: ReadOptions) -> Iterator[Any]:
+    """Each line of an open text file is a document. The lines of any other format are not."""
+    name = getattr(file, "name", None)
+    name = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+    try:
+        for number, line in enumerate(file):
+            if number == 0 and options.format != "txt" and _is_structured(name, _start_of(line), options):
+                raise InputError(
+                    f"{name or 'the open file'}: an open file gives its raw lines, which are not its "
+                    f"documents. Pass pathlib.Path({name or '...'!r}) instead."
+                )
+            yield line
+    except (UnicodeError, io.UnsupportedOperation) as error:
+        raise InputError(
+            f"{name or 'the open file'}: cannot read its lines: {error}. Pass its pathlib.Path instead."
+        ) from None
+
+
+def _is_structured(name: str, start: bytes, options: ReadOptions) -> bool:
+    if options.format != "auto" or format_by_suffix(name) not in (None, "txt"):
+        return True
+    is_binary = bool(find_codec(start)) or start.startswith(tuple(TABLE_SIGNATURES))
+    is_table = not format_by_suffix(name) and looks_like_table(start, options.text_field)
+    return (
+        (is_binary and options.encoding != BINARY)
+        or is_table
+        or looks_like_records(start, options.text_field)
+    )
+
+
+def _start_of(text: Any) -> bytes:
+    start = text[:4096].encode(errors="replace") if isinstance(text, str) else bytes(text[:4096])
+    return start.decode("utf-8-sig", "surrogateescape").encode(errors="surrogateescape")
+
+
+def check_texts(items: Iterable[Any], options: ReadOptions) -> Iterator[Any]:
+    """Pass the items on, and speak up if the first texts are really file names, column names or records."""
+    is_alone = isinstance(items, list | tuple) and len(items) == 1
+    iterator, texts = iter(items), []
+    for number, item in enumerate(iterator, 1):
+        if isinstance(item, str | bytes):
+            texts.append(_start_of(item).decode(errors="replace"))
+            if isinstance(item, str):
+                _refuse_existing_file(item, or_folder=is_alone)
+        yield item
+        if number == ITEMS_CHECKED:
+            break
+    if texts and (message := _find_slip(texts, options)):
+        warn(message)
+    yield from iterator
+
+
+def _refuse_existing_file(text: str, or_folder: bool) -> None:
+    exists = os.path.exists if or_folder else os.path.isfile  # Unlike Path's, these never raise.
+    if len(text) <= LONGEST_PATH and "\n" not in text and exists(text):
+        raise InputError(
+            f"{text!r} names a file, but a str is taken as the text itself. Pass pathlib.Path({text!r})."
+        )
+
+
+def _find_slip(texts: list[str], options: ReadOptions) -> str:
+    field, first = options.text_field, texts[0].encode()
+    lines = [text.rstrip("\r\n") for text in texts]  # A list of names may have been read from a file.
+    names = [line for line in lines if _looks_like_a_name(line)]
+    if len(names) < len(lines):  # Among prose, only the name of a corpus file is a slip.
+        names = [name for name in names if format_by_suffix(name)]
+    if names:
+        is_location = "://" in names[0] or names[0] == "-"
+        return (
+            f"{names[0]!r} is taken as the text itself. If it names the corpus, pass "
+            f"{'bese.Location' if is_location else 'pathlib.Path'}({names[0]!r})."
+        )
+    if options.format == "txt":
+        return ""
+    if looks_like_records(first, field) or looks_like_table(first, field):
+        return (
+            f"the corpus begins with {texts[0][:40]!r}, which is taken as the text itself. If it is the "
+            "content of a JSONL or CSV file, pass that file's pathlib.Path."
+        )
+    if field in texts and 1 < len(texts) < ITEMS_CHECKED and all(map(str.isidentifier, texts)):
+        return f"the corpus is the words {list_names(texts)}. If those name columns, pass the table itself."
+    return ""
+
+
+def _looks_like_a_name(text: str) -> bool:
+    if len(text) > LONGEST_PATH or "\n" in text:
+        return False
+    has_few_words = len(text.split()) <= 3 or "/" in text
+    return bool(NAME.fullmatch(text) or (has_few_words and format_by_suffix(text)))
+
+
+def is_table(item: Any) -> bool:
+    if _comes_from(item, "datasets"):  # Any other dataset of theirs is read as an iterable of records.
+        return hasattr(item, "num_rows") and not isinstance(item, Mapping) and item.format["type"] != "custom"
+    if _comes_from(item, "pyarrow"):
+        return hasattr(item, "to_pylist") or hasattr(item, "scanner")
+    return hasattr(type(item), "columns") and hasattr(item, "shape") and _comes_from(item, "pandas", "polars")
+
+
+def _comes_from(item: Any, *libraries: str) -> bool:
+    return any(kind.__module__.partition(".")[0] in libraries for kind in type(item).__mro__)
+
+
+class Table:
+    """The text column of a pandas, Polars, Arrow or Hugging Face table."""
+
+    size = None
+
+    def __init__(self, table: Any, options: ReadOptions) -> None:
+        import pyarrow
+
+        from bese.corpus.arrow import find_text_column
+
+        self.name, self._options, field = f"the {type(table).__name__}", options, options.text_field
+        if isinstance(table, pyarrow.Array | pyarrow.ChunkedArray):
+            table = pyarrow.table({field: table})
+        elif not _comes_from(table, "pyarrow", "datasets"):
+            table = pyarrow.table({field: self._copy_column(table)})
+        schema = table.features.arrow_schema if _comes_from(table, "datasets") else table.schema
+        self._table, self._column = table, schema.names[find_text_column(self.name, schema, field)]
+
+    def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
+        from bese.corpus.arrow import column_chunks
+
+        table = self._table
+        if _comes_from(table, "datasets"):  # Its own iterator knows the order after `shuffle` or `select`.
+            parts = table.select_columns(self._column).with_format("arrow").iter(ROWS_AT_ONCE)
+        elif hasattr(table, "scanner"):
+            parts = table.to_batches(columns=[self._column])
+        else:
+            parts = table.to_batches() if hasattr(table, "to_batches") else [table]
+        return column_chunks(
+            (part.column(self._column) for part in parts), self.name, self._options, chunk_bytes
+        )
+
+    def _copy_column(self, frame: Any) -> Any:
+        """Arrow's arrays cannot change, so every pass sees the frame as it is now."""
+        import pyarrow
+
+        names = list(frame.columns)
+        column = frame[names[find_column(self.name, names, self._options.text_field)]]
+        try:
+            return (
+                column.to_arrow() if hasattr(column, "to_arrow") else pyarrow.array(column, from_pandas=True)
+            )
+        except (pyarrow.ArrowException, UnicodeError) as error:
+            raise InputError(
+                f'{self.name}: its column "{column.name}" is not all text: {error}. Mend those rows.'
+            ) from None

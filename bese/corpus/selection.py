@@ -1,0 +1,182 @@
+"""Decide which files of a folder or a glob are the corpus, and tell the user about the others.
+
+A file that the user names outright is always read.
+"""
+
+import contextlib
+import itertools
+import logging
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from pathlib import Path
+
+from bese import progress
+from bese.corpus.chunks import CHUNK_BYTES, Notes
+from bese.corpus.columns import MissingColumn
+from bese.corpus.files import file_chunks, format_by_suffix, uncompressed_path
+from bese.corpus.listing import CHALLENGE_DOCUMENTS, Listing, find_files
+from bese.corpus.options import Location, ReadOptions
+from bese.corpus.paperwork import is_ours, is_paperwork, unused_dataset_files
+from bese.corpus.storage import StoredFile
+from bese.errors import InputError, visible, warn
+from bese.formats.shard import holds_shards
+
+NAMES_SHOWN = 5
+SIDE_TABLE_FORMATS = ("csv", "tsv", "arrow")  # Statistics and indexes beside a corpus often have these.
+
+logger = logging.getLogger(__name__)
+
+
+class Selector:
+    """Chooses the files of one corpus, a source at a time. It remembers them, so that none is read twice."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._taken: dict[Hashable, tuple[str, bool]] = {}  # each file's name, and if it was named outright
+        self._named_paperwork: list[str] = []  # that the user has not yet been warned of
+
+    def select(self, source: str) -> list[StoredFile]:
+        listing = find_files(source)
+        files = listing.named if listing.is_one_file else self._choose(source, listing)
+        repeats = [f"{folder} (the same folder as {earlier})" for folder, earlier in listing.repeated_folders]
+        chosen = []
+        for file in files:
+            earlier, was_named = self._taken.get(file.identity, ("", False))
+            if earlier and not (was_named and listing.is_one_file):  # Naming a file twice may be on purpose.
+                repeats.append(
+                    file.name if earlier == file.name else f"{file.name} (the same file as {earlier})"
+                )
+            else:
+                self._taken[file.identity] = file.name, listing.is_one_file
+                chosen.append(file)
+        if repeats:
+            warn(f"{source}: left out what the corpus already has: {_some_of(repeats)}.")
+        self._warn_of_named_paperwork(chosen if listing.is_one_file else [])
+        return chosen
+
+    def _choose(self, source: str, listing: Listing) -> list[StoredFile]:
+        files, left_out = corpus_files(source, listing, self._options)
+        if any(format_by_suffix(file.name) not in SIDE_TABLE_FORMATS for file in files):
+            files, left_out["tables without the text column"] = _partition(files, self._is_side_table)
+        for reason, others in left_out.items():
+            if others:
+                logger.info(visible(f"{source}: left out {reason}: {_some_of(file.name for file in others)}"))
+        files, copies = self._without_copies(files)
+        if copies:
+            warn(f"{source}: left out what the corpus already has: {_some_of(copies)}.")
+        if splits := [
+            file.name for file in files if re.search(r"/(test|validation)/data-\d+-of-", file.name)
+        ]:
+            warn(f"{source}: every split is read, {splits[0]} too. To read one split, give its folder.")
+        return files
+
+    def _is_side_table(self, file: StoredFile) -> bool:
+        if format_by_suffix(file.name) not in SIDE_TABLE_FORMATS or self._options.format == "txt":
+            return False
+        if self._options.format in ("jsonl", "json", "parquet"):
+            return True
+        try:
+            with contextlib.closing(file_chunks([file], self._options, 1)) as chunks:
+                next(chunks, None)
+        except MissingColumn:
+            return True
+        return False
+
+    def _without_copies(self, files: list[StoredFile]) -> tuple[list[StoredFile], list[str]]:
+        """Leave out `a.jsonl.gz` or `a.parquet` beside `a.jsonl`, if it holds exactly the same documents."""
+        kept, copies = [], []
+        by_stem: dict[str, list[StoredFile]] = {}
+        for file in files:
+            path = uncompressed_path(file.name)
+            siblings = by_stem.setdefault(
+                str(path.with_suffix("") if format_by_suffix(file.name) else path), []
+            )
+            if original := next((other for other in siblings if self._hold_the_same(other, file)), None):
+                copies.append(f"{file.name} (the same documents as {original.name})")
+            else:
+                kept.append(file)
+                siblings.append(file)
+        return kept, copies
+
+    def _hold_the_same(self, first: StoredFile, second: StoredFile) -> bool:
+        if first.one_shot or second.one_shot:
+            return False
+        try:
+            with progress.task(f"comparing {second.name} with {first.name}", second.size) as advance:
+                pairs = itertools.zip_longest(self._documents(first), self._documents(second, advance))
+                return all(one == other for one, other in pairs)
+        except InputError:  # The pass that reads the file will report it.
+            return False
+
+    def _documents(self, file: StoredFile, advance: progress.Advance | None = None) -> Iterator[bytes]:
+        done = 0
+        for chunk in file_chunks([file], self._options, CHUNK_BYTES):
+            yield from chunk.load(Notes()).to_list()
+            done += chunk.stored_bytes
+            if advance:
+                advance(done)
+
+    def _warn_of_named_paperwork(self, named: list[StoredFile]) -> None:
+        """A shell turns `data/*` into names, so a README may be named outright by accident."""
+        self._named_paperwork += [file.name for file in named if is_paperwork(file)]
+        if len(self._taken) > len(self._named_paperwork) > 0 and self._options.format != "txt":
+            warn(f"the corpus includes {_some_of(self._named_paperwork)}. If that is a slip, leave it out.")
+            self._named_paperwork = []
+
+
+def corpus_files(
+    source: str, listing: Listing, options: ReadOptions
+) -> tuple[list[StoredFile], dict[str, list[StoredFile]]]:
+    """Judge files by their names. Return the corpus in name order, and the others by the reason."""
+    by_name = {file.name: file for file in (*listing.named, *listing.inside)}
+    files = sorted(by_name.values(), key=lambda file: file.name.split("/"))
+    if listing.inside and any(file.name.rpartition("/")[2] == CHALLENGE_DOCUMENTS for file in files):
+        files, others = _partition(files, lambda file: file.name.rpartition("/")[2] != CHALLENGE_DOCUMENTS)
+        return files, {"what lies beside the challenge's documents": others}
+    left_out = {}
+    any_suffix = {file.name for file in listing.named} - {file.name for file in listing.inside}
+    unused, ours = unused_dataset_files(files), is_ours(files)
+    files, left_out["shards and tokenizers"] = _partition(files, ours)
+    files, left_out["files that are no part of the saved dataset"] = _partition(files, unused.__contains__)
+    if options.format != "txt":
+        files, left_out["files of other kinds"] = _partition(
+            files, lambda file: file.name not in any_suffix and not format_by_suffix(file.name)
+        )
+        if "_temporary" not in source.split("/"):  # Spark and Hadoop keep the output of failed tasks there.
+            files, left_out["unfinished files"] = _partition(
+                files, lambda file: "/_temporary/" in f"/{file.name}"
+            )
+        if not all(map(is_paperwork, files)):  # A corpus may well consist of READMEs.
+            files, left_out["files that describe the corpus"] = _partition(files, is_paperwork)
+    if not files:
+        raise InputError(
+            f"{source}: it holds no .txt, .jsonl, .json, .csv, .tsv, .parquet, .arrow or .feather file. "
+            "--format txt reads any name."
+        )
+    return files, left_out
+
+
+def local_inputs(corpus: Iterable[Location], options: ReadOptions) -> Iterator[Path]:
+    """Yield the files on this machine that a corpus may read, so that no output replaces one of them."""
+    for location in corpus:
+        is_remote = "://" in location.name and not location.name.startswith("file://")
+        if not is_remote and not holds_shards(Path(location.name)):
+            listing = find_files(location.name)
+            files = listing.named if listing.is_one_file else corpus_files(location.name, listing, options)[0]
+            yield from (Path(file.address) for file in files)
+
+
+def _partition(
+    files: list[StoredFile], is_unwanted: Callable[[StoredFile], bool]
+) -> tuple[list[StoredFile], list[StoredFile]]:
+    kept: list[StoredFile] = []
+    unwanted: list[StoredFile] = []
+    for file in files:
+        (unwanted if is_unwanted(file) else kept).append(file)
+    return kept, unwanted
+
+
+def _some_of(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more

@@ -1,0 +1,106 @@
+"""A corpus file on a web server, which is read from its start in one transfer.
+
+A server need not say when a file changes, so each block's checksum is kept. Every later reading of the block,
+after a dropped connection or in another pass, must give the same one.
+"""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from bese.corpus.download import Download, Version
+from bese.corpus.storage import StoredFile
+from bese.errors import InputError
+
+BLOCK_BYTES = 1 << 20
+
+
+@dataclass
+class History:
+    """What the readings of one file have seen so far."""
+
+    version: Version
+    checksums: dict[int, int] = field(default_factory=dict)  # by block number
+    joined_blindly: bool = False  # A transfer was resumed from a server that names no version.
+
+
+@dataclass(frozen=True)
+class WebFile(StoredFile):
+    history: History = field(compare=False)
+
+    seekable = False
+    remote = True
+
+    @classmethod
+    def at(cls, url: str) -> "WebFile":
+        version = Download(url, url).ask_version()
+        return cls(url, url, version.size, History(version))
+
+    def confirm_unchanged(self, read_by_cluster: bool) -> None:
+        """A file can be overwritten even during one transfer. If that is possible, read it again."""
+        history = self.history
+        if not history.checksums:
+            return
+        version = history.version
+        if version.tag:
+            with contextlib.suppress(InputError):  # A signed URL may have expired, which changes no byte.
+                version = Download(self.address, self.name).ask_version(attempts=1)
+        if version != history.version or history.joined_blindly:
+            with contextlib.closing(self._blocks()) as blocks:
+                for _ in itertools.islice(blocks, len(history.checksums)):
+                    pass
+            history.version, history.joined_blindly = version, False
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
+        with contextlib.closing(self._blocks()) as blocks:
+            yield io.BufferedReader(_BlockReader(blocks))
+
+    def _blocks(self) -> Generator[bytes, None, None]:
+        """Yield each block once, after checking it against earlier readings."""
+        yielded = 0
+        with contextlib.closing(self._numbered_blocks()) as blocks:
+            for number, block in blocks:
+                checksum = zlib_ng.crc32(block)
+                if self.history.checksums.setdefault(number, checksum) != checksum:
+                    raise self.changed_error()
+                if number == yielded:
+                    yielded += 1
+                    yield block
+
+    def _numbered_blocks(self) -> Generator[tuple[int, bytes], None, None]:
+        """The last block is short, or empty. The numbers start again if the transfer has to."""
+        number, pending, version = 0, bytearray(), None
+        with contextlib.closing(Download(self.address, self.name).pieces(size=self.size)) as pieces:
+            for piece in pieces:
+                if piece.offset == 0:
+                    number, pending, version = 0, bytearray(), piece.version
+                elif version and piece.version.differs_from(version):
+                    raise self.changed_error()
+                elif piece.is_range and not (version and version.tag and piece.version.tag):
+                    self.history.joined_blindly = True
+                pending += piece.content
+                while len(pending) >= BLOCK_BYTES:
+                    yield number, bytes(pending[:BLOCK_BYTES])
+                    del pending[:BLOCK_BYTES]
+                    number += 1
+        yield number, bytes(pending)
+
+
+class _BlockReader(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._block = blocks, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._block.readinto(buffer):
+            return count
+        self._block = io.BytesIO(next(self._blocks, b""))
+        return self._block.readinto(buffer)

@@ -1,0 +1,130 @@
+import csv
+import io
+
+import pyarrow.csv
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bese
+from bese.corpus.chunks import CHUNK_BYTES
+from tests.support import read_corpus
+
+pytestmark = pytest.mark.filterwarnings("error::bese.BeseWarning")
+TEXTS = [
+    "plain",
+    " spaced ",
+    'a "quote"',
+    "a, b; c\td | e",
+    "two\nlines\r\n",
+    "é 語 \u2028 \0",
+    "",
+    "NA",
+    "007",
+]
+EXPECTED = [text.encode() for text in TEXTS]
+
+
+def table(rows, **dialect):
+    content = io.StringIO()
+    csv.writer(content, **dialect).writerows(rows)
+    return content.getvalue()
+
+
+def numbered(texts=TEXTS, header=("id", "text"), **dialect):
+    return table([header, *enumerate(texts)], **dialect)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(numbered(delimiter=separator) for separator in ",;\t|"),
+        numbered(quoting=csv.QUOTE_ALL, lineterminator="\n"),
+        numbered(quoting=csv.QUOTE_ALL, lineterminator="\r"),
+        numbered(header=("ID", " TEXT ")),
+        numbered(header=("", "Text")),
+        numbered(header=("Text", "text")),
+        numbered(header=("a,b,c", "text"), delimiter=";"),
+        "\ufeff" + numbered().rstrip(),
+        "sep=;\r\n" + numbered(delimiter=";"),
+        "\n,\n" + numbered().replace("\r\n3,", "\r\n\r\n,\r\n3,") + ",,\r\n",
+        table([("id", "text", "", ""), *((number, text, "", "") for number, text in enumerate(TEXTS))]),
+        "id, text\n" + "".join(f"1, {table([[text]], quoting=csv.QUOTE_ALL)}" for text in TEXTS),
+        table([["text"], *([text] for text in TEXTS)], delimiter=";").replace(
+            '"a, b; c\td | e"', "a, b; c\td | e"
+        ),
+    ],
+    ids=lambda content: ascii(content[:20]),
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.TSV"])
+def test_each_way_to_save_a_table_gives_the_same_documents(tmp_path, content, name):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_corpus(tmp_path / name) == EXPECTED
+
+
+@given(st.lists(st.text('ab ,;"\t\r\n|é'), max_size=6), st.sampled_from(",;\t|"))
+def test_what_pyarrow_writes_is_read_back(tmp_path_factory, texts, separator):
+    file = tmp_path_factory.getbasetemp() / "written.csv"
+    columns = {"text": pyarrow.array(texts, "string"), "id": range(len(texts))}
+    pyarrow.csv.write_csv(pyarrow.table(columns), file, pyarrow.csv.WriteOptions(delimiter=separator))
+    assert read_corpus(file) == [text.encode() for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        (
+            "My corpus\nExported,2024\n\n" + table([("a", "b", "text"), *((1, 2, text) for text in TEXTS)]),
+            "line 4",
+        ),
+        ("My corpus,\n" + numbered(), "'My corpus,' and any other line"),
+        (numbered(TEXTS[:2]) + numbered(TEXTS[2:]), "line 4: a repeated header"),
+    ],
+    ids=["titles", "padded title", "joined"],
+)
+def test_lines_that_are_no_rows_are_left_out_with_a_warning(tmp_path, content, warning):
+    (tmp_path / "a.csv").write_bytes(content.encode())
+    with pytest.warns(bese.BeseWarning, match=warning):
+        assert read_corpus(tmp_path) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (
+            "id,kind,body\n1,text,hello\n",
+            "not in its header; the columns are 'id', 'kind', 'body'. --text-field",
+        ),
+        ("text,text\na,b\n", "2 columns are named"),
+        ("Text\nid,text\n1,a\n", "line 1 and line 2 could each be the header"),
+        ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: the row has 3 cells"),
+        ("text,id\nfirst half\nsecond half,1\n", "line 2: the row has 1 cell"),
+        ('id,text\n1,a\n2,"cut sh', "line 3: the quotes"),
+        ('id\ttext\n1\t"Yes," he said\n', "line 2: the quotes.*--format tsv-unquoted"),
+        ("id,text\n1,caf\udce9\n", "offset 13 it is not UTF-8.*--encoding"),
+    ],
+)
+def test_an_unclear_table_is_refused(tmp_path, content, cause):
+    (tmp_path / "a.csv").write_bytes(content.encode(errors="surrogateescape"))
+    with pytest.raises(bese.InputError, match=f"a.csv.*{cause}"):
+        read_corpus(tmp_path)
+
+
+def test_the_reader_flags_apply(tmp_path):
+    file = tmp_path / "table"
+    file.write_bytes(b'id\tBody\n1\t"caf\xe9" he said\n')
+    options = {"format": "tsv-unquoted", "text_field": "body"}
+    assert read_corpus(file, encoding="cp1252", **options) == ['"café" he said'.encode()]
+    assert read_corpus(file, encoding="binary", **options) == [b'"caf\xe9" he said']
+    file.write_text(numbered(["a\r\nb"]), "utf-16", newline="")
+    assert read_corpus(file, format="csv", newlines="lf") == [b"a\nb"]
+    with pytest.warns(bese.BeseWarning, match="looks like CSV"):
+        read_corpus(file, newlines="lf")
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_a_long_cell_with_a_line_end_at_the_edge_of_a_block(tmp_path, shift):
+    texts = ["x" * (CHUNK_BYTES - 14 + shift) + "\r\n" + "y" * CHUNK_BYTES, "z"]
+    (tmp_path / "a.csv").write_bytes(numbered(texts).encode())
+    assert read_corpus(tmp_path) == [text.encode() for text in texts]
+    assert read_corpus(tmp_path, newlines="lf") == [text.replace("\r", "").encode() for text in texts]

@@ -1,0 +1,144 @@
+"""Which files of a folder or a glob are read."""
+
+import gzip
+import lzma
+import os
+import shutil
+
+import pyarrow.parquet
+import pytest
+
+import bese
+from tests.support import prose, read_corpus, write_jsonl
+
+pytestmark = pytest.mark.filterwarnings("error::bese.BeseWarning")
+DOCUMENTS = prose(50)
+EXPECTED = [text.encode() for text in DOCUMENTS]
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write_jsonl(tmp_path / "a.jsonl", DOCUMENTS)
+
+
+def test_folders_and_globs_are_read_in_name_order(tmp_path, caplog):
+    (tmp_path / "b").mkdir()
+    for name in "c.txt", "a.txt", "b/a.TXT", ".hidden.txt", "README.md":
+        (tmp_path / name).write_text(name)
+    write_jsonl(tmp_path / "b/b.jsonl", ["x", "y"])
+    (tmp_path / "b/loop").symlink_to(tmp_path)
+    with caplog.at_level("INFO"):
+        assert read_corpus(tmp_path) == [b"a.txt", b"b/a.TXT", b"x", b"y", b"c.txt"]
+    assert "README.md" in caplog.text
+    with pytest.warns(bese.BeseWarning, match="includes .*README.md"):
+        documents = read_corpus([tmp_path / "*.txt", "text", tmp_path / "README.md"])
+    assert documents == [b"a.txt", b"c.txt", b"text", b"README.md"]
+    with pytest.raises(bese.InputError, match="no such file"):
+        read_corpus([tmp_path, tmp_path / "*.jsonl"])
+
+
+@pytest.mark.parametrize("name", ["{}", "{}/*", "{}/**", "file://{}", "file://{}/*"])
+def test_our_own_files_are_passed_over_but_not_the_text_beside_them(tokenizer, tmp_path, name):
+    bese.export("other text", tokenizer, tmp_path / "sub")
+    write_jsonl(tmp_path / "a.jsonl", ["a"])
+    write_jsonl(tmp_path / "sub/b.jsonl", ["b"])
+    if "://" not in name:
+        tokenizer.save(tmp_path / "trained.json")
+    assert read_corpus(bese.Location(name.format(tmp_path))) == [b"a", b"b"]
+
+
+COPIES = {
+    "a.jsonl.gz": lambda file, copy: copy.write_bytes(gzip.compress(file.read_bytes())),
+    "a.JSONL.xz": lambda file, copy: copy.write_bytes(lzma.compress(file.read_bytes())),
+    "a.parquet": lambda file, copy: pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS}), copy),
+    "link.jsonl": lambda file, copy: copy.symlink_to(file),
+    "hard.jsonl": os.link,
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+@pytest.mark.parametrize("source", ["", "*", "**"])
+def test_a_certain_copy_is_read_once(file, name, source):
+    COPIES[name](file, file.with_name(name))
+    with pytest.warns(bese.BeseWarning, match=f"already has: .*{name}"):
+        assert read_corpus(file.parent / source) == EXPECTED
+
+
+@pytest.mark.parametrize("names", [("*.jsonl", "a*"), ("", "a.jsonl"), ("a.jsonl", ""), ("", "")])
+def test_sources_that_overlap_give_each_file_once(file, names):
+    with pytest.warns(bese.BeseWarning, match="already has: .*a.jsonl"):
+        assert read_corpus([file.parent / name for name in names]) == EXPECTED
+
+
+def test_a_file_named_twice_is_read_twice_with_a_warning(file):
+    with pytest.warns(bese.BeseWarning, match="a.jsonl is named more than once"):
+        assert read_corpus([file, file]) == EXPECTED * 2
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "old/a.jsonl", "b (1).json"])
+def test_a_file_that_only_begins_alike_is_kept_and_named(file, name):
+    (file.parent / "old").mkdir()
+    (file.parent / name).write_bytes(gzip.compress(file.read_bytes() + b'{"text": "more"}'))
+    with pytest.warns(bese.BeseWarning, match="begins with the same text as .*a.jsonl") as warned:
+        assert read_corpus(file.parent) == [*EXPECTED, *EXPECTED, b"more"]
+    assert name in str(warned[0].message)
+
+
+def test_copies_among_small_texts_are_counted(tmp_path):
+    for number in range(30):
+        (tmp_path / f"{number:02}.txt").write_text(f"text {number % 10}" if number < 20 else "")
+    with pytest.warns(bese.BeseWarning) as warned:
+        assert len(read_corpus(tmp_path)) == 30
+    assert len(warned) == 6 and "10.txt begins" in str(warned[0].message)
+    assert "in all, 10 files" in str(warned[-1].message)
+
+
+def test_different_files_with_like_names_are_all_kept(file):
+    names = ["_a.jsonl", "a.json", "a.ndjson", "license_cases.jsonl", "readme.jsonl", "state.json"]
+    for name in names:
+        write_jsonl(file.with_name(name), [name])
+    assert sorted(read_corpus(file.parent)) == sorted(EXPECTED + [name.encode() for name in names])
+
+
+@pytest.mark.parametrize("source", ["", "*"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "README.txt",
+        "readme.zh-CN.txt",
+        "LICENSE.TXT",
+        "md5sums.txt",
+        "dataset_info.json",
+        "sizes.csv",
+        "_temporary/0/a.jsonl",
+    ],
+)
+def test_paperwork_is_left_out_with_a_notice(file, name, source, caplog):
+    (file.parent / name).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(file, file.parent / name)
+    with caplog.at_level("INFO"):
+        assert read_corpus(file.parent / source) == EXPECTED
+    assert name in caplog.text
+
+
+def test_paperwork_is_read_when_it_is_asked_for(tmp_path):
+    (tmp_path / "README.txt").write_text("read me")
+    assert read_corpus(tmp_path) == read_corpus(tmp_path / "README.txt") == [b"read me"]
+    (tmp_path / "code.py").write_text("pass")
+    assert read_corpus(tmp_path, format="txt") == [b"read me", b"pass"]
+
+
+def test_a_table_beside_other_files_is_read_if_it_has_the_column(file):
+    file.with_name("b.csv").write_text("id,text\n1,more\n")
+    assert read_corpus(file.parent) == [*EXPECTED, b"more"]
+    assert read_corpus(file.parent, format="jsonl") == EXPECTED
+
+
+@pytest.mark.parametrize("source", ["", "**", "**/*.jsonl"])
+def test_a_web_of_links_is_walked_once(tmp_path, source, recwarn):
+    for depth in range(30):
+        (tmp_path / f"{depth:02}").mkdir()
+        for name in "ab":
+            (tmp_path / f"{depth:02}" / name).symlink_to(tmp_path / f"{(depth + 1) % 30:02}")
+    write_jsonl(tmp_path / "29/a.jsonl", DOCUMENTS)
+    assert read_corpus(tmp_path / source) == EXPECTED
