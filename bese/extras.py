@@ -1,4 +1,4 @@
-"""Optional dependencies."""
+"""Import an optional dependency, or say how to install it."""
 
 import importlib
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""The unit of work: a piece of the corpus that any thread or machine can load by itself."""
+"""A chunk is the unit of work: a piece of the corpus that any thread or machine can load by itself."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ _thread = threading.local()
 
 @dataclass
 class Notes:
-    """What the user must hear about a chunk."""
+    """Collects what the user must be told about a chunk."""
 
     skipped: int = 0
     messages: dict[str, str] = field(default_factory=dict)  # by kind; each kind is said once
@@ -46,15 +46,15 @@ class Notes:
 class Chunk(Protocol):
     @property
     def stored_bytes(self) -> int:
-        """Its share of the files' size, for the progress bar."""
+        """Return its share of the files' size, for the progress bar."""
 
     def load(self, notes: Notes) -> Batch:
-        """Its documents. They stay valid until this thread loads another chunk."""
+        """Return its documents. They stay valid until this thread loads another chunk."""
 
 
 @dataclass(frozen=True)
 class ReadyChunk:
-    """Documents that had to be read in order, and already are."""
+    """Holds documents that are already loaded, because their file can only be read in order."""
 
     batch: Batch
     stored_bytes: int
@@ -66,7 +66,7 @@ class ReadyChunk:
 
 
 def group_documents(documents: Iterable[bytes], size: int) -> Iterator[Batch]:
-    """At least one batch, even an empty one, which can carry the last notes."""
+    """Yield batches of about `size` bytes. The last may be empty, so that it can carry the last notes."""
     group: list[bytes] = []
     held = 0
     for document in documents:

@@ -122,7 +122,7 @@ def _split_header(line: str, field: str, separators: str, number: int) -> Header
 
 
 def _parse(lines: Iterator[str], separator: str, has_spaces: bool, quoted: bool) -> Any:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=separator, skipinitialspace=has_spaces, quoting=quoting, strict=True)
 
 

@@ -199,7 +199,7 @@ class Download:
 
 async def open_client(**options: Any) -> aiohttp_retry.RetryClient:
     timeout = aiohttp.ClientTimeout(total=None, connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-    defaults = {"timeout": timeout, "requote_redirect_url": False, "trust_env": True}
+    defaults: dict[str, Any] = {"timeout": timeout, "requote_redirect_url": False, "trust_env": True}
     return aiohttp_retry.RetryClient(retry_options=Backoff("HTTP", ATTEMPTS), **defaults | options)
 
 

@@ -1,4 +1,4 @@
-"""A 64-bit hash of each document, at memory speed. It tells documents apart; it is not cryptographic."""
+"""Hash each document to 64 bits, at memory speed. It tells documents apart, but is not cryptographic."""
 
 import secrets
 
@@ -15,7 +15,7 @@ STORED_KEYS: Keys = (0x243F6A8885A308D3, 0x13198A2E03707344, 0x24093822299F31D0,
 
 
 def fresh_keys() -> Keys:
-    """Keys that the author of a file cannot know, and so cannot build a collision for."""
+    """Return keys that the author of a file cannot know, and so cannot build a collision for."""
     return secrets.randbits(63), secrets.randbits(63), secrets.randbits(63), secrets.randbits(63)
 
 
@@ -25,7 +25,7 @@ def hash_documents(batch: Batch, keys: Keys = STORED_KEYS) -> np.ndarray:
     return hashes.view(np.uint64)
 
 
-class Lookout:
+class OverlapCounter:
     """Counts how many of some documents turn up among others, by their hashes."""
 
     def __init__(self, hashes: np.ndarray) -> None:
@@ -40,6 +40,9 @@ class Lookout:
     @property
     def seen(self) -> int:
         return int(self._copies[self._seen].sum())
+
+
+Lookout = OverlapCounter
 
 
 @kernel

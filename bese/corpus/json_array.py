@@ -1,4 +1,4 @@
-"""JSON that is one array of records or strings, or records over several lines. It is never held whole.
+"""Read JSON that is one array of records or strings, or records over several lines, as a stream.
 
 The standard library parses each item, and this module only moves a window over the file. docs/corpora.md
 compares it with the streaming libraries.
@@ -73,7 +73,7 @@ class _ValueReader:
                     ) from None
 
     def _peek(self) -> str:
-        """The next character that is no space, or nothing at the end."""
+        """Return the next character that is not a space, or nothing at the end."""
         while not (found := NOT_SPACE.search(self._text, self._at)):
             self._at = len(self._text)
             if not self._read_more():

@@ -41,7 +41,7 @@ def jsonl_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> It
 
 @dataclass(frozen=True)
 class Lines:
-    """Whole lines from a stream."""
+    """Holds whole lines that were read from a stream."""
 
     name: str
     content: bytearray
@@ -61,7 +61,7 @@ class Lines:
 
 @dataclass(frozen=True)
 class LineRange:
-    """The lines that begin in a range of a file's bytes, wherever they end."""
+    """Stands for the lines that begin in a range of a file's bytes, wherever they end."""
 
     file: StoredFile
     start: int
@@ -69,7 +69,7 @@ class LineRange:
     options: ReadOptions
 
     def load(self, notes: Notes) -> Batch:
-        before = min(self.start, 1)  # the byte before tells whether a line begins at `start`
+        before = min(self.start, 1)  # The byte before tells whether a line begins at `start`.
         size = before + self.stored_bytes
         data = thread_scratch().array("lines", size + SLACK, np.uint8)
         with self.file.open() as stream:
@@ -108,7 +108,7 @@ class LineRange:
 
 
 def _line_end(data: np.ndarray, at: int, stop: int) -> int:
-    """The place after the first newline from `at` on, or `stop`."""
+    """Return the place after the first newline from `at` on, or `stop`."""
     step = 1 << 12
     while at < stop:
         if (found := data[at : min(at + step, stop)].tobytes().find(b"\n")) >= 0:
@@ -125,7 +125,7 @@ def _parse(
     notes: Notes,
     locate: Callable[[int, int], str],
 ) -> Batch:
-    """The documents in `data[at:stop]`. `locate` names a line, from its offset and number in `data`."""
+    """Return the documents in `data[at:stop]`. `locate` names a line, from its offset and number in `data`."""
     data[stop] = NEWLINE
     stop += at < stop
     scratch, key = thread_scratch(), np.frombuffer(bytearray(options.text_field.encode()), np.uint8)
@@ -144,7 +144,7 @@ def _parse(
         try:
             text = parse_line(data[line_start:at].tobytes(), options.text_field)
         except ValueError as error:
-            place = ""  # only a chunk's first is ever shown
+            place = ""  # Only a chunk's first bad record is ever shown.
             if not notes.skipped:
                 place = locate(line_start, int(np.count_nonzero(data[:line_start] == NEWLINE)) + 1)
             notes.refuse(f"{place}: {error}", options)

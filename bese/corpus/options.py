@@ -1,4 +1,4 @@
-"""What the user may say about a corpus."""
+"""These classes hold what the user may say about a corpus: where it is, and how to read it."""
 
 import codecs
 import dataclasses
@@ -65,7 +65,7 @@ class ReadOptions:
                 ) from None
 
     def to_record(self) -> dict[str, Any]:
-        """The fields that differ from their defaults, without this machine's paths."""
+        """Return the fields that differ from their defaults, without this machine's paths."""
         defaults = dataclasses.asdict(ReadOptions(source_tokenizer=self.source_tokenizer))
         return {name: value for name, value in dataclasses.asdict(self).items() if value != defaults[name]}
 

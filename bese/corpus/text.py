@@ -1,4 +1,4 @@
-"""Plain text: a document for each file, section, paragraph, line, or stretch between separators."""
+"""Plain text gives a document for each file, section, paragraph, line, or stretch between separators."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -17,18 +17,15 @@ from bpe_fast import Batch
 PARAGRAPH_BREAK = re.compile(rb"\n(?:[ \t]*\r?\n)+")
 LINE_BREAK = re.compile(rb"\n")
 OUTER_BREAKS = re.compile(rb"\A(?:[ \t]*\r?\n)+")
-LESSER_BREAKS = [
-    LINE_BREAK,
-    re.compile(rb" "),
-    re.compile(rb"(?![\x80-\xbf])"),
-]  # the last: between characters
+BETWEEN_CHARACTERS = re.compile(rb"(?![\x80-\xbf])")
+LESSER_BREAKS = [LINE_BREAK, re.compile(rb" "), BETWEEN_CHARACTERS]
 SHORTEST_CUT, FEWEST_SECTIONS, LONGEST_SECTION = 1024, 20, 1 << 16
 BREAK_WINDOW = 1 << 18  # how far a section runs on in search of a paragraph break
 
 
 @dataclass(frozen=True)
 class TextFiles:
-    """Small files, which are not even opened until a worker loads them."""
+    """Stands for small files, which are not even opened until a worker loads them."""
 
     files: tuple[StoredFile, ...]
     options: ReadOptions
@@ -94,7 +91,7 @@ def _between(blocks: Iterator[bytes], separator: re.Pattern[bytes] | None, name:
             *whole, rest = separator.split(pending)
             yield from whole
             pending = bytearray(rest)
-            # a long document is searched a few times only
+            # Doubling means that a long document is searched only a few times.
             search_from = 2 * len(rest)
         check_document_size(len(pending), name)
     yield from separator.split(pending) if separator else [bytes(pending)]

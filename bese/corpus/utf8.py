@@ -1,4 +1,4 @@
-"""Checking UTF-8, 64 bytes at a time."""
+"""Check UTF-8, 64 bytes at a time."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from bpe_fast.jit import kernel
 
 @kernel
 def valid_utf8_until(data: np.ndarray, start: int, stop: int) -> int:
-    """The place of the first byte that breaks UTF-8, or `stop`. 64 readable bytes must follow `stop`.
+    """Return where the first byte that breaks UTF-8 is, or `stop`. 64 readable bytes must follow `stop`.
 
     Text is valid when its continuation bytes are exactly those that its lead bytes call for, and no lead
     begins an overlong form, a surrogate or a number past U+10FFFF.

@@ -1,4 +1,4 @@
-"""How many documents, from the first on, are validation. Training and export choose alike."""
+"""Choose how many documents, from the first on, are validation. Training and export choose alike."""
 
 import dataclasses
 import logging
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
-    """`val_docs`, or with None a small share. For that, a lone text file is cut into sections."""
+    """Return `val_docs`, or with None a small share. For that, a lone text file is cut into sections."""
     check_count("val_docs", val_docs)
     first, own = corpus.parts[0] if corpus.parts else None, own_validation(corpus)
     if own is not None and (val_docs is None or (val_docs == 0 and isinstance(first, ShardCorpus))):
@@ -47,7 +47,7 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
 
 
 def own_validation(corpus: Corpus) -> int | None:
-    """The split that shards, or the challenge's documents, come with."""
+    """Return the size of the split that shards, or the challenge's documents, come with."""
     first = corpus.parts[0] if corpus.parts else None
     if isinstance(first, StoredFile) and Path(first.name).name.startswith(CHALLENGE_DOCUMENTS):
         return CHALLENGE_VALIDATION_DOCUMENTS
@@ -55,7 +55,7 @@ def own_validation(corpus: Corpus) -> int | None:
 
 
 def _first_lengths(corpus: Corpus) -> np.ndarray:
-    """Enough documents to settle the share."""
+    """Return the lengths of enough documents to settle the share."""
     lengths, total, documents = [np.zeros(0, np.int64)], 0, 0
     for batch in corpus.peek():
         lengths.append(np.diff(batch.offsets))
