@@ -14,7 +14,8 @@ import numpy as np
 from bpe_fast import reference
 from bpe_fast.model import Model
 
-MAX_BITS = 2**15  # the symbols of all tokens together
+MAX_MERGES = 768  # more would take longer to build than they save
+MAX_BITS = 2**14  # the symbols of all tokens together
 MAX_STATES = 2**14
 TEXT_START = 2**16 - 1  # the id of state 0
 NEW_TEXT = 256  # read like a byte, before each text; it leads to state 0
@@ -36,16 +37,23 @@ class Automaton(NamedTuple):
     joinable: np.ndarray  # bool [NEW_TEXT + 1, NEW_TEXT + 1]: can a token span these two bytes?
 
 
+def tokens_that_fit(model: Model) -> int:
+    """Return how many of the model's first tokens to build an automaton for."""
+    within_bits = int(
+        np.searchsorted(np.cumsum(model.totals(1)[: MAX_MERGES + model.spelling.size]), MAX_BITS)
+    )
+    return max(within_bits, model.spelling.size)
+
+
 def bytes_that_repay_building(model: Model) -> float:
-    """Roughly the text that the piece cache encodes in the time of `build_automaton`."""
-    bits = int(model.totals(1).sum())
-    if bits > MAX_BITS or model.ids.max() >= TEXT_START:
+    """Return roughly the text that the piece cache encodes in the time of `build_automaton`."""
+    if model.ids.max() >= TEXT_START:
         return float("inf")
-    return model.size * model.spelling.size * (16 + bits / 200)
+    return model.size * model.spelling.size * (4 + int(model.totals(1).sum()) / 800)
 
 
 def build_automaton(model: Model) -> Automaton | None:
-    """Returns None if there are too many states.
+    """Return None if there are too many states.
 
     A set of partly matched tokens is an integer with a bit for each symbol of each token, so one shift
     advances them all.

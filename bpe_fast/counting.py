@@ -7,12 +7,11 @@ import numpy as np
 from bpe_fast.batch import PADDING, Batch, Scratch, aligned_zeros
 from bpe_fast.intrinsics import copy_bytes, get, load_word, prefetch, put, shift_right
 from bpe_fast.jit import helper, kernel
-from bpe_fast.piece_keys import SHORT_PIECE, mix, short_key
+from bpe_fast.piece_keys import any_key, mix, same_bytes, short_key
 from bpe_fast.split import split_batch
 from bpe_fast.threads import Lender, map_on_threads
 
 LOW, HIGH, COUNT, INDEX, ENTRY = range(5)  # a hash table entry's words; HIGH is 0 in an empty one
-LONG = -1 << 56  # marks HIGH for a piece that is too long to be its own key
 LOOK_AHEAD = 16
 LARGEST_SECTION = 1 << 22  # bytes; it bounds the memory for the pieces' offsets
 NO_WEIGHTS = np.empty(0, np.int64)
@@ -89,22 +88,6 @@ def _empty_arrays(bits: int, data: np.ndarray) -> _Arrays:
     return _Arrays(aligned_zeros(ENTRY << bits), 64 - bits, data, np.zeros((1 << bits - 1) + 1, np.int64))
 
 
-@helper
-def _long_key(data: np.ndarray, start: int, length: int) -> tuple[int, int]:
-    digest = load_word(data, start + length - 8)
-    for at in range(start, start + length - 8, 8):
-        digest = mix(digest, load_word(data, at))
-    return digest, LONG | length
-
-
-@helper
-def _same_bytes(first: np.ndarray, first_at: int, second: np.ndarray, second_at: int, length: int) -> bool:
-    difference = load_word(first, first_at + length - 8) ^ load_word(second, second_at + length - 8)
-    for step in range(0, length - 8, 8):
-        difference |= load_word(first, first_at + step) ^ load_word(second, second_at + step)
-    return difference == 0
-
-
 @kernel
 def _count(table: _Arrays, distinct: int, pieces: Batch, weights: np.ndarray, first: int) -> tuple[int, int]:
     """Count pieces from `first` on, until the table is full. Returns the next piece and the new `distinct`.
@@ -120,14 +103,12 @@ def _count(table: _Arrays, distinct: int, pieces: Batch, weights: np.ndarray, fi
             prefetch(entries, shift_right(mix(low, high), table.shift) * ENTRY)
         start = get(offsets, piece)
         length = get(offsets, piece + 1) - start
-        low, high = (
-            short_key(data, start, length) if length <= SHORT_PIECE else _long_key(data, start, length)
-        )
+        low, high = any_key(data, start, length)
         entry = shift_right(mix(low, high), table.shift) * ENTRY
         while True:
             if (get(entries, entry + LOW) ^ low) | (get(entries, entry + HIGH) ^ high) == 0 and (
                 high >= 0
-                or _same_bytes(data, start, table.data, table.offsets[entries[entry + INDEX]], length)
+                or same_bytes(data, start, table.data, table.offsets[entries[entry + INDEX]], length)
             ):
                 break
             if get(entries, entry + HIGH) == 0:

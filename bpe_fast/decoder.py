@@ -42,7 +42,7 @@ class Decoder:
         readings: Mapping[Code, bytes] | None = None,
         literals: Mapping[int, bytes] | None = None,
     ) -> None:
-        literals = literals or {}
+        literals = {token: piece for piece, token in model.whole_pieces.items()} | dict(literals or {})
         ids, codes = model.ids.tolist(), model.spelling.codes
         self.id_count = max(id_count, max(ids) + 1, max(literals, default=0) + 1)
         readings = {

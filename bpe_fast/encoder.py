@@ -1,21 +1,36 @@
-"""Text to ids: what applying each merge in order would give, by the quickest way for the model."""
+"""Text to ids: what applying each merge in order would give, by the quickest way for the model.
+
+Words go through the piece cache. A text that has no split and few other places to cut goes through the
+automaton. Either may apply only the early merges, and `late_merges` then applies the rest.
+"""
 
 import functools
+import itertools
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
-from bpe_fast.automaton import Automaton, build_automaton, bytes_that_repay_building
+from bpe_fast.automaton import Automaton, build_automaton, bytes_that_repay_building, tokens_that_fit
 from bpe_fast.automaton_walk import run_automaton
 from bpe_fast.batch import Batch, Scratch
-from bpe_fast.merger import MAX_SYMBOLS, Rules, make_bench, make_rules
+from bpe_fast.fragments import cut_into_fragments, cut_table
+from bpe_fast.late_merges import LateMerges, apply_late_merges, make_late_merges
+from bpe_fast.merge_table import MergeTable, make_table
+from bpe_fast.merger import make_workspace
 from bpe_fast.model import Model, id_dtype
-from bpe_fast.piece_cache import SLACK, encode_pieces, make_cache
-from bpe_fast.spelling import LONGEST_CODE
+from bpe_fast.piece_cache import SLACK, PieceCache, encode_pieces, make_cache
+from bpe_fast.piece_store import store_of
 from bpe_fast.split import split_batch
 from bpe_fast.threads import Lender
 
 SMALLEST_AUTOMATON_BATCH = 256  # bytes; below this, setting up the lanes costs more than they save
+WORD_BYTES = 6  # the piece cache is the quicker way while fragments are on average no longer than this
+# The first threads get large caches, and the others small ones, so that many threads need little memory.
+CACHE_BYTES = (1 << 24, 1 << 24, 1 << 23, 1 << 23)
+SMALL_CACHE_BYTES = 1 << 22
+
+Encoded = tuple[np.ndarray, np.ndarray]  # ids, offsets
 
 
 class Encoder:
@@ -29,67 +44,114 @@ class Encoder:
     def __init__(self, model: Model, id_count: int = 0) -> None:
         """Ids are uint16, or uint32 if the model's ids or `id_count` need it."""
         self.model = model
-        self._id_count = max(id_count, int(model.ids.max()) + 1)
+        self._id_count = max(id_count, model.id_count)
         self.dtype = id_dtype(self._id_count)
-        self._scratches, self._workers = Lender(Scratch), Lender(lambda: _Worker(model, self._rules))
         self._text_ids = np.zeros(self._id_count, bool)
         self._text_ids[model.ids[[symbol for code in model.spelling.codes for symbol in code]]] = True
-        self._text_ids[model.ids[model.spelling.size :]] = True
-        self._automaton: Automaton | None = None
-        self._building = threading.Lock()
-        suits_automaton = model.split == "none" and self.dtype == np.uint16
-        self._bytes_until_automaton = bytes_that_repay_building(model) if suits_automaton else float("inf")
+        self._text_ids[[*model.whole_pieces.values()]] = self._text_ids[model.ids[model.spelling.size :]] = (
+            True
+        )
+        self._workers, self._lock = Lender(_Worker), threading.Lock()
+        self._cache_sizes = itertools.chain(CACHE_BYTES, itertools.repeat(SMALL_CACHE_BYTES))
 
-    def encode(self, batch: Batch, bos: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Returns ids and offsets: text i is `ids[offsets[i]:offsets[i + 1]]`, after `bos` if given."""
+        unsplit = model.split == "none" and not model.whole_pieces
+        self._cached = _Stages(model, model.size if unsplit else model.cross_words_after, self.dtype)
+        self._unsplit, self._automaton = unsplit, None
+        self._walked: _Stages | None = None
+        if unsplit and model.ranks is None:
+            self._walked = _Stages(model, tokens_that_fit(model), self.dtype)
+            self._bytes_until_automaton = bytes_that_repay_building(self._walked.early)
+
+    def encode(self, batch: Batch, bos: int | None = None) -> Encoded:
+        """Return ids and offsets: text i is `ids[offsets[i]:offsets[i + 1]]`, after `bos` if given."""
+        with self._workers.borrow() as worker:
+            return self._encode(worker, batch, split_batch(batch, self.model.split, worker.scratch), bos)
+
+    def encode_pieces(self, batch: Batch, pieces: Batch, bos: int | None = None) -> Encoded:
+        """Do the same for a batch that the caller has cut into `pieces` with the model's split."""
+        with self._workers.borrow() as worker:
+            return self._encode(worker, batch, pieces, bos)
+
+    def _encode(self, worker: "_Worker", batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
         if bos is not None and (not 0 <= bos < self._id_count or self._text_ids[bos]):
             raise ValueError(f"bos must be an id below {self._id_count} that no text produces, not {bos}")
         self.model.spelling.check(batch)
-        automaton = self._automaton_for(batch.size)
         bos = -1 if bos is None else bos
-        with self._scratches.borrow() as scratch:
-            if automaton:
-                ids, offsets = run_automaton(automaton, batch, bos, scratch)
-            else:
-                with self._workers.borrow() as worker:
-                    ids, offsets = worker.encode(batch, bos, scratch)
-            return ids.copy(), offsets
+        if self._walked and (automaton := self._automaton_for(batch, worker.scratch)):
+            stages = self._walked
+            ids, offsets = run_automaton(automaton, batch, -1 if stages.late else bos, worker.scratch)
+        else:
+            stages = self._cached
+            if self._unsplit:
+                pieces = cut_into_fragments(batch, stages.cuts, worker.scratch)
+            ids, offsets = self._look_up(worker, batch, pieces, -1 if stages.late else bos)
+        if stages.late:
+            late = functools.partial(apply_late_merges, stages.late)
+            out = worker.scratch.array("late ids", len(ids) + batch.texts + 1, self.dtype)
+            ids, offsets = worker.run(late, (ids, offsets, bos), out, batch.texts)
+        return ids.astype(self.dtype), offsets
 
-    @functools.cached_property
-    def _rules(self) -> Rules:
-        return make_rules(self.model, self.dtype)
+    def _look_up(self, worker: "_Worker", batch: Batch, pieces: Batch, bos: int) -> Encoded:
+        table = self._cached.table
+        if worker.cache is None:
+            whole_pieces = store_of(self.model.whole_pieces, table.ids.dtype)
+            worker.cache = make_cache(
+                next(self._cache_sizes), whole_pieces, self._cached.cuts, table.ids.dtype
+            )
+        room = batch.size * self.model.spelling.longest + batch.texts + SLACK
+        out, arguments = worker.scratch.array("ids", room, table.ids.dtype), (pieces, batch.offsets, bos)
+        return worker.run(
+            functools.partial(encode_pieces, table), (worker.cache, *arguments), out, batch.texts
+        )
 
-    def _automaton_for(self, size: int) -> Automaton | None:
-        if size < SMALLEST_AUTOMATON_BATCH:
+    def _automaton_for(self, batch: Batch, scratch: Scratch) -> Automaton | None:
+        """Build the automaton once it would have been the quicker way for enough text."""
+        assert self._walked
+        if batch.size < SMALLEST_AUTOMATON_BATCH:
             return None
-        with self._building:
-            self._bytes_until_automaton -= size
+        if self._walked.early is not self.model and not self._automaton:
+            if batch.size <= WORD_BYTES * cut_into_fragments(batch, self._cached.cuts, scratch).texts:
+                return None
+        with self._lock:
+            self._bytes_until_automaton -= batch.size
             if self._bytes_until_automaton <= 0:
-                self._automaton = build_automaton(self.model)
+                self._automaton = build_automaton(self._walked.early)
                 self._bytes_until_automaton = float("inf")
         return self._automaton
 
 
+class _Stages:
+    """A model as its early merges and its late ones. Each table is built when it is first needed."""
+
+    def __init__(self, model: Model, early_tokens: int | None, dtype: np.dtype) -> None:
+        self._model, self._dtype = model, dtype
+        self.early = model if early_tokens in (None, model.size) else model.first_tokens(early_tokens or 0)
+
+    @functools.cached_property
+    def table(self) -> MergeTable:
+        return make_table(self.early, self._dtype if self.early is self._model else id_dtype(self.early.size))
+
+    @functools.cached_property
+    def cuts(self) -> np.ndarray:
+        return cut_table(self.early.joinable_bytes)
+
+    @functools.cached_property
+    def late(self) -> LateMerges | None:
+        return (
+            None if self.early is self._model else make_late_merges(self._model, self.early.size, self._dtype)
+        )
+
+
 class _Worker:
-    """One thread's piece cache, and its room for the pieces that are not in it."""
+    """The memory of one thread."""
 
-    def __init__(self, model: Model, rules: Rules) -> None:
-        self._model, self._rules = model, rules
-        self._bench = make_bench(rules, 4096)
-        self._cache = make_cache(model.joinable_bytes, rules.ids.dtype)
+    def __init__(self) -> None:
+        self.scratch, self._work = Scratch(), make_workspace()
+        self.cache: PieceCache | None = None
 
-    def encode(self, batch: Batch, bos: int, scratch: Scratch) -> tuple[np.ndarray, np.ndarray]:
-        pieces = split_batch(batch, self._model.split, scratch)
-        room = batch.size * self._model.spelling.longest + batch.texts + SLACK
-        out, offsets = scratch.array("ids", room, self._rules.ids.dtype), np.empty_like(batch.offsets)
-        while True:
-            size = encode_pieces(
-                self._rules, self._bench, self._cache, pieces, batch.offsets, bos, out, offsets
-            )
-            if size >= 0:
-                return out[:size], offsets
-            symbols = -size * LONGEST_CODE
-            if symbols > MAX_SYMBOLS:
-                limit = MAX_SYMBOLS // LONGEST_CODE
-                raise ValueError(f"{-size:,} bytes in a row have nowhere to be cut; the limit is {limit:,}")
-            self._bench = make_bench(self._rules, min(2 * symbols, MAX_SYMBOLS))
+    def run(self, merge: Callable[..., int], arguments: tuple, out: np.ndarray, texts: int) -> Encoded:
+        """Call a kernel that merges, with a larger workspace whenever it asks for one."""
+        work, offsets = self._work, np.empty(texts + 1, np.int64)
+        while (size := merge(work, *arguments, out, offsets)) < 0:
+            work = make_workspace(-size)
+        return out[:size], offsets

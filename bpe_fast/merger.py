@@ -1,14 +1,14 @@
-"""Applying the merges to one piece, in order, in time linear in its length.
+"""Applying the merges to a piece: join the adjacent pair of lowest rank, leftmost first, until none is left.
 
-The piece lies in cells as in training (see `cells`). Each adjacent pair that some merge joins waits under
-that merge's token, and the lowest token goes first. A merge only creates pairs for later merges.
+A piece lies in cells, one for each symbol, between two cells of NO_TOKEN. Each cell where a token starts has
+a key, `rank << 5 | cell % 32`, for the pair that starts there. So one vector minimum finds the next merge
+among 32 cells. A short piece fits a lane of 32 cells. A long one gets a tree of such minima above its keys.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from bpe_fast.batch import aligned_zeros
 from bpe_fast.intrinsics import (
     as_variable,
     get,
@@ -16,252 +16,218 @@ from bpe_fast.intrinsics import (
     lowest_bit,
     prefetch,
     put,
-    shift_right,
     smallest_of_32,
     without_lowest_bit,
-    wrapping_multiply,
 )
 from bpe_fast.jit import helper, kernel
-from bpe_fast.model import ID_BITS, MAX_TOKENS, Model
-from bpe_fast.piece_keys import GOLDEN
+from bpe_fast.merge_table import (
+    MAX_SYMBOLS,
+    NO_TOKEN,
+    MergeTable,
+    home_slot,
+    length_of,
+    merged_token,
+    pair_key,
+    rank_of,
+)
+from bpe_fast.model import ID_BITS
 from bpe_fast.spelling import ROW
 
-NO_TOKEN = MAX_TOKENS  # also the id of the cells before and after the piece
-FEW_SYMBOLS = 30  # up to here, scanning all pairs for the lowest is quicker than keeping queues
 LANES, LANE = 64, 32  # short pieces that are merged side by side, and the cells of each
-MAX_SYMBOLS = 2**29  # queue nodes are numbered in int32
+LANE_SYMBOLS = LANE - 2
+NO_MERGE = NO_TOKEN << 5  # the key of a cell where no pair can be joined
+MAX_LEVELS = 8
 
 
-class Rules(NamedTuple):
-    codes: np.ndarray  # Spelling.table
-    table: np.ndarray  # int64 [slots]: left, right and token in one word, or -1; open addressing
-    shift: int  # turns a hash into a slot
-    parts: np.ndarray  # int64 [2 * merges]: left and right
-    base_size: int
-    lengths: np.ndarray  # int32 [tokens], in symbols
-    ids: np.ndarray  # [tokens]: what to write for each token
+class MergeWorkspace(NamedTuple):
+    """The working memory of one thread. Lanes and long pieces take turns in it."""
 
-
-class Bench(NamedTuple):
-    """One thread's working memory. Between pieces, every queue is empty."""
-
-    cells: np.ndarray  # int32 [symbols + 4]
-    waiting: np.ndarray  # int32 [LANES * LANE]: `token << 5 | position` at each position of a lane
+    cells: np.ndarray  # int32: a token stands in its first cell, and in a long piece also in its last
+    keys: np.ndarray  # int32: one for each cell, then the levels of the tree
+    levels: np.ndarray  # int64 [MAX_LEVELS]: where each level starts in `keys`
+    made: np.ndarray  # int32 [LANES * LANE]: the token that the pair at a lane's cell would make
     starts: np.ndarray  # int64 [LANES]: a bit for each cell of a lane where a token starts
     active: np.ndarray  # int64 [LANES]: the lanes that may have a merge left
-    questions: np.ndarray  # int64 [LANES * LANE]: left, right and cell in one word
-    nodes: np.ndarray  # int32 [2 * 3 * symbols]: a position and the next node of its queue
-    queues: np.ndarray  # int32 [2 * tokens]: first and last node; the last is 0 if there is none
-    busy: np.ndarray  # int64: a bit for each queue with nodes
-    busy_words: np.ndarray  # int64: a bit for each word of `busy` that is not 0
+    lookups: np.ndarray  # int64 [LANES * LANE]: left, right and cell in one word
 
 
-def make_rules(model: Model, dtype: np.dtype) -> Rules:
-    bits = (3 * len(model.merges) + 16).bit_length()
-    lengths = np.minimum(model.totals(1), MAX_SYMBOLS).astype(np.int32)
-    table, parts, spelling = aligned_zeros(1 << bits), model.merges.ravel(), model.spelling
-    table[:] = -1
-    rules = Rules(spelling.table, table, 64 - bits, parts, spelling.size, lengths, model.ids.astype(dtype))
-    _fill_table(rules)
-    return rules
-
-
-def make_bench(rules: Rules, symbols: int) -> Bench:
-    tokens = len(rules.ids)
-    return Bench(
-        np.empty(symbols + 4, np.int32),
+def make_workspace(symbols: int = 0) -> MergeWorkspace:
+    """Return a workspace for pieces of up to that many symbols. Pages that stay untouched cost nothing."""
+    if symbols > MAX_SYMBOLS:
+        raise ValueError(f"{symbols:,} symbols in a row have nowhere to be cut; the limit is {MAX_SYMBOLS:,}")
+    cells = max(2 * symbols, 2 * LANES * LANE)
+    return MergeWorkspace(
+        np.empty(cells, np.int32),
+        np.empty(cells + cells // 16 + LANE * MAX_LEVELS, np.int32),
+        np.empty(MAX_LEVELS, np.int64),
         np.empty(LANES * LANE, np.int32),
         np.empty(LANES, np.int64),
         np.empty(LANES, np.int64),
         np.empty(LANES * LANE, np.int64),
-        np.empty(6 * symbols + 4, np.int32),
-        np.zeros(2 * tokens, np.int32),
-        np.zeros(tokens // 64 + 1, np.int64),
-        np.zeros(tokens // 64**2 + 1, np.int64),
     )
 
 
 @helper
-def _home_slot(rules: Rules, pair: int) -> int:
-    return shift_right(wrapping_multiply(pair, GOLDEN), rules.shift)
-
-
-@helper
-def _find_slot(rules: Rules, pair: int) -> int:
-    slot = _home_slot(rules, pair)
-    while (
-        get(rules.table, slot) >> ID_BITS ^ pair > 0
-    ):  # neither this pair nor empty, in one predictable test
-        slot = (slot + 1) & (len(rules.table) - 1)
-    return slot
-
-
-@helper
-def _merged(rules: Rules, pair: int) -> int:
-    """The token that the pair makes, or NO_TOKEN."""
-    return get(rules.table, _find_slot(rules, pair)) & NO_TOKEN
-
-
-@helper
-def _pair(left: int, right: int) -> int:
-    return left << ID_BITS | right
-
-
-@kernel
-def _fill_table(rules: Rules) -> None:
-    for merge in range(len(rules.parts) // 2):
-        pair = _pair(rules.parts[2 * merge], rules.parts[2 * merge + 1])
-        slot = _find_slot(rules, pair)
-        if rules.table[slot] < 0:  # a repeated merge finds nothing left to join
-            rules.table[slot] = pair << ID_BITS | rules.base_size + merge
-
-
-@helper
-def _spell(rules: Rules, cells: np.ndarray, first: int, data: np.ndarray, start: int, stop: int) -> int:
-    """Lay the piece out after `cells[first]`, between two NO_TOKEN. Returns the second's distance from it."""
-    end = first + 1
-    for at in range(start, stop):
-        row = get(data, at) * ROW
-        for step in range(3):
-            put(cells, end + step, get(rules.codes, row + step))
-        end += get(rules.codes, row + 3)
-    cells[first] = cells[end] = NO_TOKEN
-    return end - first
+def has_room(work: MergeWorkspace, symbols: int) -> bool:
+    return symbols + 4 <= len(work.cells)
 
 
 @kernel
 def merge_piece(
-    rules: Rules, bench: Bench, data: np.ndarray, start: int, stop: int, out: np.ndarray, written: int
+    table: MergeTable,
+    work: MergeWorkspace,
+    data: np.ndarray,
+    start: int,
+    stop: int,
+    out: np.ndarray,
+    written: int,
 ) -> int:
-    """Encode `data[start:stop]`, which must fit the bench, to `out[written:]`. Returns the new `written`."""
-    if stop - start <= FEW_SYMBOLS and load_lane(rules, bench, 0, data, start, stop):
-        merge_lanes(rules, bench, as_variable(1))
-        return write_lane(rules, bench, 0, out, written)
-    cells, position = bench.cells, 1
-    end = _spell(rules, cells, 0, data, start, stop)
-    _merge_by_queues(rules, bench, end)
-    while position < end:
-        put(out, written, get(rules.ids, get(cells, position)))
-        written += 1
-        position += get(rules.lengths, get(cells, position))
-    return written
+    """Encode `data[start:stop]`, which must have room, to `out[written:]`. Return the new `written`."""
+    symbols = spell(table, work, 0, data, start, stop)
+    if symbols > LANE_SYMBOLS:
+        return merge_long_piece(table, work, symbols, out, written)
+    open_lane(work, 0, symbols)
+    merge_lanes(table, work, as_variable(1))
+    return write_lane(table, work, 0, out, written)
 
 
 @helper
-def load_lane(rules: Rules, bench: Bench, lane: int, data: np.ndarray, start: int, stop: int) -> bool:
-    """Take a piece of at most FEW_SYMBOLS bytes. Returns False if it has more symbols than that."""
-    cells, first = bench.cells, lane * LANE
-    end = _spell(rules, cells, first, data, start, stop)
-    if end - 1 > FEW_SYMBOLS:
-        return False
-    bench.starts[lane], bench.active[lane] = (2 << end) - 1, lane
+def spell(table: MergeTable, work: MergeWorkspace, lane: int, data: np.ndarray, start: int, stop: int) -> int:
+    """Write the symbols of `data[start:stop]` from the lane's second cell on, and return their number."""
+    end = first = lane * LANE + 1
+    for at in range(start, stop):
+        row = get(data, at) * ROW
+        for step in range(3):
+            put(work.cells, end + step, get(table.codes, row + step))
+        end += get(table.codes, row + 3)
+    return end - first
+
+
+@helper
+def open_lane(work: MergeWorkspace, lane: int, symbols: int) -> None:
+    """Prepare a lane whose cells from the second on hold at most LANE_SYMBOLS symbols."""
+    first = lane * LANE
+    put(work.cells, first, NO_TOKEN)
+    put(work.cells, first + symbols + 1, NO_TOKEN)
+    put(work.starts, lane, (4 << symbols) - 1)
+    put(work.active, lane, lane)
     for position in range(LANE):
-        put(bench.waiting, first + position, NO_TOKEN << 5)
-    return True
+        put(work.keys, first + position, NO_MERGE)
 
 
 @helper
-def _ask(rules: Rules, bench: Bench, asked: int, cell: int, left: int, right: int) -> int:
+def _queue_lookup(table: MergeTable, work: MergeWorkspace, count: int, cell: int, pair: int) -> int:
     """Note that the pair at `cell` is to be looked up, and have its slot fetched meanwhile."""
-    prefetch(rules.table, _home_slot(rules, _pair(left, right)))
-    put(bench.questions, asked, _pair(left, right) << ID_BITS | cell)
-    return asked + 1
+    prefetch(table.slots, home_slot(table, pair))
+    put(work.lookups, count, pair << ID_BITS | cell)
+    return count + 1
 
 
 @kernel
-def merge_lanes(rules: Rules, bench: Bench, lanes: int) -> None:
-    """A merge needs the lookups of the last one, in a large table. So a round makes one in every lane."""
-    cells, waiting, asked = bench.cells, bench.waiting, 0
+def merge_lanes(table: MergeTable, work: MergeWorkspace, lanes: int) -> None:
+    """Merge the open lanes. A merge waits for the lookups of the last, so a round makes one in every lane."""
+    cells, keys, count = work.cells, work.keys, 0
     for lane in range(lanes):
-        for cell in range(lane * LANE + 1, lane * LANE + highest_bit(bench.starts[lane]) - 1):
-            asked = _ask(rules, bench, asked, cell, get(cells, cell), get(cells, cell + 1))
-    while asked:
-        for question in bench.questions[:asked]:
-            put(waiting, question & NO_TOKEN, _merged(rules, question >> ID_BITS) << 5 | question & 31)
-        asked = unfinished = 0
-        for lane in bench.active[:lanes]:
-            first, starts = lane * LANE, get(bench.starts, lane)
-            best = smallest_of_32(waiting, first)
-            token, position = best >> 5, best & 31
-            if token == NO_TOKEN:
+        for cell in range(lane * LANE + 1, lane * LANE + highest_bit(work.starts[lane]) - 1):
+            count = _queue_lookup(table, work, count, cell, pair_key(get(cells, cell), get(cells, cell + 1)))
+    while count:
+        for lookup in work.lookups[:count]:
+            token = merged_token(table, lookup >> ID_BITS)
+            put(work.made, lookup & NO_TOKEN, token)
+            put(keys, lookup & NO_TOKEN, rank_of(table, token) << 5 | lookup & 31)
+        count = unfinished = 0
+        for lane in work.active[:lanes]:
+            first, starts = lane * LANE, get(work.starts, lane)
+            best = smallest_of_32(keys, first)
+            if best >= NO_MERGE:
                 continue
-            right = lowest_bit(starts & -2 << position)
+            position = best & 31
+            token, right = get(work.made, first + position), lowest_bit(starts & -2 << position)
             starts ^= 1 << right
-            before, after = highest_bit(starts & ~(-1 << position)), lowest_bit(starts & -2 << position)
+            before = first + highest_bit(starts & ~(-1 << position))
+            after = first + lowest_bit(starts & -2 << position)
             put(cells, first + position, token)
-            put(waiting, first + right, NO_TOKEN << 5)
-            asked = _ask(rules, bench, asked, first + before, get(cells, first + before), token)
-            asked = _ask(rules, bench, asked, first + position, token, get(cells, first + after))
-            put(bench.starts, lane, starts)
-            put(bench.active, unfinished, lane)
+            put(keys, first + right, NO_MERGE)
+            count = _queue_lookup(table, work, count, before, pair_key(get(cells, before), token))
+            count = _queue_lookup(table, work, count, first + position, pair_key(token, get(cells, after)))
+            put(work.starts, lane, starts)
+            put(work.active, unfinished, lane)
             unfinished += 1
         lanes = unfinished
 
 
 @helper
-def write_lane(rules: Rules, bench: Bench, lane: int, out: np.ndarray, written: int) -> int:
-    starts = bench.starts[lane] ^ (1 | 1 << highest_bit(bench.starts[lane]))
+def write_lane(table: MergeTable, work: MergeWorkspace, lane: int, out: np.ndarray, written: int) -> int:
+    starts = work.starts[lane] ^ (1 | 1 << highest_bit(work.starts[lane]))
     while starts:
-        put(out, written, get(rules.ids, get(bench.cells, lane * LANE + lowest_bit(starts))))
+        put(out, written, get(table.ids, get(work.cells, lane * LANE + lowest_bit(starts))))
         starts, written = without_lowest_bit(starts), written + 1
     return written
 
 
-@helper
-def _join(rules: Rules, cells: np.ndarray, position: int, token: int) -> tuple[int, int, int]:
-    """Write the token. Returns where its left neighbour starts, and what it makes with each neighbour."""
-    after = position + get(rules.lengths, token)
-    put(cells, position + get(rules.lengths, get(cells, position)), token)
-    put(cells, position, token)
-    put(cells, after - 1, token)
-    neighbour = get(cells, position - 1)
-    before = position - get(rules.lengths, min(neighbour, len(rules.lengths) - 1))
-    return (
-        max(before, 0),
-        _merged(rules, _pair(neighbour, token)),
-        _merged(rules, _pair(token, get(cells, after))),
-    )
+@kernel
+def merge_long_piece(
+    table: MergeTable, work: MergeWorkspace, symbols: int, out: np.ndarray, written: int
+) -> int:
+    """Merge the symbols that stand from the second cell on, in time n log n. Return the new `written`.
+
+    A node of the tree holds the lowest rank of its 32 children. Walking down from the top finds the merge.
+    """
+    cells, keys = work.cells, work.keys
+    cells[0] = cells[symbols + 1] = NO_TOKEN
+    for cell in range(symbols + 1):
+        _set_key(table, work, cell, get(cells, cell), get(cells, cell + 1))
+    top = _build_tree(work, symbols + 1)
+    while smallest_of_32(keys, get(work.levels, top)) < NO_MERGE:
+        cell = 0
+        for level in range(top, -1, -1):
+            cell = cell << 5 | smallest_of_32(keys, get(work.levels, level) + (cell << 5)) & 31
+        right = cell + length_of(table, get(cells, cell))
+        token = merged_token(table, pair_key(get(cells, cell), get(cells, right)))
+        before, after = cell - length_of(table, get(cells, cell - 1)), cell + length_of(table, token)
+        put(cells, cell, token)
+        put(cells, after - 1, token)
+        put(keys, right, NO_MERGE)
+        _set_key(table, work, before, get(cells, before), token)
+        _set_key(table, work, cell, token, get(cells, after))
+        _update_tree(work, top, cell)
+        for neighbour in (before, right):
+            if neighbour >> 5 != cell >> 5:
+                _update_tree(work, top, neighbour)
+    cell = 1
+    while cell <= symbols:
+        put(out, written, get(table.ids, get(cells, cell)))
+        cell, written = cell + length_of(table, get(cells, cell)), written + 1
+    return written
 
 
 @helper
-def _enqueue(bench: Bench, node: int, position: int, token: int) -> int:
-    """Queue `position` under `token` in `node`, and return the next free node."""
-    if token == NO_TOKEN:
-        return node
-    put(bench.nodes, node, position)
-    put(bench.nodes, node + 1, 0)
-    last = get(bench.queues, 2 * token + 1)
-    if last:
-        put(bench.nodes, last + 1, node)
-    else:
-        put(bench.queues, 2 * token, node)
-        bench.busy[token >> 6] |= 1 << (token & 63)
-        bench.busy_words[token >> 12] |= 1 << (token >> 6 & 63)
-    put(bench.queues, 2 * token + 1, node)
-    return node + 2
+def _set_key(table: MergeTable, work: MergeWorkspace, cell: int, left: int, right: int) -> None:
+    put(work.keys, cell, rank_of(table, merged_token(table, pair_key(left, right))) << 5 | cell & 31)
 
 
 @helper
-def _merge_by_queues(rules: Rules, bench: Bench, end: int) -> None:
-    """One merge fills a queue from left to right, so `aaa` joins its first two symbols, as it must."""
-    cells, free = bench.cells, 2
-    for position in range(1, end - 1):
-        free = _enqueue(
-            bench, free, position, _merged(rules, _pair(get(cells, position), get(cells, position + 1)))
-        )
-    for group in range(len(bench.busy_words)):
-        while bench.busy_words[group]:
-            word = group << 6 | lowest_bit(bench.busy_words[group])
-            token = word << 6 | lowest_bit(bench.busy[word])
-            left = rules.parts[2 * (token - rules.base_size)]
-            right = rules.parts[2 * (token - rules.base_size) + 1]
-            node = get(bench.queues, 2 * token)
-            while node:
-                position, node = get(bench.nodes, node), get(bench.nodes, node + 1)
-                if get(cells, position) == left and get(cells, position + get(rules.lengths, left)) == right:
-                    before, on_left, on_right = _join(rules, cells, position, token)
-                    free = _enqueue(bench, _enqueue(bench, free, before, on_left), position, on_right)
-            put(bench.queues, 2 * token + 1, 0)
-            bench.busy[word] ^= 1 << (token & 63)
-            if bench.busy[word] == 0:
-                bench.busy_words[group] ^= 1 << (word & 63)
+def _build_tree(work: MergeWorkspace, size: int) -> int:
+    """Add levels above the first `size` keys until one has at most 32 nodes. Return that level."""
+    level = first = 0
+    while True:
+        work.levels[level], parents = first, (size + 31) >> 5
+        for node in range(size, parents << 5):
+            put(work.keys, first + node, NO_MERGE)
+        if parents == 1:
+            return level
+        for parent in range(parents):
+            lowest = smallest_of_32(work.keys, first + (parent << 5))
+            put(work.keys, first + (parents << 5) + parent, lowest & ~31 | parent & 31)
+        level, first, size = level + 1, first + (parents << 5), parents
+
+
+@helper
+def _update_tree(work: MergeWorkspace, top: int, node: int) -> None:
+    for level in range(top):
+        lowest = smallest_of_32(work.keys, get(work.levels, level) + (node & ~31))
+        node >>= 5
+        place, key = get(work.levels, level + 1) + node, lowest & ~31 | node & 31
+        if get(work.keys, place) == key:
+            break
+        put(work.keys, place, key)

@@ -1,7 +1,7 @@
 """A trained BPE: everything that encoding and decoding are derived from."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,10 @@ class Model:
     """Merge i joins two earlier tokens into token `spelling.size + i`.
 
     `ids[token]`, if given, is the number by which callers know the token: foreign vocabularies keep theirs.
+
+    Encoding joins the earliest merge first. With `ranks`, it joins the merge of lowest `ranks[i]` first, and
+    the leftmost on a tie. A piece that is in `whole_pieces` becomes that id, without merging. Tokens from
+    `cross_words_after` on may join tokens of neighbouring pieces.
     """
 
     def __init__(
@@ -31,6 +35,10 @@ class Model:
         spelling: Spelling | None = None,
         split: str = "none",
         ids: Sequence[int] | np.ndarray | None = None,
+        *,
+        ranks: Sequence[int] | np.ndarray | None = None,
+        whole_pieces: Mapping[bytes, int] | None = None,
+        cross_words_after: int | None = None,
     ) -> None:
         check_split(split)
         self.spelling, self.split = spelling or Spelling.identity(), split
@@ -39,14 +47,27 @@ class Model:
         if self.size > MAX_TOKENS:
             raise ValueError(f"{self.size:,} tokens are more than the limit of {MAX_TOKENS:,}")
         made = np.arange(self.spelling.size, self.size)[:, None]
-        for wrong in np.flatnonzero(((self.merges < 0) | (self.merges >= made)).any(axis=1)):
-            left, right = self.merges[wrong]
-            raise ValueError(f"token {made[wrong, 0]} joins {left} and {right}, which are not earlier tokens")
+        wrong = ((self.merges < 0) | (self.merges >= made)).any(axis=1)
+        if wrong.any():
+            token, (left, right) = made[wrong.argmax(), 0], self.merges[wrong.argmax()]
+            raise ValueError(f"token {token} joins {left} and {right}, which are not earlier tokens")
         self.ids = np.arange(self.size) if ids is None else _integers(ids, "ids")
         if self.ids.shape != (self.size,) or self.ids.min() < 0 or self.ids.max() >= MAX_TOKENS:
             raise ValueError(f"each of the {self.size:,} tokens needs one id from 0 to {MAX_TOKENS - 1:,}")
         if np.bincount(self.ids).max() > 1:
             raise ValueError(f"two tokens share the id {np.bincount(self.ids).argmax()}")
+        self.ranks = None if ranks is None else _integers(ranks, "ranks")
+        self.whole_pieces = dict(whole_pieces or {})
+        self.cross_words_after = cross_words_after
+        self._check_options()
+
+    @property
+    def id_count(self) -> int:
+        return max(int(self.ids.max()), max(self.whole_pieces.values(), default=0)) + 1
+
+    def first_tokens(self, size: int) -> "Model":
+        """Return the model of the first `size` tokens alone. Its ids are those tokens' numbers."""
+        return Model(self.merges[: size - self.spelling.size], self.spelling, self.split)
 
     def totals(self, symbol_values: Any) -> np.ndarray:
         """For each token, the sum of its symbols' values, capped at LENGTH_CAP."""
@@ -66,6 +87,21 @@ class Model:
             np.ix_([code[-1] for code in codes], [code[0] for code in codes])
         ]
         return by_byte
+
+    def _check_options(self) -> None:
+        if self.ranks is not None and (
+            self.ranks.shape != (len(self.merges),) or ((self.ranks < 0) | (self.ranks >= MAX_TOKENS)).any()
+        ):
+            raise ValueError(f"each merge needs one rank from 0 to {MAX_TOKENS - 1:,}")
+        if not all(piece and 0 <= token < MAX_TOKENS for piece, token in self.whole_pieces.items()):
+            raise ValueError(f"each whole piece needs some bytes, and an id from 0 to {MAX_TOKENS - 1:,}")
+        if self.whole_pieces and self.spelling != Spelling.identity():
+            raise ValueError("whole pieces need the raw bytes as their alphabet")
+        if self.cross_words_after is not None:
+            if not self.spelling.size <= self.cross_words_after <= self.size:
+                raise ValueError(f"merges can cross words after {self.spelling.size} to {self.size} tokens")
+            if self.ranks is not None or self.whole_pieces:
+                raise ValueError("merges that cross words take neither ranks nor whole pieces")
 
 
 def _integers(values: Any, name: str) -> np.ndarray:

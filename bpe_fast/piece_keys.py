@@ -1,4 +1,8 @@
-"""A piece of up to 15 bytes is its own key: two words, with the length in the last byte."""
+"""Keys for hash tables of pieces.
+
+A piece of up to 15 bytes is its own key: two words, with the length in the last byte. A longer piece's key is
+a hash, so its bytes must be compared too.
+"""
 
 import numpy as np
 
@@ -6,6 +10,7 @@ from bpe_fast.intrinsics import load_word, shift_right, wrapping_multiply
 from bpe_fast.jit import helper
 
 SHORT_PIECE = 15
+LONG = -1 << 56  # marks the second word of a long piece's key
 GOLDEN = -0x61C8864680B583EB  # 2**64 / golden ratio: multiplying by it moves entropy into the high bits
 _BYTE_MASKS = np.array(
     [[(1 << 8 * min(max(length - skip, 0), 8)) - 1 for skip in (0, 8)] for length in range(16)], np.uint64
@@ -24,3 +29,25 @@ def mix(low: int, high: int) -> int:
     """A hash of two words. Use its high bits."""
     first = wrapping_multiply(low, GOLDEN)
     return wrapping_multiply(first ^ shift_right(first, 32) ^ high, GOLDEN)
+
+
+@helper
+def long_key(data: np.ndarray, start: int, length: int) -> tuple[int, int]:
+    digest = load_word(data, start + length - 8)
+    for at in range(start, start + length - 8, 8):
+        digest = mix(digest, load_word(data, at))
+    return digest, LONG | length
+
+
+@helper
+def any_key(data: np.ndarray, start: int, length: int) -> tuple[int, int]:
+    return short_key(data, start, length) if length <= SHORT_PIECE else long_key(data, start, length)
+
+
+@helper
+def same_bytes(first: np.ndarray, first_at: int, second: np.ndarray, second_at: int, length: int) -> bool:
+    """Compare two long pieces."""
+    difference = load_word(first, first_at + length - 8) ^ load_word(second, second_at + length - 8)
+    for step in range(0, length - 8, 8):
+        difference |= load_word(first, first_at + step) ^ load_word(second, second_at + step)
+    return difference == 0

@@ -1,0 +1,41 @@
+"""Cutting a text between any two bytes that no token holds side by side, which changes no id.
+
+A model with no split gets its pieces this way. Those of SentencePiece turn out to be about its words.
+"""
+
+import numpy as np
+
+from bpe_fast.batch import Batch, Scratch
+from bpe_fast.intrinsics import get, load_word, put
+from bpe_fast.jit import helper, kernel
+
+
+def cut_table(joinable: np.ndarray) -> np.ndarray:
+    """Return 1 for each two bytes that a cut may part, indexed as the little-endian number that they are."""
+    return np.ascontiguousarray(~joinable.T).ravel().view(np.uint8)
+
+
+def cut_into_fragments(batch: Batch, cuts: np.ndarray, scratch: Scratch) -> Batch:
+    """Return the same bytes with an offset for each fragment. The offsets live in `scratch`."""
+    offsets = scratch.array("fragment offsets", batch.size + 2, np.int64)
+    return Batch(batch.data, offsets[: _list_fragments(batch, cuts, offsets)])
+
+
+@helper
+def may_cut_before(cuts: np.ndarray, data: np.ndarray, at: int) -> int:
+    return get(cuts, load_word(data, at - 1) & 0xFFFF)
+
+
+@kernel
+def _list_fragments(batch: Batch, cuts: np.ndarray, offsets: np.ndarray) -> int:
+    """Write every position, and move on only past those that are cuts: that takes no branch."""
+    count = 0
+    for text in range(len(batch.offsets) - 1):
+        start, stop = batch.offsets[text], batch.offsets[text + 1]
+        put(offsets, count, start)
+        count += start < stop
+        for at in range(start + 1, stop):
+            put(offsets, count, at)
+            count += may_cut_before(cuts, batch.data, at)
+    offsets[count] = batch.offsets[-1]
+    return count + 1

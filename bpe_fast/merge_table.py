@@ -1,0 +1,91 @@
+"""A hash table from a pair of tokens to the token that their merge makes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bpe_fast.batch import aligned_zeros
+from bpe_fast.intrinsics import get, shift_right, wrapping_multiply
+from bpe_fast.jit import helper, kernel
+from bpe_fast.model import ID_BITS, MAX_TOKENS, Model
+from bpe_fast.piece_keys import GOLDEN
+
+NO_TOKEN = MAX_TOKENS  # also the rank of a pair that no merge joins
+MAX_SYMBOLS = 2**29  # in a piece that has nowhere to be cut
+ROOMY_SLOTS = 2**15  # up to this size, a table is kept sparse, so that few lookups need a second try
+
+
+class MergeTable(NamedTuple):
+    slots: np.ndarray  # int64: left, right and token in one word, or -1; open addressing
+    shift: int  # turns a hash into a slot
+    ranks: np.ndarray  # int32 [tokens + 1]: the lowest joins first; the last is NO_TOKEN
+    lengths: np.ndarray  # int32 [tokens + 1]: the cells that each token covers; the last is 1
+    ids: np.ndarray  # [tokens]: what to write for each token
+    codes: np.ndarray  # Spelling.table
+
+
+def empty_table(ranks: np.ndarray, ids: np.ndarray, codes: np.ndarray) -> MergeTable:
+    """Return a table with room for a merge for each token."""
+    bits = max(3 * len(ids), min(8 * len(ids), ROOMY_SLOTS)).bit_length()
+    slots = aligned_zeros(1 << bits)
+    slots[:] = -1
+    lengths = np.ones(len(ids) + 1, np.int32)
+    return MergeTable(slots, 64 - bits, np.append(ranks, NO_TOKEN).astype(np.int32), lengths, ids, codes)
+
+
+def make_table(model: Model, dtype: np.dtype, first_token: int | None = None) -> MergeTable:
+    """Return the table of the merges from `first_token` on. Each earlier token covers one cell."""
+    base_size = model.spelling.size
+    first_token = first_token or base_size
+    ranks = np.arange(model.size) if model.ranks is None else np.pad(model.ranks, (base_size, 0))
+    table = empty_table(ranks, model.ids.astype(dtype), model.spelling.table)
+    _add_merges(table, model.merges[first_token - base_size :], first_token)
+    return table
+
+
+@helper
+def pair_key(left: int, right: int) -> int:
+    return left << ID_BITS | right
+
+
+@helper
+def home_slot(table: MergeTable, pair: int) -> int:
+    return shift_right(wrapping_multiply(pair, GOLDEN), table.shift)
+
+
+@helper
+def _find_slot(table: MergeTable, pair: int) -> int:
+    slot = home_slot(table, pair)
+    while get(table.slots, slot) >> ID_BITS ^ pair > 0:  # one test finds both this pair and an empty slot
+        slot = (slot + 1) & (len(table.slots) - 1)
+    return slot
+
+
+@helper
+def merged_token(table: MergeTable, pair: int) -> int:
+    """Return the token that the pair makes, or NO_TOKEN."""
+    return get(table.slots, _find_slot(table, pair)) & NO_TOKEN
+
+
+@helper
+def rank_of(table: MergeTable, token: int) -> int:
+    return get(table.ranks, min(token, len(table.ids)))
+
+
+@helper
+def length_of(table: MergeTable, token: int) -> int:
+    return get(table.lengths, min(token, len(table.ids)))
+
+
+@helper
+def add_merge(table: MergeTable, left: int, right: int, token: int) -> None:
+    slot = _find_slot(table, pair_key(left, right))
+    if table.slots[slot] < 0:  # a repeated merge finds nothing left to join
+        table.slots[slot] = pair_key(left, right) << ID_BITS | token
+    table.lengths[token] = min(length_of(table, left) + length_of(table, right), MAX_SYMBOLS)
+
+
+@kernel
+def _add_merges(table: MergeTable, merges: np.ndarray, first_token: int) -> None:
+    for merge in range(len(merges)):
+        add_merge(table, merges[merge, 0], merges[merge, 1], first_token + merge)
