@@ -14,7 +14,7 @@ import numpy as np
 from bpe_fast import reference
 from bpe_fast.model import Model
 
-MAX_MERGES = 768  # more would take longer to build than they save
+MAX_MERGES = 1024  # more would take longer to build than they save
 MAX_BITS = 2**14  # the symbols of all tokens together
 MAX_STATES = 2**14
 TEXT_START = 2**16 - 1  # the id of state 0

@@ -37,24 +37,14 @@ def pair_starts_at(cells: Cells, position: int, left: int, right: int, left_leng
 def lay_out(
     batches: Sequence[Batch], counts: np.ndarray | None, spelling: Spelling, vocab_size: int, threads: int
 ) -> tuple[Cells, int]:
-    """Spell every piece into cells. Also returns the number of symbols."""
+    """Spell every piece into cells. Also return the number of symbols."""
     align = 1 if counts is None else 1 << WEIGHT_SHIFT
     sections = [section for batch in batches for section in batch.sections()]
     sizes = list(map_on_threads(lambda section: _measure(section, spelling.table, align), sections, threads))
     starts = np.cumsum([MARGIN] + [cells for cells, _ in sizes])
     first_pieces = np.cumsum([0] + [section.texts for section in sections])
     symbols = sum(symbols for _, symbols in sizes)
-    if starts[-1] > MAX_CELLS:
-        raise ValueError(f"{symbols:,} symbols are too many to train on at once; the limit is {MAX_CELLS:,}")
-
-    separator = min(vocab_size, spelling.size + symbols)  # every merge removes a token
-    ids = np.empty(starts[-1], np.uint16 if separator < 2**16 else np.uint32)
-    ids[:MARGIN] = separator
-    lengths = np.ones(separator + 1, np.int64)
-    if counts is None:
-        cells = Cells(ids, separator, np.ones(1, np.int64), 62, lengths)
-    else:
-        cells = Cells(ids, separator, np.zeros(len(ids) >> WEIGHT_SHIFT, np.int64), WEIGHT_SHIFT, lengths)
+    cells = _empty_cells(starts[-1], symbols, spelling.size, vocab_size, weighted=counts is not None)
 
     def spell(index: int) -> None:
         weights = cells.weights[:0] if counts is None else counts[first_pieces[index] :]
@@ -64,9 +54,43 @@ def lay_out(
     return cells, symbols
 
 
+def lay_out_tokens(
+    sections: Sequence[tuple[np.ndarray, np.ndarray]],
+    counts: np.ndarray | None,
+    frozen: np.ndarray,
+    size: int,
+) -> tuple[Cells, int]:
+    """Do the same for pieces that are tokens and offsets. Each token is a symbol, or if `frozen` a separator."""
+    align = 1 if counts is None else 1 << WEIGHT_SHIFT
+    widths = [(np.diff(offsets) + align) & -align for _, offsets in sections]
+    symbols, start = sum(len(tokens) for tokens, _ in sections), MARGIN
+    cells = _empty_cells(start + sum(map(np.sum, widths)), symbols, len(frozen), size, counts is not None)
+    cells.ids[:] = cells.separator
+    symbol_of = np.where(frozen, cells.separator, np.arange(len(frozen)))
+    for (tokens, offsets), width in zip(sections, widths, strict=True):
+        shifts = start + np.cumsum(width) - width - offsets[:-1]
+        cells.ids[np.arange(len(tokens)) + np.repeat(shifts, np.diff(offsets))] = symbol_of[tokens]
+        start += width.sum()
+    if counts is not None and widths:
+        cells.weights[MARGIN >> WEIGHT_SHIFT :] = np.repeat(counts, np.concatenate(widths) >> WEIGHT_SHIFT)
+    return cells, symbols
+
+
+def _empty_cells(size: int, symbols: int, base_size: int, vocab_size: int, weighted: bool) -> Cells:
+    if size > MAX_CELLS:
+        raise ValueError(f"{symbols:,} symbols are too many to train on at once; the limit is {MAX_CELLS:,}")
+    separator = min(vocab_size, base_size + symbols)  # every merge removes a token
+    ids = np.empty(size, np.uint16 if separator < 2**16 else np.uint32)
+    ids[:MARGIN] = separator
+    lengths = np.ones(separator + 1, np.int64)
+    if weighted:
+        return Cells(ids, separator, np.zeros(size >> WEIGHT_SHIFT, np.int64), WEIGHT_SHIFT, lengths)
+    return Cells(ids, separator, np.ones(1, np.int64), 62, lengths)
+
+
 @kernel
 def _measure(pieces: Batch, codes: np.ndarray, align: int) -> tuple[int, int]:
-    """The cells that the pieces take with their separators, and the symbols among those."""
+    """Return the cells that the pieces take with their separators, and the symbols among those."""
     cells = symbols = 0
     for piece in range(len(pieces.offsets) - 1):
         length = 0

@@ -103,12 +103,56 @@ def index_symbol_pairs(cells: Cells, symbols: int, base_size: int, rarity: float
 
     firsts = np.cumsum(lengths) - lengths
     cursors = firsts + np.cumsum(tallies[:, :, 1], axis=0) - tallies[:, :, 1]
-    # Live positions never outnumber the symbols, and one merge adds at most two thirds as many.
-    pool = np.empty(symbols + symbols * 2 // 3 + 4, np.uint32)
+    pool = _empty_pool(symbols)
     share_work(lambda part: _list(cells, *bounds[part], base_size, cursors[part], pool), parts, threads)
     lefts, rights = np.divmod(np.arange(base_size**2), base_size)
     records = np.column_stack([lefts << 32 | rights, counts, firsts, lengths])
     return _build(records[counts >= floor], 0, pool, int(lengths.sum()), floor)
+
+
+def index_token_pairs(cells: Cells, symbols: int, rarity: float) -> PairIndex:
+    """Do the same for cells of so many distinct symbols that their pairs must be counted in a hash table."""
+    pool, position = _empty_pool(symbols), 0
+    counted = _build(np.zeros((0, 4), np.int64), 1024, pool, 0, 1)
+    while (position := _count_pairs(counted, cells, position)) < len(cells.ids) - 1:
+        counted = with_more_slots(counted, room=0)
+    floor = max(1, int(counted.records[:, COUNT].sum(dtype=float) * rarity))
+    records = counted.records[counted.records[:, COUNT] >= floor]
+    records[:, FIRST] = np.cumsum(records[:, LENGTH])
+    index = _build(records, 0, pool, int(records[:, LENGTH].sum()), floor)
+    _list_pairs(index, cells)
+    return index
+
+
+def _empty_pool(symbols: int) -> np.ndarray:
+    """Live positions never outnumber the symbols, and one merge adds at most two thirds as many."""
+    return np.empty(symbols + symbols * 2 // 3 + 4, np.uint32)
+
+
+@kernel
+def _count_pairs(index: PairIndex, cells: Cells, start: int) -> int:
+    """Count from `start` on, until the table is half full. Return the next position."""
+    for position in range(start, len(cells.ids) - 1):
+        left, right = get(cells.ids, position), get(cells.ids, position + 1)
+        if max(left, right) < cells.separator:
+            if index.sizes[RECORDS] == len(index.heap):
+                return position
+            slot = find_slot(index, pair_key(left, right))
+            index.sizes[RECORDS] += index.records[slot, LENGTH] == 0
+            index.records[slot, KEY] = pair_key(left, right)
+            index.records[slot, COUNT] += get(cells.weights, position >> cells.shift)
+            index.records[slot, LENGTH] += 1
+    return len(cells.ids) - 1
+
+
+@kernel
+def _list_pairs(index: PairIndex, cells: Cells) -> None:
+    """Fill each list from its end, to which FIRST points when this begins."""
+    for position in range(len(cells.ids) - 2, -1, -1):
+        slot = find_slot(index, pair_key(get(cells.ids, position), get(cells.ids, position + 1)))
+        if index.records[slot, LENGTH]:
+            index.records[slot, FIRST] -= 1
+            put(index.pool, index.records[slot, FIRST], position)
 
 
 @kernel

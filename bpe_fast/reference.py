@@ -32,6 +32,15 @@ def train(pieces: Iterable[Sequence[int]], base_size: int, vocab_size: int) -> l
     return merges
 
 
+def train_across_words(
+    texts: Sequence[Sequence[Sequence[int]]], base_size: int, cross_words_after: int, vocab_size: int
+) -> tuple[list[Pair], list[Pair]]:
+    """Learn from texts that are lists of pieces. Return the merges within pieces, and the later ones."""
+    early = train([piece for text in texts for piece in text], base_size, cross_words_after)
+    joined = [encode_across_words(text, early, [], base_size) for text in texts]
+    return early, train(joined, base_size + len(early), vocab_size)
+
+
 def replace(sequence: Sequence[int], pair: Pair, token: int) -> list[int]:
     """Put `token` in the place of each `pair`, from left to right."""
     result: list[int] = []
@@ -48,6 +57,14 @@ def encode(piece: Sequence[int], merges: Sequence[Pair], base_size: int) -> list
     for token, pair in enumerate(merges, base_size):
         tokens = replace(tokens, pair, token)
     return tokens
+
+
+def encode_across_words(
+    pieces: Iterable[Sequence[int]], early: Sequence[Pair], late: Sequence[Pair], base_size: int
+) -> list[int]:
+    """Apply the early merges to each piece of a text, and the late ones to the whole."""
+    tokens = [token for piece in pieces for token in encode(piece, early, base_size)]
+    return encode(tokens, late, base_size + len(early))
 
 
 def vocab(merges: Sequence[Pair], base_size: int) -> list[list[int]]:

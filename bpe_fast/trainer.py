@@ -6,8 +6,9 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 import numpy as np
 
 from bpe_fast.batch import Batch
-from bpe_fast.cells import Cells, lay_out
+from bpe_fast.cells import Cells, lay_out, lay_out_tokens
 from bpe_fast.counting import PieceCounter
+from bpe_fast.encoder import Encoded, Encoder
 from bpe_fast.intrinsics import as_variable
 from bpe_fast.jit import kernel
 from bpe_fast.merge_step import (
@@ -19,12 +20,15 @@ from bpe_fast.merge_step import (
     replace_pair,
     update_counts,
 )
+from bpe_fast.model import Model
 from bpe_fast.pair_index import (
+    COUNT,
     LENGTH,
     PairIndex,
     best_slot,
     drop_stale_positions,
     index_symbol_pairs,
+    index_token_pairs,
     needs_pool,
     needs_slots,
     with_more_slots,
@@ -86,21 +90,60 @@ def learn_merges(
         spelling.check(batch)
     workers = thread_count(threads)
 
-    def attempt(rarity: float) -> tuple[list[Pair], bool]:
+    def prepare(rarity: float) -> tuple[Cells, PairIndex]:
         cells, symbols = lay_out(pieces, counts, spelling, vocab_size, workers)
-        index = index_symbol_pairs(cells, symbols, spelling.size, rarity, workers)
-        merges = _merge_all(cells, index, spelling.size, workers, progress)
-        return merges, index.floor == 1 or spelling.size + len(merges) == vocab_size
+        return cells, index_symbol_pairs(cells, symbols, spelling.size, rarity, workers)
 
-    merges, complete = attempt(1 / (FLOOR_MARGIN * vocab_size))
-    return merges if complete else attempt(0)[0]  # the unrecorded pairs are needed after all
+    learned = _learn(prepare, spelling.size, vocab_size, workers, progress)
+    return [(left, right) for left, right, _ in learned.tolist()]
+
+
+def encode_all(model: Model, batches: Iterable[Batch], threads: int) -> list[Encoded]:
+    """Return the texts as the model's tokens, in sections, for `continue_merges`."""
+    sections = (section for batch in batches for section in batch.sections())
+    return list(map_on_threads(Encoder(model).encode, sections, threads))
+
+
+def continue_merges(
+    pieces: Sequence[Encoded],
+    counts: np.ndarray | None,
+    frozen: np.ndarray,
+    vocab_size: int,
+    threads: int,
+    progress: Progress = lambda merges: None,
+) -> np.ndarray:
+    """Learn more merges from pieces that a model has encoded. Return each one's left, right and count.
+
+    `frozen` says for each of that model's tokens whether it must never be joined.
+    """
+
+    def prepare(rarity: float) -> tuple[Cells, PairIndex]:
+        cells, symbols = lay_out_tokens(pieces, counts, frozen, vocab_size)
+        return cells, index_token_pairs(cells, symbols, rarity)
+
+    return _learn(prepare, len(frozen), vocab_size, threads, progress)
+
+
+def _learn(
+    prepare: Callable[[float], tuple[Cells, PairIndex]],
+    base_size: int,
+    vocab_size: int,
+    threads: int,
+    progress: Progress,
+) -> np.ndarray:
+    cells, index = prepare(1 / (FLOOR_MARGIN * vocab_size))
+    merges = _merge_all(cells, index, base_size, threads, progress)
+    if index.floor == 1 or base_size + len(merges) == vocab_size:
+        return merges
+    del cells, index
+    return _merge_all(*prepare(0), base_size, threads, progress)  # the unrecorded pairs are needed after all
 
 
 def _merge_all(
     cells: Cells, index: PairIndex, base_size: int, threads: int, progress: Progress
-) -> list[Pair]:
+) -> np.ndarray:
     work = make_workspace(cells, index, threads)
-    merges = np.zeros((cells.separator, 2), np.int64)
+    merges = np.zeros((cells.separator, 3), np.int64)
     shared_from = 2 * POSITIONS_PER_PART if threads > 1 else len(index.pool)
     token, state = base_size, PAUSED
     with ThreadPoolExecutor(threads) as executor:
@@ -114,14 +157,14 @@ def _merge_all(
                 _merge_together(executor, cells, index, work, slot, token)
                 token += 1
             progress(token - base_size)
-    return [(left, right) for left, right in merges[base_size:token].tolist()]
+    return merges[base_size:token]
 
 
 @kernel
 def _merge_alone(
     cells: Cells, index: PairIndex, work: Workspace, merges: np.ndarray, token: int, shared_from: int
 ) -> tuple[int, int, int]:
-    """Merge until something needs Python. Returns the next token, the reason, and the best pair's slot."""
+    """Merge until something needs Python. Return the next token, the reason, and the best pair's slot."""
     budget = POSITIONS_PER_CALL
     only_part, parts = as_variable(0), as_variable(1)
     while token < cells.separator and budget > 0:
@@ -129,6 +172,7 @@ def _merge_alone(
         if slot < 0:
             return token, NO_PAIR_LEFT, slot
         merges[token, 0], merges[token, 1] = pair_in(index, slot)
+        merges[token, 2] = index.records[slot, COUNT]
         length = index.records[slot, LENGTH]
         if needs_slots(index, slot, token):
             return token, NEEDS_SLOTS, slot

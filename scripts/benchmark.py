@@ -24,7 +24,7 @@ import bese
 from bese.alphabets import ALPHABETS
 from bese.corpus.reading import Corpus
 from bese.display import Table
-from bese.tokenizers.bpe import BpeTokenizer
+from bese.tokenizers.models.bpe import BpeModel
 
 FIRST_DOCUMENTS = 8000
 ALLOWED_DIFFERENCE = 0.005  # trainers break ties differently
@@ -43,14 +43,12 @@ def count_byte_tokens(folder: Path, merges: list[list[str]]) -> int:
     ids = {f"{byte:02x}": byte + CONTROL_IDS for byte in range(256)}
     for token, (left, right) in enumerate(merges, 256 + CONTROL_IDS):
         ids.setdefault(left + right, token)
-    tokenizer = BpeTokenizer.from_merges(
-        ALPHABETS["bytes"], "gpt2", [(ids[left], ids[right]) for left, right in merges]
-    )
+    tokenizer = bese.Tokenizer(BpeModel.from_merges(ALPHABETS["bytes"], "gpt2", [(ids[left], ids[right]) for left, right in merges]))
     return len(tokenizer.encode_batch(texts_in(folder / "corpus.jsonl"))[0])
 
 
 def count_symbol_tokens(folder: Path, merges: list[tuple[int, int]]) -> int:
-    tokenizer = BpeTokenizer.from_merges(ALPHABETS["bese"], "none", merges)
+    tokenizer = bese.Tokenizer(BpeModel.from_merges(ALPHABETS["bese"], "none", merges))
     return len(tokenizer.encode_batch(texts_in(folder / "first.jsonl"))[0])
 
 

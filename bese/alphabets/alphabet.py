@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bpe_fast import Spelling
 
@@ -23,7 +23,7 @@ class Alphabet:
 
     @functools.cached_property
     def kept_bytes(self) -> bytes:
-        """What each byte comes back as."""
+        """Return the byte that each input byte decodes to."""
         return b"".join(self.readings[code] for code in self.spelling.codes)
 
     @property
@@ -35,8 +35,17 @@ class Alphabet:
         closing = {code[-1] for code in self.spelling.codes}
         return [int(symbol in closing) for symbol in range(self.spelling.size)]
 
+    def with_markers(self, markers: bytes) -> "Alphabet":
+        """Return the alphabet with one symbol for each of a transform's markers, so that a table can skip them."""
+        codes, readings, size = list(self.spelling.codes), dict(self.readings), self.spelling.size
+        for marker in markers:
+            if len(codes[marker]) > 1:
+                del readings[codes[marker]]
+                codes[marker], readings[size,], size = (size,), bytes([marker]), size + 1
+        return replace(self, spelling=Spelling(tuple(codes), size), readings=readings)
+
     def describe(self, symbols: Sequence[int]) -> str:
-        """Symbols as readable text. Parts of a code show their labels, parts of a character their bytes."""
+        """Return symbols as text. Parts of a code show their labels, and parts of a character their bytes."""
         text, at = b"", 0
         while at < len(symbols):
             codes = (tuple(symbols[at : at + length]) for length in range(1, self.spelling.longest + 1))

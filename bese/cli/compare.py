@@ -6,7 +6,7 @@ import click
 
 import bese
 from bese.cli import options
-from bese.cli.tokenizer_options import file_split_option
+from bese.cli.tokenizer_options import file_split_option, file_transform_option
 from bese.corpus.reading import Corpus
 from bese.reports.comparison import MAX_BYTES, MODEL_DIM, as_table, measure, read_held_out
 
@@ -27,6 +27,7 @@ from bese.reports.comparison import MAX_BYTES, MODEL_DIM, as_table, measure, rea
 )
 @options.json_option
 @file_split_option
+@file_transform_option
 @options.reader_options
 def command(
     files: tuple[Path, ...],
@@ -36,10 +37,11 @@ def command(
     model_dim: int,
     as_json: bool,
     split: str | None,
+    transform: str | None,
     read: bese.ReadOptions,
 ) -> None:
     """Measure compression, coverage, round trip, embedding cost and speed."""
-    tokenizers = [bese.load(file, split=split if file.suffix == ".tiktoken" else None) for file in files]
+    tokenizers = [bese.load(file, split=split if file.suffix == ".tiktoken" else None, transform=transform if file.suffix == ".model" else None) for file in files]
     text = read_held_out(Corpus(corpus, read), val_docs, max_bytes)
     rows = [
         measure(str(file), tokenizer, text, model_dim)

@@ -3,8 +3,9 @@ from pathlib import Path
 import click
 
 import bese
+from bese.errors import visible
 from bese.cli.options import PATH, output_option
-from bese.cli.tokenizer_options import file_split_option
+from bese.cli.tokenizer_options import file_split_option, file_transform_option
 from bese.formats.files import check_writable, write_atomically
 from bese.tokenizers.conversion import convert
 
@@ -14,10 +15,11 @@ from bese.tokenizers.conversion import convert
 @click.option("--to", "target", required=True, type=click.Choice(["hf", "tiktoken", "lut", "sentencepiece"]))
 @output_option("The file to write.")
 @file_split_option
-def command(tokenizer_file: Path, target: str, output: Path, split: str | None) -> None:
+@file_transform_option
+def command(tokenizer_file: Path, target: str, output: Path, split: str | None, transform: str | None) -> None:
     """Write a tokenizer.json, a .tiktoken file, a .model, or the challenge's byte table (.npz)."""
     check_writable(output, inputs=[tokenizer_file])
-    tokenizer = bese.load(tokenizer_file, split=split)
+    tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
     write_atomically(output, convert(tokenizer, target, tokenizer_file.name))
     note = f"; the file does not name its split, which is {tokenizer.split}" * (target == "tiktoken")
-    click.echo(f"{output}: {tokenizer.description}{note}")
+    click.echo(f"{visible(output)}: {tokenizer.description}{note}")

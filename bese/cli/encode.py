@@ -7,7 +7,7 @@ import click
 
 import bese
 from bese.cli.options import PATH
-from bese.cli.tokenizer_options import file_split_option, special_text_option
+from bese.cli.tokenizer_options import file_split_option, file_transform_option, special_text_option
 from bese.display import visible
 
 COLOURS = ("bright_cyan", "bright_yellow", "bright_green", "bright_magenta")
@@ -19,11 +19,12 @@ COLOURS = ("bright_cyan", "bright_yellow", "bright_green", "bright_magenta")
 @click.option("--pieces", is_flag=True, help="Show the text cut into tokens, instead of the ids.")
 @special_text_option
 @file_split_option
+@file_transform_option
 def command(
-    tokenizer_file: Path, text: str | None, pieces: bool, special_text: str, split: str | None
+    tokenizer_file: Path, text: str | None, pieces: bool, special_text: str, split: str | None, transform: str | None
 ) -> None:
     """Print the ids of TEXT, or of stdin."""
-    tokenizer = bese.load(tokenizer_file, split=split)
+    tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
     ids = tokenizer.encode(
         sys.stdin.buffer.read() if text is None else os.fsencode(text), special_text=special_text
     )

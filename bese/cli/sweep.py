@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 import bese
+from bese.errors import visible
 from bese.cli import options
 from bese.cli.tokenizer_options import training_options
 from bese.corpus.reading import Corpus
@@ -31,4 +32,4 @@ def command(
     """Train at each size, measure on the validation documents, and draw the trade-off."""
     sizes = [check_settings(vocab_size=size, **kind) for size in set(vocab_sizes)]
     rows = run_sweep(Corpus(corpus, read), sizes, output, val_docs, max_bytes, threads)
-    click.echo(f"{as_table(rows).to_text()}\nThe picture is {output / 'sweep.png'}.")
+    click.echo(f"{as_table(rows).to_text()}\nThe picture is {visible(output / 'sweep.png')}.")

@@ -3,10 +3,17 @@
 import click
 
 from bese.cli.options import Amount, Command, add_options, threads_option, val_docs_option
+from bese.alphabets import ALPHABETS
+from bese.tokenizers.transforms import TRANSFORMS
+from bpe_fast.split import SPLITS
 
-SPLIT = click.Choice(["none", "gpt2", "cl100k"])
+SPLIT = click.Choice(list(SPLITS))
+TRANSFORM = click.Choice(list(TRANSFORMS))
 
 file_split_option = click.option("--split", type=SPLIT, help="For a .tiktoken file. Default: gpt2.")
+file_transform_option = click.option(
+    "--transform", type=TRANSFORM, help="For a .model file. Default: caseops if it reserves those markers."
+)
 special_text_option = click.option(
     "--special-text",
     type=click.Choice(["text", "token", "error"]),
@@ -16,16 +23,33 @@ special_text_option = click.option(
 
 
 def training_options(command: Command) -> Command:
-    """The keyword arguments of `bese.train`, but for the vocabulary size."""
+    """Add the keyword arguments of `bese.train`, but for the vocabulary size."""
     return add_options(
         command,
         click.option(
             "--model", type=click.Choice(["bpe", "chars", "wordpiece", "unigram", "sp-bpe"]), default="bpe"
         ),
         click.option(
-            "--alphabet", type=click.Choice(["bytes", "bese", "bese40", "bese-lossless"]), default="bytes"
+            "--alphabet", type=click.Choice(list(ALPHABETS)), default="bytes"
         ),
         click.option("--split", type=SPLIT, help="Default: gpt2 for bytes, none for BESE."),
+        click.option(
+            "--transform",
+            type=TRANSFORM,
+            default="none",
+            help="Write capitals as markers: case is ours, and caseops the challenge's.",
+        ),
+        click.option(
+            "--cross-words-after",
+            type=int,
+            metavar="N",
+            help="Let merges join words once the vocabulary has N ids.",
+        ),
+        click.option(
+            "--whole-characters",
+            is_flag=True,
+            help="Merge only whole characters. With --split none, the BPE converts to SentencePiece.",
+        ),
         click.option(
             "--special", "special_tokens", metavar="TEXT", multiple=True, help="Add a special token."
         ),

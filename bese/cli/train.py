@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import bese
+from bese.errors import visible
 from bese.cli.options import corpus_argument, output_option, reader_options
 from bese.cli.tokenizer_options import training_options
 from bese.corpus.listing import list_files
@@ -24,7 +25,7 @@ def command(corpus: list[bese.Location], output: Path, **options: Any) -> None:
     tokenizer = bese.train(corpus, **options)
     tokenizer.save(output)
     click.echo(
-        f"{output}: {tokenizer.description}, {'lossless' if tokenizer.lossless else 'LOSSY'}",
+        f"{visible(output)}: {tokenizer.description}, {'lossless' if tokenizer.lossless else 'LOSSY'}",
         err=output.parts[:2] == ("/", "dev"),
     )
 

@@ -14,6 +14,7 @@ from bese.formats.files import read_file
 BYTE_TABLE_VERSION = 1
 MAX_TOKEN_BYTES = 2**31 - 1
 SENTENCEPIECE_SPACE = "\u2581"
+CASEOPS_MARKERS = ("\ue001", "\ue002", "\ue003", "\ue004")
 
 
 @dataclass(frozen=True, eq=False)

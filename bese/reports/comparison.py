@@ -13,6 +13,7 @@ from bese.corpus.workers import start_workers
 from bese.display import Table, count_of
 from bese.errors import InputError, warn
 from bese.tokenizers import Tokenizer
+from bese.tokenizers.loss import Loss
 from bese.tokenizers.provenance import DocumentSet
 from bpe_fast import Batch
 
@@ -45,7 +46,7 @@ class Measurement:
 
 
 def read_held_out(corpus: Corpus, documents: int | None, max_bytes: int = MAX_BYTES) -> Batch:
-    """The corpus's first documents: that many, or with None as many as make `max_bytes`."""
+    """Return the corpus's first documents: that many, or with None as many as make `max_bytes`."""
     texts: list[bytes] = []
     size = 0
     with start_workers(1) as workers, corpus.start_pass(workers, "reading") as reading:
@@ -72,11 +73,13 @@ def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL
     exact = int((hash_documents(decoded) == hash_documents(text)).sum())
     words = sum(len(document.split()) for document in text.to_list())
     is_first_byte = source >> 6 != 0b10
-    kept = tokenizer.normalize(text)
-    unknown, cut = 0, _count_cut_characters(tokenizer, ids, offsets, kept)
-    if tokenizer.keeps_positions:
+    kept, unknown = tokenizer.normalize(text), 0
+    # Where the table counts a transform's markers, its lengths are those of the text that holds them.
+    counted = kept if tokenizer.table_counts_source else tokenizer.model.decode(bare_ids, bare_offsets)
+    cut = _count_cut_characters(tokenizer, ids, offsets, counted)
+    if tokenizer.loss.keeps_positions:
         unknown = int(((kept.data[: text.size] == ord("?")) & (source != ord("?")) & is_first_byte).sum())
-    elif tokenizer.drops_unknowns:  # one <unk> may stand for a run of characters, and none is ever cut
+    elif Loss.DROPS_UNKNOWNS in tokenizer.loss:  # one <unk> may stand for a run of characters, and none is ever cut
         known = ids != tokenizer.specials.unk
         rest = tokenizer.decode_documents(ids[known], np.cumsum([0, *known])[offsets])
         unknown, cut = max(_count_characters(kept) - _count_characters(rest), 0), 0

@@ -9,13 +9,13 @@ from bese.display import Table, number, quoted
 from bese.errors import visible
 from bese.formats.shard import SPLITS
 from bese.tokenizers import Tokenizer
-from bese.tokenizers.bpe import BpeTokenizer
+from bese.tokenizers.models.bpe import BpeModel
 
 Facts = dict[str, Any]
 
 
 def describe_tokenizer(tokenizer: Tokenizer) -> Facts:
-    table, bpe = tokenizer.byte_table(), tokenizer if isinstance(tokenizer, BpeTokenizer) else None
+    table, bpe = tokenizer.byte_table(), tokenizer.model if isinstance(tokenizer.model, BpeModel) else None
     return {
         "description": tokenizer.description,
         "vocab_size": tokenizer.vocab_size,
@@ -28,7 +28,7 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Facts:
         "vocab": tokenizer.vocab,
         "bytes": (table.base_bytes + table.has_leading_space).tolist(),
         "merges": tokenizer.merges,
-        "merged_ids": bpe.model.ids[bpe.model.spelling.size :].tolist() if bpe else [],
+        "merged_ids": bpe.bpe.ids[bpe.bpe.spelling.size :].tolist() if bpe else [],
     }
 
 

@@ -1,4 +1,8 @@
-"""One protocol, `Tokenizer`, and each kind of tokenizer and file behind it."""
+"""Every tokenizer is three stages: transforms, a splitter and a model.
+
+Read stages.py first, then base.py, which runs them. `transforms` and `models` hold our own stages, and
+`bpe_fast.split` the splitters. loading.py opens a file; each reader of a foreign file only builds stages.
+"""
 
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.loading import load

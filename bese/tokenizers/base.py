@@ -1,81 +1,81 @@
-"""The protocol that every kind of tokenizer follows."""
+"""`Tokenizer` runs the three stages, and handles what they all share: special text, batches and files."""
 
 import dataclasses
 import functools
+import itertools
 import json
+import operator
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bese.errors import InputError, check_choice, check_count, warn
 from bese.formats.byte_table import ByteTable
 from bese.formats.files import write_atomically
-from bese.tokenizers.batching import Joiner, as_batch, as_bytes, group_texts, keep_freed_memory
+from bese.tokenizers.batching import IdCollector, as_batch, as_bytes, as_ids, group_texts, keep_freed_memory
+from bese.tokenizers.loss import Loss
 from bese.tokenizers.provenance import Provenance
-from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded, Specials, encode_around, special_pattern
-from bpe_fast import Batch
+from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded, encode_around, special_pattern
+from bese.tokenizers.stages import AlignedTransform, TokenModel, Transform
+from bpe_fast.batch import Batch, Scratch
 from bpe_fast.model import id_dtype
-from bpe_fast.threads import share_work
+from bpe_fast.split import split_batch
+from bpe_fast.threads import Lender, share_work
 
 FILE_FORMAT = "bese-tokenizer"
-FILE_VERSION = 1
+FILE_VERSION = 2
+SINCE_VERSION_2 = ("transform", "cross_words_after", "whole_characters")  # a file without these is version 1
+SECTION_BYTES = 1 << 20  # of text goes through the stages at a time, which bounds each thread's memory
 
 
-class Tokenizer(ABC):
-    """Turns text into ids and back. It can be pickled, and shared between threads.
+class Tokenizer:
+    """A tokenizer turns text into ids and back. It can be pickled, and shared between threads.
 
     The methods down to `save` are public. The rest serve the exporter and the verifier.
     """
 
-    description: str
-    vocab_size: int
-    lossless: bool  # does every text decode back exactly?
-    split = "none"
-    specials: Specials
     provenance: Provenance | None = None
     foreign_file: bytes | None = None  # another program's file, which is saved as it came
-    file_suffix = ".json"
-    loses_only_unknowns = False  # lossless on any text that yields no unknown token
-    drops_unknowns = False  # text outside the vocabulary becomes an <unk> that counts no bytes
-    keeps_positions = True  # `normalize` replaces bytes one for one
-    defect = ""  # why its byte counts are wrong, if they are known to be
+    file_suffix = ".json"  # with a note of any choice that the file itself cannot hold
 
-    @property
-    def bos_id(self) -> int:
-        return self.specials.bos
-
-    @property
-    def eos_id(self) -> int | None:
-        return self.specials.eos
-
-    @property
-    def pad_id(self) -> int | None:
-        return self.specials.pad
+    def __init__(self, model: TokenModel, transforms: Sequence[Transform] = ()) -> None:
+        self.transforms, self.split, self.model = tuple(transforms), model.split, model
+        self.specials, self.vocab_size = model.specials, model.vocab_size
+        self.bos_id, self.eos_id, self.pad_id = model.specials.bos, model.specials.eos, model.specials.pad
+        self.loss = functools.reduce(operator.or_, (stage.loss for stage in self.transforms), model.loss)
+        self.lossless = not self.loss
+        self.transform = next((stage.name for stage in self.transforms if stage.name), "none")
+        self.table_counts_source = all(stage.table_counts_source for stage in self.transforms)
+        self.description = (
+            model.description
+            + f", {self.transform} transform" * (self.transform != "none")
+            + f", {self.vocab_size:,} ids"
+            + ", MISCOUNTS spaces" * (Loss.MISCOUNTS_SPACES in self.loss)
+        )
+        self._scratches = Lender(Scratch)
 
     @property
     def special_tokens(self) -> dict[str, int]:
-        """The id of each control and special token, by its text."""
+        """Return the id of each control and special token, by its text."""
         return self.specials.ids
 
     @functools.cached_property
     def vocab(self) -> list[str]:
-        """A readable piece for each id."""
-        pieces = self._pieces()
+        """Return a readable piece for each id."""
+        pieces = self.model.pieces()
         for text, token in self.special_tokens.items():
             pieces[token] = text
         return pieces
 
     @property
     def merges(self) -> list[tuple[int, int]]:
-        """(left id, right id) in the order learned. Empty for a kind that has no merges."""
-        return []
+        """Return (left id, right id) in the order learned, or nothing for a kind that has no merges."""
+        return self.model.merges
 
     def encode(self, text: str | bytes, *, special_text: str = "text") -> list[int]:
-        """The ids of one text, with no BOS.
+        """Return the ids of one text, with no BOS.
 
         Text that spells a special token is ordinary "text", becomes that "token", or is an "error".
         """
@@ -84,51 +84,59 @@ class Tokenizer(ABC):
     def encode_batch(
         self, texts: Iterable[str | bytes], *, special_text: str = "text", threads: int | None = None
     ) -> Encoded:
-        """Returns flat ids and offsets: text i is `ids[offsets[i]:offsets[i + 1]]`."""
-        if isinstance(texts, str | bytes):
+        """Return flat ids and offsets: text i is `ids[offsets[i]:offsets[i + 1]]`."""
+        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
             raise InputError("encode_batch takes a list of texts. For one text, call encode.")
         check_count("threads", threads, least=1)
         keep_freed_memory()
         groups, size = group_texts(list(texts))
-        joiner = Joiner(size, id_dtype(self.vocab_size))
+        collector = IdCollector(size, id_dtype(self.vocab_size))
 
         def encode_group(number: int) -> None:
-            joiner.add(number, self._encode_checked(as_batch(groups[number]), special_text))
+            collector.add(number, self._encode_checked(as_batch(groups[number]), special_text))
 
         share_work(encode_group, range(len(groups)), threads)
-        return joiner.finish()
+        return collector.finish()
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        """Bytes that are not UTF-8 become U+FFFD; `decode_bytes` keeps them."""
+        """Return the text. Bytes that are not UTF-8 become U+FFFD; `decode_bytes` keeps them."""
         return self.decode_bytes(ids).decode(errors="replace")
 
     def decode_bytes(self, ids: Sequence[int] | np.ndarray) -> bytes:
-        array = np.asarray(ids if isinstance(ids, Sequence | np.ndarray) else list(ids))
-        valid = array.dtype.kind in "iu" and array.size and 0 <= array.min() <= array.max() < self.vocab_size
-        if array.ndim != 1:
-            raise InputError("decode takes one flat list of ids.")
-        if array.size and not valid:
-            wrong = next((item for item in array.tolist() if item not in range(self.vocab_size)), array[0])
-            raise InputError(f"{wrong} is no id of this tokenizer. Give ids from 0 to {self.vocab_size - 1}.")
-        return self.decode_documents(array.astype(np.int64), np.array([0, len(array)])).text(0)
+        array = as_ids(ids, self.vocab_size)
+        return self.decode_documents(array, np.array([0, len(array)])).text(0)
 
     def save(self, path: str | os.PathLike) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"path is {path!r:.60}. Give the name of a file to write.")
         write_atomically(Path(path), self.file_content)
 
     def encode_documents(self, batch: Batch, special_text: str = "text") -> Encoded:
-        """Each document as BOS, then its tokens."""
+        """Return each document as BOS, then its tokens."""
         return self._encode_with_policy(batch, self.bos_id, special_text, self.specials.counted)
 
-    @abstractmethod
     def decode_documents(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
-        """The ids must be in range."""
+        """Return the texts of ids that are in range."""
+        literals = self.specials.literals if self.transforms else {}
+        places = np.flatnonzero(np.isin(ids, list(literals))) if literals else offsets[:0]
+        if len(places) == 0:
+            return self._invert(self.model.decode(ids, offsets))
+        # The text of a special token never went through the transforms.
+        cuts = np.union1d(offsets, np.concatenate([places, places + 1]))
+        parts = self._invert(self.model.decode(ids, cuts)).to_list()
+        for part, token in zip(np.searchsorted(cuts, places).tolist(), ids[places].tolist(), strict=True):
+            parts[part] = literals[token]
+        joined = Batch.of(parts)
+        return Batch(joined.data, joined.offsets[np.searchsorted(cuts, offsets)])
 
     def normalize(self, batch: Batch) -> Batch:
-        """What the tokenizer declares that it keeps of each text."""
-        return batch
+        """Return what the tokenizer declares that it keeps of each text."""
+        if self.lossless:
+            return batch
+        return self._invert(self.model.keep(self._apply(batch, Scratch())))
 
     def normalize_around_specials(self, batch: Batch) -> Batch | None:
-        """The same where special text becomes its token, or None if that would make no difference."""
+        """Return the same where special text becomes its token, or None if that would make no difference."""
         if not self.specials.counted:
             return None
         cut_texts = list(map(special_pattern(self.specials.counted).split, batch.to_list()))
@@ -138,47 +146,98 @@ class Tokenizer(ABC):
             parts[::2] = self.normalize(Batch.of(parts[::2])).to_list()
         return Batch.of([b"".join(parts) for parts in cut_texts])
 
-    @abstractmethod
-    def byte_table(self) -> ByteTable: ...
+    def byte_table(self) -> ByteTable:
+        """Return the bytes of each id. Unless `table_counts_source`, markers count as if they were text."""
+        return self._byte_table
 
     def entrants_table(self, bos: int) -> ByteTable:
-        """The table that another program would use with this tokenizer, and with `bos` as its BOS."""
+        """Return the table that another program would use with this tokenizer, and with `bos` as its BOS."""
+        if self.foreign_file and (table := self.model.challenge_table()):
+            return table
         table = self.byte_table()
         is_bos = (np.arange(self.vocab_size) == bos) & (bos in self.special_tokens.values())
         return dataclasses.replace(table, base_bytes=table.base_bytes * ~is_bos)
 
     def true_lengths(self, ids: np.ndarray) -> np.ndarray:
-        """The bytes that each id but the first really stands for, whatever any table claims."""
-        return self.byte_table().target_bytes(ids[:-1], ids[1:])
+        """Return the bytes that each id but the first really stands for, whatever another table claims."""
+        return self.model.true_lengths(ids, self.byte_table().target_bytes(ids[:-1], ids[1:]))
+
+    def source_lengths(
+        self, batch: Batch, ids: np.ndarray, offsets: np.ndarray, special_text: str = "text"
+    ) -> np.ndarray:
+        """Return the source bytes of each id that `encode_documents` gave, where no table can count them.
+
+        A token spans the source from where its first byte came from to where the next token's did.
+        """
+        if special_text != "token" or not self.specials.counted:
+            return self._spans(batch, ids, offsets)
+
+        def measure(stretches: Batch) -> Encoded:
+            ids, offsets = self._encode(stretches, self.bos_id)
+            return np.delete(self._spans(stretches, ids, offsets), offsets[:-1]), offsets - np.arange(len(offsets))
+
+        lengths = {text: len(text.encode()) for text in self.specials.counted}
+        return encode_around(lengths, special_text, batch, 0, measure)[0]
 
     @functools.cached_property
     def file_content(self) -> bytes:
         if self.foreign_file is not None:
             return self.foreign_file
-        record = {"format": FILE_FORMAT, "version": FILE_VERSION, "vocab_size": self.vocab_size}
+        stages = ({} if self.transform == "none" else {"transform": self.transform}) | self.model.record()
+        version = 1 if stages.keys().isdisjoint(SINCE_VERSION_2) else FILE_VERSION
+        record = {"format": FILE_FORMAT, "version": version, "vocab_size": self.vocab_size}
         record["special_tokens"] = list(self.specials.tokens)
         if self.provenance:
             record["trained_on"] = self.provenance.to_record()
-        lines = (f'  "{key}": {json.dumps(value)}' for key, value in (record | self._record()).items())
+        lines = (f'  "{key}": {json.dumps(value)}' for key, value in (record | stages).items())
         return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from bese.tokenizers.loading import unpickle_tokenizer  # it imports every subclass
-
-        return unpickle_tokenizer, (self.file_content, self.split)
 
     def __repr__(self) -> str:
         return f"<Tokenizer: {self.description}>"
 
-    @abstractmethod
-    def _encode(self, batch: Batch, bos: int | None) -> Encoded: ...
+    loses_only_unknowns = property(lambda self: self.loss == Loss.UNKNOWN_BYTES)
+    drops_unknowns = property(lambda self: Loss.DROPS_UNKNOWNS in self.loss)
+    keeps_positions = property(lambda self: self.loss.keeps_positions)
+    defect = property(lambda self: self.loss.defect)
 
-    @abstractmethod
-    def _pieces(self) -> list[str]: ...
+    @functools.cached_property
+    def _byte_table(self) -> ByteTable:
+        counted = (stage for stage in self.transforms if stage.table_counts_source)
+        return self.model.byte_table("".join(marker for stage in counted for marker in stage.markers).encode())
 
-    @abstractmethod
-    def _record(self) -> dict[str, Any]:
-        """The kind's own fields in the tokenizer file."""
+    def _apply(self, batch: Batch, scratch: Scratch) -> Batch:
+        for stage in self.transforms:
+            batch = stage.apply(batch, scratch)
+        return batch
+
+    def _invert(self, batch: Batch) -> Batch:
+        for stage in reversed(self.transforms):
+            batch = stage.invert(batch)
+        return batch
+
+    def _encode(self, batch: Batch, bos: int | None) -> Encoded:
+        with self._scratches.borrow() as scratch:
+
+            def run_stages(section: Batch) -> Encoded:
+                texts = self._apply(section, scratch)
+                return self.model.encode(texts, split_batch(texts, self.split, scratch), bos)
+
+            return _by_sections(run_stages, batch)
+
+    def _spans(self, batch: Batch, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        alignments = []
+        for stage in self.transforms:
+            assert isinstance(stage, AlignedTransform)
+            batch, origins = stage.align(batch)
+            alignments.append(origins)
+        lengths = self.model.token_lengths(batch, ids).astype(np.int64)
+        lengths[offsets[:-1]] = 1  # BOS steps over the place that ends the text before it
+        ends = np.cumsum(lengths) - 1
+        for origins in reversed(alignments):
+            ends = origins[ends]
+        spans = np.diff(ends, prepend=0)
+        spans[offsets[:-1]] = 0
+        return spans
 
     def _encode_with_policy(
         self, batch: Batch, bos: int | None, policy: str, tokens: dict[str, int]
@@ -190,12 +249,21 @@ class Tokenizer(ABC):
 
     def _encode_checked(self, batch: Batch, policy: str) -> Encoded:
         ids, offsets = self._encode_with_policy(batch, None, policy, self.special_tokens)
-        if self.loses_only_unknowns and (unknown := np.flatnonzero(ids == self.specials.unk)).size:
+        if Loss.UNKNOWN_BYTES in self.loss and (unknown := np.flatnonzero(ids == self.specials.unk)).size:
             text = int(np.searchsorted(offsets, unknown[0], "right")) - 1
-            place = int(self.byte_table().base_bytes[ids[offsets[text] : unknown[0]]].sum())
+            place = len(self.decode_bytes(ids[offsets[text] : unknown[0]]))
             character = batch.text(text)[place : place + 4].decode(errors="replace")[:1]
             warn(
                 f"{len(unknown):,} bytes, starting with {character!r}, are outside the vocabulary. Each "
                 "became <unk> and cannot be decoded. Train on text that holds them, or use --model bpe."
             )
         return ids, offsets
+
+
+def _by_sections(encode: Callable[[Batch], Encoded], batch: Batch) -> Encoded:
+    if batch.size < 3 * SECTION_BYTES // 2:
+        return encode(batch)
+    parts = list(map(encode, batch.sections(SECTION_BYTES)))
+    starts = itertools.accumulate((len(ids) for ids, _ in parts), initial=0)
+    offsets = [start + offsets[1:] for start, (_, offsets) in zip(starts, parts, strict=False)]
+    return np.concatenate([ids for ids, _ in parts]), np.concatenate([[0], *offsets])

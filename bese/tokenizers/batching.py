@@ -1,9 +1,11 @@
 """From the caller's texts to batches, and from the batches' ids to one array."""
 
+import contextlib
 import functools
 import itertools
 import operator
 import threading
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,8 @@ from bpe_fast import Batch
 from bpe_fast.batch import BATCH_BYTES
 
 
-class Joiner:
-    """Joins numbered parts that threads finish in any order.
+class IdCollector:
+    """It joins numbered parts that threads finish in any order.
 
     The thread that made a part copies it, while it is still in that core's cache.
     """
@@ -48,7 +50,7 @@ class Joiner:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """glibc keeps up to twice the largest block yet freed. Or each group would fault its pages in anew."""
+    """Free one large block. glibc then keeps twice as much, so that each group finds its pages in place."""
     np.empty(6 * BATCH_BYTES, np.uint8)
 
 
@@ -65,6 +67,20 @@ def as_bytes(text: object) -> bytes:
     raise InputError(f"a text must be str or bytes, not {type(text).__name__}.")
 
 
+def as_ids(ids: object, vocab_size: int) -> np.ndarray:
+    """Return a caller's ids as int64, or say which is none of the vocabulary."""
+    array = None
+    if isinstance(ids, Iterable):
+        with contextlib.suppress(ValueError):  # lists of unequal lengths
+            array = np.asarray(ids if isinstance(ids, Sequence | np.ndarray) else list(ids))
+    if array is None or array.ndim != 1:
+        raise InputError(f"ids is {ids!r:.40}. Give one flat list of ids.")
+    if array.size and not (array.dtype.kind in "iu" and 0 <= array.min() <= array.max() < vocab_size):
+        wrong = next((item for item in array.tolist() if item not in range(vocab_size)), array[0])
+        raise InputError(f"{wrong} is no id of this tokenizer. Give ids from 0 to {vocab_size - 1}.")
+    return array.astype(np.int64)
+
+
 def as_batch(texts: list[Any]) -> Batch:
     try:  # with no Python call for each text, since other threads are waiting
         return Batch.of(list(map(str.encode, texts)))
@@ -73,7 +89,7 @@ def as_batch(texts: list[Any]) -> Batch:
 
 
 def group_texts(texts: list[str | bytes]) -> tuple[list[list[str | bytes]], int]:
-    """Groups of about BATCH_BYTES, and the length of all texts."""
+    """Return groups of about BATCH_BYTES, and the length of all texts."""
     ends = np.cumsum(np.fromiter(map(operator.length_hint, texts), np.int64, len(texts)) + 1)
     cuts = [0, *(np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1).tolist(), len(texts)]
     return [texts[first:stop] for first, stop in itertools.pairwise(cuts)], int(ends.max(initial=0))

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from bese.formats.files import typed_field
-from bese.tokenizers.bpe import BpeTokenizer, foreign_bpe
+from bese.tokenizers.base import Tokenizer
+from bese.tokenizers.models.bpe import BpeModel, foreign_bpe
 from bese.tokenizers.specials import MAX_SPECIAL_BYTES, Specials
 from bese.tokenizers.tiktoken_file import TIKTOKEN_PATTERNS
-from bpe_fast.model import MAX_TOKENS
+from bpe_fast.model import MAX_TOKENS, Model
 
 # The format writes a printable byte as itself, and the others as the characters from U+0100 on.
 _HIDDEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
@@ -32,7 +33,7 @@ ROLE_NAMES = {
 }
 
 
-def parse_hugging_face(record: dict[str, Any]) -> BpeTokenizer:
+def parse_hugging_face(record: dict[str, Any]) -> Tokenizer:
     """Raises ValueError with the cause, or the name of the feature that is not supported."""
     model = typed_field(record, "model", dict)
     _refuse_features(record, model)
@@ -67,7 +68,7 @@ def parse_hugging_face(record: dict[str, Any]) -> BpeTokenizer:
 
     leftovers = dict(sorted(itertools.compress(vocab.items(), (numbers[all_ids] < 0).tolist())))
     specials = _parse_specials(record, leftovers, int(ids.max()))
-    return foreign_bpe(ids, numbers[part_ids].reshape(-1, 2), split, specials)
+    return Tokenizer(foreign_bpe(Model(numbers[part_ids].reshape(-1, 2), split=split, ids=ids), specials))
 
 
 def _merged_parts(merges: list[Any]) -> list[str]:
@@ -147,7 +148,7 @@ def _parse_specials(record: dict[str, Any], leftovers: dict[str, int], last_id: 
     return Specials(bos, eos, pad, None, controls, tokens)
 
 
-def write_hugging_face(tokenizer: BpeTokenizer) -> bytes:
+def write_hugging_face(tokenizer: BpeModel) -> bytes:
     """Control tokens go in the vocabulary only, so that the library too reads their text as text."""
     if tokenizer.kind != "bpe":
         raise ValueError("the library's WordPiece works on characters, and from 1.0 on refuses bytes")
@@ -156,7 +157,7 @@ def write_hugging_face(tokenizer: BpeTokenizer) -> bytes:
         for token, text in tokenizer.token_bytes().items()
     }
     merges = [[names[left], names[right]] for left, right in tokenizer.merges]
-    names |= {token: text for text, token in tokenizer.special_tokens.items()}
+    names |= {token: text for text, token in tokenizer.specials.ids.items()}
     vocab = {name: token for token, name in sorted(names.items())}
     if len(vocab) < len(names):
         twice = next(name for token, name in names.items() if vocab[name] != token)

@@ -1,8 +1,8 @@
 """Opening any tokenizer file, recognised by its content."""
 
-import base64
-import codecs
+import copyreg
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,37 +11,46 @@ import orjson
 
 from bese.alphabets import ALPHABETS, folding_alphabet
 from bese.errors import InputError, check_choice
-from bese.formats.files import check_version, read_file, typed_field
+from bese.formats.files import read_file, text_encoding
 from bese.formats.published_bese import is_published_bese, parse_published_bese
-from bese.tokenizers.base import FILE_FORMAT, FILE_VERSION, Tokenizer
-from bese.tokenizers.bpe import BpeTokenizer
-from bese.tokenizers.characters import CharacterTokenizer
+from bese.tokenizers.base import FILE_FORMAT, Tokenizer
 from bese.tokenizers.hugging_face import parse_hugging_face
-from bese.tokenizers.provenance import Provenance
+from bese.tokenizers.models.bpe import BpeModel
+from bese.tokenizers.own_file import parse_own_file
 from bese.tokenizers.tiktoken_file import LINE, parse_tiktoken
-from bese.tokenizers.wordpiece import WordPieceTokenizer
+from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import SPLITS
 
 MAX_FILE_BYTES = 2**28
-SPLIT_NOTE = ".split-"  # in `tokenizer.split-cl100k.tiktoken`: the copy beside shards must name its split
+# The copy beside shards must name what its content does not, as in `tokenizer.split-cl100k.tiktoken`.
+SPLIT_NOTE = ".split-"
+NO_TRANSFORM_SUFFIX = ".transform-none.model"
+
+logger = logging.getLogger(__name__)
 
 
-def load(path: str | os.PathLike, *, split: str | None = None) -> Tokenizer:
+def load(path: str | os.PathLike, *, split: str | None = None, transform: str | None = None) -> Tokenizer:
     """Open one of our files, a published BESE file, a tokenizer.json, a .model or a .tiktoken file.
 
-    Only a .tiktoken file takes `split`, which is "gpt2" by default.
+    Only a .tiktoken file takes `split`, which is "gpt2" by default. A .model that reserves the markers of
+    CaseOps gets that transform, unless `transform` is "none".
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the tokenizer is {path!r:.60}. Give the path of its file.")
     path = Path(path)
     if split is not None:
         check_choice("split", split, SPLITS)
+    if transform is not None:
+        check_choice("transform", transform, TRANSFORMS)
     if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(
             f"{path}: a tokenizer file has at most {MAX_FILE_BYTES:,} bytes. Is this the corpus?"
         )
     content = read_file(path, "tokenizer")
     noted = next((name for name in SPLITS if path.name.endswith(f"{SPLIT_NOTE}{name}.tiktoken")), "gpt2")
+    transform = transform or ("none" if path.name.endswith(NO_TRANSFORM_SUFFIX) else None)
     try:
-        tokenizer = parse_tokenizer(content, split or noted)
+        tokenizer = parse_tokenizer(content, split or noted, transform)
     except ValueError as error:
         raise InputError(
             f"{path}: cannot use this tokenizer: {error}. Give another file, or make one with `bese train`."
@@ -50,6 +59,14 @@ def load(path: str | os.PathLike, *, split: str | None = None) -> Tokenizer:
         raise InputError(
             f"{path}: its split is {tokenizer.split}. Leave out --split, which is for .tiktoken files."
         )
+    if transform not in (None, tokenizer.transform):
+        raise InputError(
+            f"{path}: its transform is {tokenizer.transform}. Leave out --transform, which is for .model files."
+        )
+    if transform is None and tokenizer.foreign_file and tokenizer.transform != "none":
+        logger.info(
+            f"{path} reserves the markers of CaseOps, so that transform is applied; --transform none turns it off"
+        )
     return tokenizer
 
 
@@ -57,24 +74,26 @@ def as_tokenizer(tokenizer: Tokenizer | str | os.PathLike) -> Tokenizer:
     return tokenizer if isinstance(tokenizer, Tokenizer) else load(tokenizer)
 
 
-def parse_tokenizer(content: bytes, tiktoken_split: str) -> Tokenizer:
-    """Raises ValueError with the cause."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16").encode() if is_utf16 else content.removeprefix(codecs.BOM_UTF8)
-    tokenizer: Tokenizer
+def parse_tokenizer(content: bytes, tiktoken_split: str, transform: str | None = None) -> Tokenizer:
+    """Raise ValueError with the cause."""
+    encoding = text_encoding(content)
+    text = content if encoding == "utf-8" else content.decode(encoding).encode()
     if text.lstrip().startswith(b"{"):
         record = _parse_json(text)
         if record.get("format") == FILE_FORMAT:
-            return _parse_own(record)
+            return parse_own_file(record)
         tokenizer = _parse_foreign_json(record)
     elif LINE.match(text.lstrip()):
         tokenizer = parse_tiktoken(text, tiktoken_split)
         tokenizer.file_suffix = f"{SPLIT_NOTE}{tiktoken_split}.tiktoken"
     elif content.startswith(b"\n"):  # a protocol buffer's first field
-        from bese.tokenizers.sentence_piece import SentencePieceTokenizer
+        from bese.tokenizers.sentence_piece.reading import parse_sentence_piece  # protobuf is slow to import
 
-        tokenizer = SentencePieceTokenizer(content)
+        tokenizer = parse_sentence_piece(content)
         tokenizer.file_suffix = ".model"
+        if transform not in (None, tokenizer.transform):
+            tokenizer = parse_sentence_piece(content, transform)
+            tokenizer.file_suffix = NO_TRANSFORM_SUFFIX
     else:
         raise ValueError(
             "it is not JSON, a SentencePiece model or a .tiktoken file" if content else "it is empty"
@@ -84,9 +103,16 @@ def parse_tokenizer(content: bytes, tiktoken_split: str) -> Tokenizer:
 
 
 @functools.lru_cache(maxsize=2)
-def unpickle_tokenizer(content: bytes, split: str) -> Tokenizer:
-    """Cached, since a cluster's worker gets the tokenizer with every task and should keep its warm tables."""
-    return parse_tokenizer(content, split)
+def unpickle_tokenizer(content: bytes, split: str, transform: str = "none") -> Tokenizer:
+    """This is cached, since a cluster's worker gets the tokenizer with every task and should keep its tables."""
+    return parse_tokenizer(content, split, transform)
+
+
+def _pickle_tokenizer(tokenizer: Tokenizer) -> tuple[Any, ...]:
+    return unpickle_tokenizer, (tokenizer.file_content, tokenizer.split, tokenizer.transform)
+
+
+copyreg.pickle(Tokenizer, _pickle_tokenizer)
 
 
 def _parse_json(text: bytes) -> dict[str, Any]:
@@ -101,40 +127,7 @@ def _parse_foreign_json(record: dict[str, Any]) -> Tokenizer:
         published = parse_published_bese(record)
         alphabet = folding_alphabet("another BESE alphabet", published.single_letters, published.groups)
         known = (known for known in ALPHABETS.values() if known.spelling == alphabet.spelling)
-        return BpeTokenizer.from_merges(next(known, alphabet), "none", published.merges)
+        return Tokenizer(BpeModel.from_merges(next(known, alphabet), "none", published.merges))
     if "model" in record and "pre_tokenizer" in record:
         return parse_hugging_face(record)
     raise ValueError("it is JSON, but not a bese, published BESE or Hugging Face tokenizer")
-
-
-def _parse_own(record: dict[str, Any]) -> Tokenizer:
-    check_version(record, FILE_VERSION)
-    kind, special_texts = typed_field(record, "model", str), typed_field(record, "special_tokens", list)
-    tokenizer: Tokenizer
-    if kind in ("bpe", "wordpiece"):
-        name, merges = typed_field(record, "alphabet", str), typed_field(record, "merges", list)
-        if name not in ALPHABETS:
-            raise ValueError(f"there is no alphabet {name!r}")
-        if not all(type(merge) is list and list(map(type, merge)) == [int, int] for merge in merges):
-            raise ValueError("each merge must be two ids")
-        kind_class = BpeTokenizer if kind == "bpe" else WordPieceTokenizer
-        tokenizer = kind_class.from_merges(
-            ALPHABETS[name], typed_field(record, "split", str), merges, special_texts
-        )
-    elif kind == "chars":
-        tokenizer = CharacterTokenizer(typed_field(record, "characters", str), special_texts)
-    elif kind == "sentencepiece":
-        from bese.tokenizers.sentence_piece import ExactSentencePieceTokenizer, SentencePieceTokenizer
-
-        proto = base64.b64decode(typed_field(record, "proto", str), validate=True)
-        exact = typed_field(record, "exact", bool)
-        tokenizer = (ExactSentencePieceTokenizer if exact else SentencePieceTokenizer)(proto, special_texts)
-    else:
-        raise ValueError(f"there is no model {kind!r}")
-    if typed_field(record, "vocab_size", int) != tokenizer.vocab_size:
-        raise ValueError(
-            f'"vocab_size" is {record["vocab_size"]}, but its contents make {tokenizer.vocab_size}'
-        )
-    if "trained_on" in record:
-        tokenizer.provenance = Provenance.from_record(record["trained_on"])
-    return tokenizer

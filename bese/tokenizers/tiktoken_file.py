@@ -4,7 +4,9 @@ import base64
 import itertools
 import re
 
-from bese.tokenizers.bpe import BpeTokenizer, foreign_bpe
+from bese.tokenizers.base import Tokenizer
+from bese.tokenizers.models.bpe import BpeModel, foreign_bpe
+from bpe_fast import Model
 from bese.tokenizers.specials import CONTROL_NAMES, Specials
 
 TIKTOKEN_PATTERNS = {
@@ -17,7 +19,7 @@ LINE = re.compile(rb"([A-Za-z0-9+/]+={0,2})[ \t]+(\d{1,9})\s")
 MAX_TOKEN_BYTES = 2048  # finding a token's merge takes quadratic time
 
 
-def parse_tiktoken(content: bytes, split: str) -> BpeTokenizer:
+def parse_tiktoken(content: bytes, split: str) -> Tokenizer:
     """Raises ValueError with the cause."""
     ranks: dict[bytes, int] = {}
     for number, line in enumerate(content.splitlines(), 1):
@@ -32,7 +34,8 @@ def parse_tiktoken(content: bytes, split: str) -> BpeTokenizer:
     free_ids = itertools.islice(
         (token for token in itertools.count() if token not in taken), len(CONTROL_NAMES)
     )
-    return foreign_bpe([*byte_ids, *merged_ids], merges, split, Specials.standard(list(free_ids)))
+    bpe = Model(merges, split=split, ids=[*byte_ids, *merged_ids])
+    return Tokenizer(foreign_bpe(bpe, Specials.standard(list(free_ids))))
 
 
 def derive_merges(ranks: dict[bytes, int]) -> tuple[list[int], list[tuple[int, int]], list[int]]:
@@ -57,7 +60,7 @@ def derive_merges(ranks: dict[bytes, int]) -> tuple[list[int], list[tuple[int, i
     return ids[:256], merges, ids[256:]
 
 
-def write_tiktoken(tokenizer: BpeTokenizer) -> bytes:
+def write_tiktoken(tokenizer: BpeModel) -> bytes:
     if tokenizer.kind != "bpe":
         raise ValueError("tiktoken merges by rank, and WordPiece takes the longest match")
     lines = (

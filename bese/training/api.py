@@ -9,19 +9,11 @@ from bese.corpus.workers import start_workers
 from bese.display import count_of
 from bese.errors import check_count, warn
 from bese.tokenizers import Tokenizer
+from bese.tokenizers.transforms import TRANSFORMS
 from bese.training.characters import learn_characters
 from bese.training.merges import learn_from_merges
-from bese.training.sentence_piece import learn_sentence_piece
-from bese.training.settings import Settings, check_settings
+from bese.training.settings import SENTENCEPIECE_MODELS, Settings, check_settings
 from bese.training.text import TrainingText
-
-LEARNERS = {
-    "bpe": learn_from_merges,
-    "wordpiece": learn_from_merges,
-    "chars": learn_characters,
-    "unigram": learn_sentence_piece,
-    "sp-bpe": learn_sentence_piece,
-}
 
 
 def train(
@@ -37,14 +29,21 @@ def train(
     max_bytes: int | None = None,
     recipe: str = "exact",
     read: ReadOptions | None = None,
+    transform: str = "none",
+    cross_words_after: int | None = None,
+    whole_characters: bool = False,
 ) -> Tokenizer:
     """Train a tokenizer on text, a `Path`, or an iterable of those.
 
     The bytes alphabet defaults to the gpt2 split and 1,024 ids, and the BESE alphabets to no split and 288.
     The first `val_docs` documents are held out; None picks the share that the commands do. A corpus beyond
     `max_bytes` is sampled. `recipe="challenge"` gives SentencePiece the challenge's lossy settings.
+
+    `transform` is "case", our reversible case transform, or "caseops", the challenge's. Merges may join words
+    once the vocabulary has `cross_words_after` ids. With `whole_characters`, no merge joins part of a character
+    to anything else.
     """
-    settings = check_settings(model, alphabet, split, vocab_size, special_tokens, recipe)
+    settings = check_settings(model, alphabet, split, vocab_size, special_tokens, recipe, transform, cross_words_after, whole_characters)
     check_count("max_bytes", max_bytes, least=1)
     return train_on(Corpus(corpus, read), settings, val_docs, max_bytes, threads)
 
@@ -53,8 +52,8 @@ def train_on(
     corpus: Corpus, settings: Settings, val_docs: int | None, max_bytes: int | None, threads: int | None
 ) -> Tokenizer:
     with start_workers(threads) as workers:
-        text = TrainingText(corpus, choose_validation(corpus, val_docs), max_bytes, workers)
-        tokenizer = LEARNERS[settings.model](text, settings)
+        text = TrainingText(corpus, settings, choose_validation(corpus, val_docs), max_bytes, workers)
+        tokenizer = _learn(text, settings)
     tokenizer.provenance = text.provenance
     if copies := text.provenance.held_out_copies:
         warn(
@@ -67,3 +66,12 @@ def train_on(
             "nothing more to make a token of."
         )
     return tokenizer
+
+
+def _learn(text: TrainingText, settings: Settings) -> Tokenizer:
+    if settings.model in SENTENCEPIECE_MODELS:
+        from bese.training.sentence_piece import learn_sentence_piece  # its libraries are slow to import
+
+        return learn_sentence_piece(text, settings)
+    learn = learn_characters if settings.model == "chars" else learn_from_merges
+    return Tokenizer(learn(text, settings), TRANSFORMS[settings.transform])

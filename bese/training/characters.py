@@ -5,8 +5,10 @@ import threading
 
 import numpy as np
 
+from bese.display import count_of
 from bese.errors import InputError, warn
-from bese.tokenizers.characters import CharacterTokenizer
+from bese.tokenizers.models.characters import CharacterModel
+from bese.tokenizers.own_file import markers_of
 from bese.tokenizers.specials import CONTROL_NAMES
 from bese.training.settings import Settings
 from bese.training.text import TrainingText
@@ -19,22 +21,33 @@ class CharacterCounter:
         self._lock = threading.Lock()
 
     def add(self, batch: Batch) -> None:
-        text = "".join(document.decode(errors="ignore") for document in batch.to_list())
-        counts = np.bincount(np.frombuffer(text.encode("utf-32-le"), "<u4"))
+        """Count a byte that is not UTF-8 as a surrogate."""
+        text = "".join(document.decode(errors="surrogateescape") for document in batch.to_list())
+        counts = np.bincount(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4"))
         with self._lock:
             self.counts[: len(counts)] += counts
 
 
-def learn_characters(text: TrainingText, settings: Settings) -> CharacterTokenizer:
+def learn_characters(text: TrainingText, settings: Settings) -> CharacterModel:
     counts = text.collect(CharacterCounter, sys.maxsize).counts
-    found = np.flatnonzero(counts)
-    if len(found) == 0:
+    bad_bytes, counts[0xDC80:0xDD00] = int(counts[0xDC80:0xDD00].sum()), 0
+    if not counts.any():
         raise InputError("the corpus has no UTF-8 character. Use --model bpe, which takes any bytes.")
-    room = settings.size_before_specials - len(CONTROL_NAMES)
+    warn_of_bad_bytes(bad_bytes)
+    counts[list(map(ord, markers_of(settings.transform)))] = counts.max() + 1
+    found, room = np.flatnonzero(counts), settings.size_before_specials - len(CONTROL_NAMES)
     if settings.vocab_size and len(found) > room:
         warn(
             f"only the commonest {room:,} of {len(found):,} characters fit the vocabulary; the rest become "
             "<unk>."
         )
         found = np.sort(found[np.argsort(-counts[found], kind="stable")[:room]])
-    return CharacterTokenizer("".join(map(chr, found.tolist())), settings.special_tokens)
+    return CharacterModel("".join(map(chr, found.tolist())), settings.special_tokens)
+
+
+def warn_of_bad_bytes(count: int) -> None:
+    if count:
+        warn(
+            f"nothing is learned from {count_of(count, 'byte')} of the corpus that are not UTF-8. Give the "
+            "right --encoding, or use --model bpe, which takes any bytes."
+        )

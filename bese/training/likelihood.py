@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bese.tokenizers.wordpiece import MAX_PIECE_BYTES
+from bese.tokenizers.models.wordpiece import MAX_PIECE_BYTES
 from bpe_fast import Batch, Spelling
 from bpe_fast.cells import Cells, lay_out
 from bpe_fast.intrinsics import as_variable

@@ -1,19 +1,29 @@
 """Unigram and SentencePiece's BPE, trained by that library."""
 
 import io
+import logging
 import re
-from collections.abc import Iterator
 from typing import Any
 
+import sentencepiece
+
 from bese import progress
-from bese.errors import InputError
+from bese.display import count_of
+from bese.errors import InputError, warn
 from bese.tokenizers import Tokenizer
+from bese.tokenizers.own_file import markers_of
+from bese.tokenizers.sentence_piece.reading import parse_sentence_piece
+from bese.training.characters import warn_of_bad_bytes
 from bese.training.settings import Settings
-from bese.training.text import Keeper, TrainingText
+from bese.training.text import TextCollector, TrainingText
 
 MAX_BYTES = 100_000_000
-LONGEST_SENTENCE = 1000  # characters; the library skips, in silence, a sentence of more than 4,192 bytes
+LIBRARY_LIMIT = 4192  # bytes; the library skips a longer sentence in silence
+LONGEST_SENTENCE = 1000  # characters, so that a sentence is within that limit
 SENTENCE = re.compile(rf".{{1,{LONGEST_SENTENCE}}}(?= |\Z)|.{{1,{LONGEST_SENTENCE}}}", re.DOTALL)
+BAD_BYTE = re.compile("[\udc80-\udcff]")
+# The library also skips a sentence that holds U+2585, its own sign for an unknown character.
+UNLEARNABLE = re.compile("[\u2585\udc80-\udcff]")
 
 COMMON_OPTIONS: dict[str, Any] = {
     "byte_fallback": True,
@@ -24,6 +34,7 @@ COMMON_OPTIONS: dict[str, Any] = {
     "unk_id": 3,
     "hard_vocab_limit": False,
     "character_coverage": 0.999,
+    "required_chars": "\u2581",  # without this piece, a lone space would count three bytes
     "num_threads": 8,  # fixed, since the order of its floating-point sums follows the threads
     "minloglevel": 2,
 }
@@ -36,19 +47,23 @@ RECIPE_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 
+logger = logging.getLogger(__name__)
+
 
 def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
-    import sentencepiece
-
-    from bese.tokenizers.sentence_piece import ExactSentencePieceTokenizer, SentencePieceTokenizer
-
-    batches = text.collect(Keeper, MAX_BYTES).batches
+    exact = settings.recipe == "exact"
+    documents = [
+        document.decode(errors="surrogateescape")
+        for batch in text.collect(TextCollector, MAX_BYTES).batches
+        for document in batch.to_list()
+    ]
+    warn_of_bad_bytes(sum(len(BAD_BYTE.findall(document)) for document in documents))
+    leading_spaces = sum(document.startswith(" ") for document in documents) * exact
+    parts = [part for document in (documents if exact else _within_limit(documents)) for part in UNLEARNABLE.split(document)]
     # Sorted, so that the model depends on neither the documents' order nor the threads that read them.
-    sentences = sorted(
-        part for batch in batches for document in batch.to_list() for part in _sentences(document)
-    )
-    del batches
-    proto = io.BytesIO()
+    sentences = sorted(sentence for part in parts if part for sentence in (SENTENCE.findall(part) if exact else [part]))
+    del documents, parts
+    proto, symbols = io.BytesIO(), [marker for marker in markers_of(settings.transform) if not marker.isascii()]
     try:
         with progress.task("training", None, "pieces"):
             sentencepiece.SentencePieceTrainer.train(
@@ -56,12 +71,11 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
                 model_writer=proto,
                 model_type=settings.model.removeprefix("sp-"),
                 vocab_size=settings.size_before_specials,
-                required_chars="\u2581",  # without this piece, a lone space would count three bytes
+                **({"user_defined_symbols": symbols} if symbols else {}),
                 **COMMON_OPTIONS,
                 **RECIPE_OPTIONS[settings.recipe],
             )
-        kind = ExactSentencePieceTokenizer if settings.recipe == "exact" else SentencePieceTokenizer
-        return kind(proto.getvalue(), settings.special_tokens)
+        tokenizer = parse_sentence_piece(proto.getvalue(), settings.transform, settings.special_tokens, exact)
     except (RuntimeError, ValueError) as error:
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
             least = int(needed[1]) + len(settings.special_tokens)
@@ -71,8 +85,32 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
         raise InputError(
             f"SentencePiece cannot train on this corpus: {str(error).strip()}. Try --model bpe."
         ) from None
+    _warn_of_miscounts(tokenizer, leading_spaces)
+    return tokenizer
 
 
-def _sentences(document: bytes) -> Iterator[str]:
-    """The whole document, cut before spaces. Bytes that are not UTF-8 will have byte pieces anyway."""
-    return (match[0] for match in SENTENCE.finditer(document.decode(errors="ignore")))
+def _within_limit(documents: list[str]) -> list[str]:
+    """The challenge hands the library whole documents, so it learns nothing from the long ones."""
+    short = [text for text in documents if len(text.encode(errors="surrogateescape")) <= LIBRARY_LIMIT]
+    if not any(short):
+        raise InputError(
+            f"--recipe challenge skips documents of more than {LIBRARY_LIMIT:,} bytes, as the challenge does, "
+            "and the corpus has no others. Cut it up, as --txt-documents does, or leave out --recipe."
+        )
+    if skipped := len(documents) - len(short):
+        logger.info(
+            f"skipping {skipped:,} of {count_of(len(documents), 'document')}, as the challenge's recipe does "
+            f"with those of more than {LIBRARY_LIMIT:,} bytes"
+        )
+    return short
+
+
+def _warn_of_miscounts(tokenizer: Tokenizer, leading_spaces: int) -> None:
+    causes = [tokenizer.model.challenge_miscount] if tokenizer.model.challenge_miscount else []
+    if leading_spaces:
+        causes.append(f"it misses a document's first space, which {leading_spaces:,} of these have")
+    if causes:
+        warn(
+            f"the challenge's script would miscount this model's bytes: {'; '.join(causes)}. Our own byte "
+            "table is right. For that script, train with --split none --whole-characters instead, and convert."
+        )

@@ -1,11 +1,13 @@
 """What to train: the defaults filled in, and every impossible wish refused before any work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bese.alphabets import ALPHABETS, Alphabet
 from bese.errors import InputError, check_choice, check_count
+from bese.tokenizers.own_file import alphabet_behind, markers_of
 from bese.tokenizers.specials import CONTROL_NAMES, check_special_texts
+from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.model import MAX_TOKENS
 from bpe_fast.split import SPLITS
 
@@ -22,6 +24,9 @@ class Settings:
     vocab_size: int  # 0 for as many characters as there are
     special_tokens: tuple[str, ...]
     recipe: str
+    transform: str
+    cross_words_after: int | None
+    whole_characters: bool
 
     @property
     def size_before_specials(self) -> int:
@@ -35,32 +40,66 @@ def check_settings(
     vocab_size: int | None,
     special_tokens: Sequence[str],
     recipe: str,
+    transform: str = "none",
+    cross_words_after: int | None = None,
+    whole_characters: bool = False,
 ) -> Settings:
     check_choice("model", model, MODELS)
     check_choice("alphabet", alphabet, ALPHABETS)
     check_choice("split", "none" if split is None else split, SPLITS)
     check_choice("recipe", recipe, RECIPES)
+    check_choice("transform", transform, TRANSFORMS)
     check_count("the vocabulary size", vocab_size, least=1, most=MAX_TOKENS)
+    if not isinstance(whole_characters, bool):
+        raise InputError(f"whole_characters is {whole_characters!r:.40}. Give True or False.")
+    crosses_words = cross_words_after is not None
     if model != "bpe" and alphabet != "bytes":
         raise InputError(f"only --model bpe takes the {alphabet} alphabet. Leave out --alphabet.")
+    if model != "bpe" and (crosses_words or whole_characters):
+        raise InputError("only --model bpe takes --cross-words-after and --whole-characters. Leave them out.")
     if model not in ("bpe", "wordpiece") and split not in (None, "none"):
         raise InputError(f"--model {model} takes no split. Leave out --split.")
     if model not in SENTENCEPIECE_MODELS and recipe != "exact":
         raise InputError("--recipe is for SentencePiece. Add --model sp-bpe, or leave it out.")
-    if isinstance(special_tokens, str):
-        raise InputError("special_tokens is one string. Give a list of them.")
-    specials = tuple(special_tokens)
+    if recipe != "exact" and transform == "case":
+        raise InputError("NFKC makes capitals, which --transform case would take for markers. Use caseops.")
+    if whole_characters and alphabet != "bytes":
+        raise InputError("--whole-characters needs the bytes alphabet. Leave out --alphabet.")
+    if crosses_words and split == "none":
+        raise InputError("with --split none every merge crosses words. Leave out one of the two flags.")
     try:
-        check_special_texts(specials)
+        symbols = alphabet_behind(transform, alphabet)
     except ValueError as error:
-        raise InputError(f"{error}. Change the special tokens.") from None
+        raise InputError(f"{error}, since it drops case. Use --alphabet bytes or bese-lossless.") from None
 
-    default_split, default_size = ("gpt2", 1024) if alphabet == "bytes" else ("none", 288)
-    size = int(vocab_size or (0 if model == "chars" else default_size))
-    base = len(CONTROL_NAMES) + 1 if model == "chars" else ALPHABETS[alphabet].spelling.size
+    specials = _check_specials(special_tokens)
+    default_split = "gpt2" if alphabet == "bytes" or crosses_words else "none"
+    size = int(vocab_size or (0 if model == "chars" else 1024 if alphabet == "bytes" else 288))
+    base = len(CONTROL_NAMES) + len(markers_of(transform)) + 1 if model == "chars" else symbols.spelling.size
     if size and size < base + len(specials):
         raise InputError(
             f"a vocabulary of {size} is too small: the alphabet, control and special tokens alone take "
             f"{base + len(specials)} ids. Raise --vocab-size."
         )
-    return Settings(model, ALPHABETS[alphabet], split or default_split, size, specials, recipe)
+    check_count("--cross-words-after", cross_words_after, least=base, most=size)
+    after = None if cross_words_after is None else min(int(cross_words_after), size - len(specials))
+    return Settings(
+        model, symbols, split or default_split, size, specials, recipe, transform, after, whole_characters
+    )
+
+
+def _check_specials(special_tokens: object) -> tuple[str, ...]:
+    if isinstance(special_tokens, Mapping):
+        raise InputError(
+            "special_tokens gives ids, but special tokens always take the last ids, in the order given. "
+            "Give a list of their texts."
+        )
+    if isinstance(special_tokens, str | bytes) or not isinstance(special_tokens, Iterable):
+        raise InputError("special_tokens is not a list. Give a list of strings, even for one.")
+    # A set has no order of its own, and the ids must not change from run to run.
+    specials = tuple(sorted(special_tokens, key=str) if isinstance(special_tokens, set | frozenset) else special_tokens)
+    try:
+        check_special_texts(specials)
+    except ValueError as error:
+        raise InputError(f"{error}. Change the special tokens.") from None
+    return specials

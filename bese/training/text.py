@@ -16,8 +16,11 @@ from bese.corpus.reading import Corpus, Pass
 from bese.corpus.workers import Workers
 from bese.errors import InputError
 from bese.tokenizers.provenance import KEPT_HASHES, DocumentSet, Provenance
-from bpe_fast.batch import PADDING, Batch
-from bpe_fast.threads import Result
+from bese.tokenizers.published.added_tokens import AddedToken, TokenMatcher
+from bese.tokenizers.transforms import TRANSFORMS
+from bese.training.settings import Settings
+from bpe_fast.batch import PADDING, Batch, Scratch
+from bpe_fast.threads import Lender, Result
 
 BUCKET_BITS = 16
 SEGMENTS_IN_A_SAMPLE = 256  # at the least
@@ -28,14 +31,14 @@ logger = logging.getLogger(__name__)
 
 class Collector(Protocol):
     def add(self, batch: Batch) -> None:
-        """Called from many threads, with a batch that is only lent."""
+        """Take in a batch, whose memory is reused afterwards. Many threads call this at once."""
 
 
 AnyCollector = TypeVar("AnyCollector", bound=Collector)
 
 
-class Keeper:
-    """The collector for a trainer that needs the text itself."""
+class TextCollector:
+    """It keeps a copy of the text, for a trainer that needs all of it at once."""
 
     def __init__(self) -> None:
         self.batches: list[Batch] = []
@@ -54,9 +57,12 @@ class _Survey(NamedTuple):
 class TrainingText:
     provenance: Provenance
 
-    def __init__(self, corpus: Corpus, val_docs: int, max_bytes: int | None, workers: Workers) -> None:
+    def __init__(self, corpus: Corpus, settings: Settings, val_docs: int, max_bytes: int | None, workers: Workers) -> None:
         self.max_bytes, self.workers = max_bytes, workers
         self._corpus, self._val_docs = corpus, val_docs
+        self._transforms, self._scratches = TRANSFORMS[settings.transform], Lender(Scratch)
+        specials = [AddedToken(text.encode(), 0) for text in settings.special_tokens]
+        self._specials = TokenMatcher(specials) if specials else None
         corpus.allow_second_pass()
 
     def collect(self, make: Callable[[], AnyCollector], default_max_bytes: int) -> AnyCollector:
@@ -68,7 +74,7 @@ class TrainingText:
 
         def survey_and_collect(batch: Batch) -> _Survey:
             for collector in collectors[:]:
-                collector.add(batch)
+                self._feed(collector, batch)
             return _survey(batch, segment)
 
         for survey in self._map(survey_and_collect, "reading"):
@@ -91,9 +97,18 @@ class TrainingText:
         logger.info(
             f"training on an even sample of up to {limit:,} of the {total:,} bytes; --max-bytes sets this"
         )
-        for _ in self.workers.map(collector.add, self._sample(bucket_bytes, limit, segment)):
+        for _ in self.workers.map(functools.partial(self._feed, collector), self._sample(bucket_bytes, limit, segment)):
             pass
         return collector
+
+    def _feed(self, collector: Collector, batch: Batch) -> None:
+        """Give the collector what a model would see: the transformed text between the special tokens."""
+        with self._scratches.borrow() as scratch:
+            if self._specials and (stretches := self._specials.cut(batch, scratch)):
+                batch = stretches.texts
+            for transform in self._transforms:
+                batch = transform.apply(batch, scratch)
+            collector.add(batch)
 
     def _sample(self, bucket_bytes: np.ndarray, limit: int, segment: int) -> Iterator[Batch]:
         whole_buckets = int(np.searchsorted(np.cumsum(bucket_bytes), limit, "right"))
@@ -113,7 +128,7 @@ class TrainingText:
             yield from (result for _, result in reading.map(work))
 
     def _hold_out(self, reading: Pass) -> Batch | None:
-        """Read past the validation documents. Returns what follows them in the last batch."""
+        """Read past the validation documents. Return what follows them in the last batch."""
         self._held_out, not_empty, rest = DocumentSet(), [np.zeros(0, np.uint64)], None
         for _, batch in reading.map(Batch.copy) if self._val_docs else ():
             held = batch.section(0, min(batch.texts, self._val_docs - self._held_out.documents))
@@ -145,7 +160,7 @@ def _buckets(hashes: np.ndarray) -> np.ndarray:
 
 
 def _cut(batch: Batch, size: int) -> Batch:
-    """The same bytes, with long documents cut between characters into segments of about `size`."""
+    """Return the same bytes, with long documents cut between characters into segments of about `size`."""
     long = np.flatnonzero(np.diff(batch.offsets) > size)
     if len(long) == 0:
         return batch

@@ -12,7 +12,8 @@ from bese.formats.files import check_writable, write_atomically
 from bese.reports.comparison import Measurement, measure, read_held_out
 from bese.reports.pictures import plot_sweep
 from bese.tokenizers import Tokenizer
-from bese.tokenizers.bpe import BpeTokenizer
+from bese.tokenizers.models.bpe import BpeModel
+from bese.training.merges import model_of
 from bese.training.api import train_on
 from bese.training.settings import Settings
 
@@ -25,7 +26,7 @@ def run_sweep(
     max_bytes: int | None,
     threads: int | None,
 ) -> list[Measurement]:
-    """`sizes` differ only in their vocabulary size. Writes each tokenizer, sweep.json and sweep.png."""
+    """`sizes` differ only in their vocabulary size. Write each tokenizer, sweep.json and sweep.png."""
     require("matplotlib", extra="plots")
     check_writable(folder / "sweep.json")
     val_docs = choose_validation(corpus, val_docs)
@@ -51,11 +52,11 @@ def _train_each(
     largest = train_on(corpus, largest_first[0], val_docs, max_bytes, threads)
     yield largest
     for settings in largest_first[1:]:
-        if not isinstance(largest, BpeTokenizer):
+        if not isinstance(largest.model, BpeModel):
             yield train_on(corpus, settings, val_docs, max_bytes, threads)
             continue
         # Merges are learned one by one, so a smaller vocabulary's are the first of a larger one's.
         merges = largest.merges[: settings.size_before_specials - settings.alphabet.spelling.size]
-        smaller = largest.from_merges(settings.alphabet, settings.split, merges, settings.special_tokens)
+        smaller = Tokenizer(model_of(settings, merges, largest.model.bpe.cross_words_after), largest.transforms)
         smaller.provenance = largest.provenance
         yield smaller

@@ -1,4 +1,6 @@
+import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bese.alphabets import ALPHABETS
-from bpe_fast import Batch, Decoder, Encoder, Model, Spelling, reference, train
+from bpe_fast import Batch, Decoder, Encoder, Model, Spelling, automaton, encoder, reference, train
 from bpe_fast.automaton import build_automaton
 from bpe_fast.automaton_walk import run_automaton
 from bpe_fast.batch import Scratch
+from bpe_fast.ranked import model_from_ranks
 from tests.support import ALPHABET_NAMES, SPLIT_NAMES, corpora, prose, unpack
 
 
@@ -22,14 +25,36 @@ def expected_ids(model, text):
 
 
 def check_both_encoders(model, texts):
-    expected, encoder = [expected_ids(model, text) for text in texts], Encoder(model)
-    for _ in "cold cache", "warm cache":
-        assert unpack(*encoder.encode(Batch.of(texts))) == expected
-    if model.split == "none" and encoder.dtype == np.uint16 and (automaton := build_automaton(model)):
-        assert unpack(*run_automaton(automaton, Batch.of(texts), -1, Scratch())) == expected
-        assert unpack(*run_automaton(automaton, Batch.of(texts), 999, Scratch())) == [
-            [999, *ids] for ids in expected
-        ]
+    expected = [expected_ids(model, text) for text in texts]
+    check_encoder(model, texts, expected)
+    if model.split == "none" and model.id_count < 999 and (whole := build_automaton(model)):
+        assert unpack(*run_automaton(whole, Batch.of(texts), -1, Scratch())) == expected
+    if model.split == "none":  # the automaton applies the first half of the merges, from the first byte on
+        with (
+            mock.patch.object(automaton, "MAX_MERGES", len(model.merges) // 2),
+            mock.patch.multiple(
+                encoder, SMALLEST_AUTOMATON_BATCH=0, WORD_BYTES=0, bytes_that_repay_building=lambda model: 0
+            ),
+        ):
+            check_encoder(model, texts, expected)
+
+
+def check_encoder(model, texts, expected):
+    with mock.patch.object(encoder, "CACHE_BYTES", [4096]):  # so small that it must forget pieces
+        coder, bos = Encoder(model, model.id_count + 1), model.id_count
+    assert unpack(*coder.encode(Batch.of(texts))) == expected
+    assert unpack(*coder.encode(Batch.of(texts), bos)) == [[bos, *ids] for ids in expected]
+
+
+def join_by_rank(piece, ranks):
+    """The rule of tiktoken and SentencePiece."""
+    parts = [bytes([byte]) for byte in piece]
+    while found := [
+        (ranks[a + b], at) for at, (a, b) in enumerate(itertools.pairwise(parts)) if a + b in ranks
+    ]:
+        at = min(found)[1]
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return parts
 
 
 @st.composite
@@ -68,6 +93,41 @@ def test_texts_longer_than_any_block_or_section(alphabet, split):
     check_both_encoders(
         Model(train([Batch.of(texts)], spelling.size + 30, spelling, split), spelling, split), texts
     )
+
+
+def words(least, most):
+    return st.lists(st.sampled_from(b"aab "), min_size=least, max_size=most).map(bytes)
+
+
+@settings(max_examples=200)
+@given(
+    ranks=st.dictionaries(words(2, 4) | words(2, 20), st.integers(0, 12), max_size=25),
+    texts=st.lists(words(0, 10) | words(30, 90), max_size=6),
+    split=st.sampled_from(["none", "gpt2"]),
+    whole=st.booleans(),
+    first_id=st.sampled_from([256, 70_000]),
+)
+def test_ranks_may_tie_and_come_in_any_order(ranks, texts, split, whole, first_id):
+    ids = {bytes([byte]): byte for byte in range(256)} | dict(zip(ranks, itertools.count(first_id)))
+    numbers = list(ranks.values()), [ids[token] for token in ranks]
+    model = model_from_ranks(Batch.of(list(ranks)), *numbers, range(256), split, whole)
+    texts = [*texts, *ranks, *(token + b"c" * 20 for token in ranks)]
+    expected = [
+        [
+            ids[part]
+            for piece in reference.split(text, split)
+            for part in ([piece] if whole and piece in ids else join_by_rank(piece, ranks))
+        ]
+        for text in texts
+    ]
+    check_encoder(model, texts, expected)
+    assert Decoder(model).decode(*Encoder(model).encode(Batch.of(texts))).to_list() == texts
+
+
+def test_a_ranked_token_may_be_longer_than_a_lane():
+    ranks = {b"a" * 2**power: -power for power in range(1, 8)}
+    model = model_from_ranks(Batch.of(list(ranks)), list(ranks.values()), range(256, 263), range(256), "none")
+    check_encoder(model, [b"a" * 1500], [[262] * 11 + [261, 259, 258, 257]])
 
 
 @pytest.mark.parametrize("merges", [[(256, 1)], [(1, 257), (1, 1)], [(-1, 1)], [(1.5, 1)]])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bese
-from bese.tokenizers.batching import Joiner
+from bese.tokenizers.batching import IdCollector
 from bpe_fast import Batch
 from bpe_fast.batch import BATCH_BYTES
 from bpe_fast.threads import share_work
@@ -15,10 +15,10 @@ from bpe_fast.threads import share_work
 def test_parts_are_joined_by_number_whenever_they_arrive(expected_ids):
     parts = [Batch.of(texts) for texts in ([b"to", b""], [], [b"be"], [b"or", b"not"])]
     for order in itertools.permutations(range(len(parts))):
-        joiner = Joiner(expected_ids, np.uint8)
+        collector = IdCollector(expected_ids, np.uint8)
         for number in order:
-            joiner.add(number, (parts[number].data[: parts[number].size], parts[number].offsets))
-        ids, offsets = joiner.finish()
+            collector.add(number, (parts[number].data[: parts[number].size], parts[number].offsets))
+        ids, offsets = collector.finish()
         assert (ids.tobytes(), offsets.tolist()) == (b"tobeornot", [0, 2, 2, 4, 6, 9])
 
 

@@ -110,7 +110,7 @@ def test_an_unsupported_feature_is_refused_by_name(tokenizer, tmp_path, edit, fe
         ({"model": "wordpiece"}, "tiktoken", "longest match"),
         ({"model": "sp-bpe"}, "hf", "only a byte-level BPE"),
         ({"model": "wordpiece"}, "hf", "refuses bytes"),
-        ({}, "sentencepiece", "did not train it"),
+        ({}, "sentencepiece", "no gpt2 split.*--whole-characters"),
     ],
 )
 def test_what_a_format_cannot_express_is_refused(options, target, reason):

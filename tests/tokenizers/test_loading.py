@@ -22,7 +22,7 @@ def load_edited(tokenizer, tmp_path, **fields):
         ({"merges": [[5, 10**9]]}, "not earlier tokens"),
         ({"merges": [[1, 5]]}, "control token"),
         ({"merges": [[5, "5"]]}, "two ids"),
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"vocab_size": 5}, "vocab_size"),
         ({"alphabet": "greek"}, "no alphabet"),
         ({"merges": [[5, 5]] + [[token, token] for token in range(260, 360)]}, "longer than the limit"),

@@ -1,0 +1,164 @@
+"""BPE over any alphabet, with our own ids or a foreign file's."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from bese.alphabets import Alphabet
+from bese.errors import InputError
+from bese.formats.byte_table import ByteTable
+from bese.formats.published_bese import CONTROL_IDS
+from bese.tokenizers.loss import Loss
+from bese.tokenizers.specials import Encoded, Specials
+from bese.tokenizers.stages import TokenModel
+from bpe_fast import Batch, Decoder, Encoder, Model, Spelling
+from bpe_fast.fallback import Fallback
+from bpe_fast.model import MAX_TOKENS
+
+MAX_TOKEN_SYMBOLS = 2**26  # 26 merges can make this from a file of 1 KB
+MAX_DECODED_SYMBOLS = 2**30
+LONGEST_SHOWN = 256  # symbols of a piece in `vocab`
+LONGEST_STEP = 3  # bytes of an unfinished character
+FOREIGN_BYTES = Alphabet("bytes", Spelling.identity(), {(byte,): bytes([byte]) for byte in range(256)})
+
+Merges = Sequence[tuple[int, int]] | np.ndarray
+
+
+class BpeModel(TokenModel):
+    """With `whole_characters`, a character that the vocabulary cannot finish is written as its single bytes."""
+
+    kind = "bpe"
+
+    def __init__(self, alphabet: Alphabet, bpe: Model, specials: Specials, whole_characters: bool = False) -> None:
+        """Raise ValueError with the cause if the parts do not fit."""
+        self.alphabet, self.bpe, self.specials, self.split = alphabet, bpe, specials, bpe.split
+        self.whole_characters = whole_characters
+        self.vocab_size = max(bpe.id_count - 1, *specials.ids.values()) + 1
+        if self.vocab_size > MAX_TOKENS:
+            raise ValueError(f"it has {self.vocab_size:,} ids, and the limit is {MAX_TOKENS:,}")
+        if whole_characters and alphabet.name != "bytes":
+            raise ValueError("only the bytes alphabet keeps characters whole")
+        self.loss = Loss.NONE if alphabet.lossless else Loss.REPLACES_BYTES
+        self.description = f"{self.kind}, {alphabet.name}, {self.split} split"
+        if bpe.cross_words_after is not None:
+            self.description += f" up to {bpe.cross_words_after:,} ids"
+        self.description += ", whole characters" * whole_characters
+        self.symbol_counts = self._totals(1)
+        self._longest = int(self.symbol_counts.max())
+        if self._longest > MAX_TOKEN_SYMBOLS:
+            token = int((self.symbol_counts > MAX_TOKEN_SYMBOLS).argmax())
+            raise ValueError(f"token {token} is longer than the limit of {MAX_TOKEN_SYMBOLS:,} symbols")
+
+    @classmethod
+    def from_merges(
+        cls,
+        alphabet: Alphabet,
+        split: str,
+        merges: Merges,
+        special_texts: Sequence[str] = (),
+        cross_words_after: int | None = None,
+        whole_characters: bool = False,
+    ) -> Self:
+        """Build our own layout: the control ids, the alphabet, the merges, then the special tokens."""
+        bpe = Model(merges, alphabet.spelling, split, cross_words_after=cross_words_after)
+        if (bpe.merges < len(CONTROL_IDS)).any():
+            raise ValueError("a merge joins a control token")
+        return cls(alphabet, bpe, Specials.standard(CONTROL_IDS, special_texts, bpe.size), whole_characters)
+
+    @property
+    def merges(self) -> list[tuple[int, int]]:
+        return [(left, right) for left, right in self.bpe.ids[self.bpe.merges].tolist()]
+
+    def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
+        try:
+            encoded = self._encoder.encode_pieces(batch, pieces, bos)
+        except ValueError as error:
+            raise InputError(f"cannot encode this text: {error}. Cut it into smaller documents.") from None
+        return self._steps_as_bytes.apply(*encoded) if self.whole_characters else encoded
+
+    def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        if self._longest > LONGEST_SHOWN and len(ids) * self._longest > MAX_DECODED_SYMBOLS:
+            symbols = int(np.bincount(ids, minlength=self.vocab_size) @ self.symbol_counts)
+            if symbols > MAX_DECODED_SYMBOLS:
+                raise InputError(
+                    f"these ids stand for {symbols:,} symbols, and the limit is {MAX_DECODED_SYMBOLS:,} at a "
+                    "time. Decode fewer."
+                )
+        return self._decoder.decode(ids, offsets)
+
+    def keep(self, batch: Batch) -> Batch:
+        return batch.translate(self.alphabet.kept_bytes) if self.loss else batch
+
+    def byte_table(self, markers: bytes = b"") -> ByteTable:
+        symbol_bytes = np.array(self.alphabet.symbol_bytes)
+        symbol_bytes[self.alphabet.spelling.spell(markers)] = 0
+        lengths = self._totals(symbol_bytes)
+        for text, token in self.specials.counted.items():
+            lengths[token] = len(text.encode())
+        return ByteTable.from_lengths(lengths, {*self.specials.controls.values(), self.specials.bos})
+
+    def token_bytes(self, longest: int = MAX_TOKEN_SYMBOLS) -> dict[int, bytes]:
+        """Return the bytes of each id that text can produce, in merge order. The alphabet must be bytes."""
+        ids = np.array([*self.bpe.ids[self.alphabet.spelling.codes[0][0] :], *self.bpe.whole_pieces.values()])
+        ids = ids[self.symbol_counts[ids] <= longest]
+        return dict(zip(ids.tolist(), self.decode(ids, np.arange(len(ids) + 1)).to_list(), strict=True))
+
+    def character_steps(self) -> dict[int, bytes]:
+        """Return the merged tokens that are the start of one character, and no more."""
+        texts = self.token_bytes(LONGEST_STEP).items()
+        return {token: text for token, text in texts if len(text) > 1 and not text.decode(errors="ignore")}
+
+    def pieces(self) -> list[str]:
+        starts: list[tuple[int, ...]] = [(symbol,) for symbol in range(self.alphabet.spelling.size)]
+        for left, right in self.bpe.merges.tolist():
+            starts.append((starts[left] + starts[right])[:LONGEST_SHOWN])
+        pieces = [""] * self.vocab_size
+        for token, start in zip(self.bpe.ids.tolist(), starts, strict=True):
+            hidden = self.symbol_counts[token] - len(start)
+            pieces[token] = self.alphabet.describe(start) + (f"⟨{hidden:,} more symbols⟩" if hidden else "")
+        for piece, token in self.bpe.whole_pieces.items():
+            pieces[token] = self.alphabet.describe(piece)
+        return pieces
+
+    def record(self) -> dict[str, Any]:
+        record: dict[str, Any] = {"model": self.kind, "alphabet": self.alphabet.name, "split": self.split}
+        if self.bpe.cross_words_after is not None:
+            record["cross_words_after"] = self.bpe.cross_words_after
+        if self.whole_characters:
+            record["whole_characters"] = True
+        return record | {"merges": self.merges}
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.bpe, self.vocab_size)
+
+    @functools.cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.bpe, self.vocab_size, self.alphabet.readings, self.specials.literals)
+
+    @functools.cached_property
+    def _steps_as_bytes(self) -> Fallback:
+        spellings = {token: self.alphabet.spelling.spell(text) for token, text in self.character_steps().items()}
+        return Fallback(np.arange(self.vocab_size, dtype=self._encoder.dtype), spellings)
+
+    def _totals(self, symbol_values: Any) -> np.ndarray:
+        """Return for each id the sum of its symbols' values. A whole piece counts its bytes."""
+        values = np.zeros(self.vocab_size, np.int64)
+        values[self.bpe.ids] = self.bpe.totals(symbol_values)
+        values[list(self.bpe.whole_pieces.values())] = list(map(len, self.bpe.whole_pieces))
+        return values
+
+
+def foreign_bpe(bpe: Model, specials: Specials) -> BpeModel:
+    """Return the model of a BPE over raw bytes that keeps a file's ids."""
+    special_ids = list(specials.ids.values())
+    if (
+        min(special_ids) < 0
+        or len(set(special_ids)) < len(special_ids)
+        or np.isin(special_ids, [*bpe.whole_pieces.values()]).any()
+        or np.isin(special_ids, bpe.ids).any()
+    ):
+        raise ValueError("a special token's id is negative, or is also another token's")
+    return BpeModel(FOREIGN_BYTES, bpe, specials)

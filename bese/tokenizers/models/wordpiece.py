@@ -1,0 +1,29 @@
+"""WordPiece over bytes: a BPE's vocabulary layout, encoded by the longest match instead of by merging."""
+
+import functools
+
+from bese.alphabets import Alphabet
+from bese.tokenizers.models.bpe import BpeModel
+from bese.tokenizers.models.longest_match import LongestMatcher
+from bese.tokenizers.specials import Encoded, Specials, with_bos
+from bpe_fast import Batch, Model
+
+MAX_PIECE_BYTES = 128  # a failed match costs this much at most, so encoding stays linear
+
+
+class WordPieceModel(BpeModel):
+    kind = "wordpiece"
+
+    def __init__(self, alphabet: Alphabet, bpe: Model, specials: Specials, whole_characters: bool) -> None:
+        super().__init__(alphabet, bpe, specials, whole_characters)
+        if alphabet.name != "bytes" or self._longest > MAX_PIECE_BYTES:
+            raise ValueError(f"WordPiece needs the bytes alphabet and tokens of at most {MAX_PIECE_BYTES} bytes")
+        if whole_characters or bpe.cross_words_after is not None:
+            raise ValueError("only a BPE crosses words or keeps characters whole")
+
+    def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
+        return with_bos(*self._matcher.encode(batch, pieces), bos)
+
+    @functools.cached_property
+    def _matcher(self) -> LongestMatcher:
+        return LongestMatcher(self.token_bytes(), 0, self.vocab_size)  # every byte is a token

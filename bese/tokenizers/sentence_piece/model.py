@@ -1,0 +1,129 @@
+"""The model stage of a SentencePiece file."""
+
+import base64
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bese.display import count_of, quoted
+from bese.formats.byte_table import SENTENCEPIECE_SPACE, ByteTable
+from bese.tokenizers.loss import Loss
+from bese.tokenizers.models.longest_match import TokenTexts
+from bese.tokenizers.sentence_piece.engines import KernelEngine, LibraryEngine
+from bese.tokenizers.sentence_piece.vocabulary import (
+    BPE,
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    Vocabulary,
+)
+from bese.tokenizers.specials import Encoded, Specials, check_special_texts
+from bese.tokenizers.stages import TokenModel
+from bpe_fast import Batch
+from bpe_fast.model import id_dtype
+
+
+class SentencePieceModel(TokenModel):
+    """An `exact` model has no normalizer before it, so U+2581 and bad UTF-8 reach it, and become byte pieces."""
+
+    def __init__(self, vocabulary: Vocabulary, special_texts: Sequence[str] = (), exact: bool = False) -> None:
+        """The special tokens take the ids after the file's. Raise ValueError with the cause."""
+        self.vocabulary, self.exact, library = vocabulary, exact, vocabulary.library
+        self.description = "exact sentencepiece" if exact else "sentencepiece"
+        size, bos = len(vocabulary.names), library.bos_id()
+        controls = {name: token for token, name in vocabulary.names_of(CONTROL, UNKNOWN).items()}
+        if bos < 0:
+            bos = controls["<bos>"] = size
+        check_special_texts(special_texts)
+        tokens = dict(zip(special_texts, itertools.count(max(size, bos + 1))))
+        eos, pad = (token if token >= 0 else None for token in (library.eos_id(), library.pad_id()))
+        self.specials = Specials(bos, eos, pad, library.unk_id(), controls, tokens)
+        self.vocab_size = max(size, bos + 1) + len(tokens)
+        if not vocabulary.byte_ids:
+            self.loss |= Loss.DROPS_UNKNOWNS
+        if vocabulary.escapes and library.is_unknown(library.piece_to_id(SENTENCEPIECE_SPACE)):
+            self.loss |= Loss.MISCOUNTS_SPACES
+
+    def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
+        return self._engine.encode(batch, bos)
+
+    def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        return self._texts.decode(ids, offsets)
+
+    def byte_table(self, markers: bytes = b"") -> ByteTable:
+        lengths = self._texts.lengths_without(markers, self.specials.literals)
+        is_boundary = [*self.specials.controls.values(), *self.vocabulary.names_of(UNUSED)]
+        lengths[is_boundary] = 0
+        table, spec = ByteTable.from_lengths(lengths, is_boundary), self.vocabulary.proto.normalizer_spec
+        adds_prefix = spec.add_dummy_prefix and not self.vocabulary.proto.trainer_spec.treat_whitespace_as_suffix
+        if not self.exact and (self.vocabulary.escapes or adds_prefix):
+            # In the challenge's layout, a space after a boundary is not counted, as the dummy must not be.
+            space = SENTENCEPIECE_SPACE if self.vocabulary.escapes else " "
+            names = self.vocabulary.names_of(NORMAL, USER_DEFINED).items()
+            table.has_leading_space[[token for token, name in names if name.startswith(space)]] = True
+            table.base_bytes[table.has_leading_space] -= 1
+            table.is_boundary_token[self.specials.bos] = adds_prefix or spec.remove_extra_whitespaces
+        return table
+
+    def challenge_table(self) -> ByteTable:
+        columns = vars(ByteTable.from_sentencepiece(self.vocabulary.library, as_challenge=True)).values()
+        table = ByteTable(*(np.pad(column, (0, self.vocab_size - len(column))) for column in columns))
+        table.is_boundary_token[self.specials.bos] = self.byte_table().is_boundary_token[self.specials.bos]
+        return table
+
+    @functools.cached_property
+    def challenge_miscount(self) -> str:  # type: ignore[override]
+        names = self.vocabulary.names_of(NORMAL, USER_DEFINED).values()
+        wrong = [name for name in names if SENTENCEPIECE_SPACE in name[1:] and self.vocabulary.escapes]
+        if self.loss.defect or not wrong:
+            return self.loss.defect
+        example = quoted(self.vocabulary.as_text(wrong[0]))
+        return (
+            f"it counts each space after a piece's first byte as three bytes, and the model has "
+            f"{count_of(len(wrong), 'piece')} with such spaces, like {example}"
+        )
+
+    def token_lengths(self, batch: Batch, ids: np.ndarray) -> np.ndarray:
+        if self.loss:
+            return LibraryEngine(self.vocabulary, ids.dtype).token_lengths(batch)
+        return self._texts.lengths[ids]
+
+    def true_lengths(self, ids: np.ndarray, counted: np.ndarray) -> np.ndarray:
+        """Three byte pieces that spell U+2581 stand for one space, or after BOS for the dummy."""
+        if self.loss == Loss.MISCOUNTS_SPACES and len(ids) > 3:
+            first, second, third = (self.vocabulary.byte_ids[byte] for byte in SENTENCEPIECE_SPACE.encode())
+            spaces = np.flatnonzero((ids[1:-2] == first) & (ids[2:-1] == second) & (ids[3:] == third))
+            counted[spaces + 1] = counted[spaces + 2] = 0
+            adds_space = self.vocabulary.proto.normalizer_spec.add_dummy_prefix
+            counted[spaces] -= adds_space & (ids[spaces] == self.specials.bos)
+        return counted
+
+    def pieces(self) -> list[str]:
+        pieces = list(map(self.vocabulary.as_text, self.vocabulary.names))
+        return pieces + [""] * (self.vocab_size - len(pieces))
+
+    def record(self) -> dict[str, Any]:
+        proto = base64.b64encode(self.vocabulary.content).decode()
+        return {"model": "sentencepiece", "exact": self.exact, "proto": proto}
+
+    @functools.cached_property
+    def _engine(self) -> KernelEngine | LibraryEngine:
+        vocabulary, dtype = self.vocabulary, id_dtype(self.vocab_size)
+        # An unused piece merges and is then split again, which only the library does.
+        if vocabulary.proto.trainer_spec.model_type == BPE and UNUSED not in vocabulary.types:
+            return KernelEngine(vocabulary, self.specials.bos, dtype)
+        return LibraryEngine(vocabulary, dtype)
+
+    @functools.cached_property
+    def _texts(self) -> TokenTexts:
+        texts = self.vocabulary.texts + [b""] * (self.vocab_size - len(self.vocabulary.names))
+        for token, text in self.specials.literals.items():
+            texts[token] = text
+        if not self.exact:
+            texts[self.vocabulary.library.unk_id()] = self.vocabulary.proto.trainer_spec.unk_surface.encode()
+        return TokenTexts(texts)

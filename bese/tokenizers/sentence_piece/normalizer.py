@@ -1,0 +1,206 @@
+"""SentencePiece's normalizer, as a transform.
+
+It goes step by step. A step takes the longest user-defined symbol as it is, or else the longest key of the
+character map, which it replaces, or else one character. Most ASCII needs no step, and is copied in blocks.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bese.errors import InputError
+from bese.formats.byte_table import SENTENCEPIECE_SPACE
+from bese.tokenizers.capitals import has_room
+from bese.tokenizers.loss import Loss
+from bese.tokenizers.sentence_piece.character_map import CharacterMap, longest_key, parse_character_map, short_keys
+from bese.tokenizers.stages import AlignedTransform
+from bpe_fast.batch import Batch, Scratch
+from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put
+from bpe_fast.jit import helper, kernel
+from bpe_fast.utf8 import decode_character
+from bpe_fast.trie import Trie, longest_match, make_trie
+
+SPACE = ord(" ")
+SPACE_SIGN = int.from_bytes(SENTENCEPIECE_SPACE.encode(), "little")
+DONE, NO_ROOM = -1, -2  # what the kernel returns, unless it is the place of a byte that is not UTF-8
+
+
+class _Rules(NamedTuple):
+    character_map: CharacterMap
+    symbols: Trie  # the user-defined ones
+    starts_symbol: np.ndarray  # uint8 [256]
+    adds_prefix: bool
+    adds_suffix: bool
+    removes_spaces: bool
+    escapes: bool
+    plain: tuple[int, int]  # a range of ASCII that stays as it is, unless a byte of `combining` follows
+    combining: tuple[int, int]
+    space_is_plain: bool
+
+
+class Normalizer(AlignedTransform):
+    def __init__(self, spec: Any, symbols: Mapping[int, bytes], space_as_suffix: bool) -> None:
+        """`spec` is the model's NormalizerSpec. Raise ValueError with the cause if it is damaged."""
+        character_map = parse_character_map(spec.precompiled_charsmap)
+        starts_symbol = np.isin(np.arange(256), [text[0] for text in symbols.values()])
+        is_key, starts_key = short_keys(character_map)
+        plain = ~(is_key | starts_symbol | starts_key[:, :128].any(axis=1))[:128]
+        combining = np.flatnonzero(starts_key[:128][plain].any(axis=0))
+        self._rules = _Rules(
+            character_map,
+            make_trie(symbols),
+            starts_symbol.view(np.uint8),
+            adds_prefix=spec.add_dummy_prefix and not space_as_suffix,
+            adds_suffix=spec.add_dummy_prefix and space_as_suffix,
+            removes_spaces=spec.remove_extra_whitespaces,
+            escapes=spec.escape_whitespaces,
+            plain=_longest_run(plain & (np.arange(128) != SPACE)),
+            combining=(int(combining.min(initial=255)), int(combining.max()) if len(combining) else 255),
+            space_is_plain=bool(plain[SPACE]),
+        )
+        changes = spec.add_dummy_prefix or spec.remove_extra_whitespaces or spec.escape_whitespaces
+        self.loss = Loss.NORMALIZES if changes or spec.precompiled_charsmap else Loss.NONE
+
+    def rewrite(self, batch: Batch, out: Batch, origins: np.ndarray) -> bool:
+        outcome = _normalize(self._rules, batch, out, origins)
+        if outcome >= 0:
+            start = batch.offsets[np.searchsorted(batch.offsets, outcome, "right") - 1]
+            raise InputError(
+                f"a text is not UTF-8 at byte {outcome - start}, which this SentencePiece model needs. Use a BPE."
+            )
+        return outcome == DONE
+
+    def invert(self, batch: Batch) -> Batch:
+        """Take off the spaces that no text starts with, as the library does when it decodes."""
+        if self._rules.removes_spaces and self._rules.escapes:
+            return Batch.of([text.lstrip(b" ") for text in batch.to_list()])
+        if self._rules.adds_prefix:
+            return Batch.of([text.removeprefix(b" ") for text in batch.to_list()])
+        return batch
+
+
+class Denormalizer(Normalizer):
+    """A model may have a second map, which the library applies to what it decodes."""
+
+    def apply(self, batch: Batch, scratch: Scratch) -> Batch:
+        return batch
+
+    def align(self, batch: Batch) -> tuple[Batch, np.ndarray]:
+        return batch, np.arange(batch.size + batch.texts)
+
+    def invert(self, batch: Batch) -> Batch:
+        texts = Batch.of([text.decode(errors="replace").encode() for text in batch.to_list()])
+        return super().apply(texts, Scratch())
+
+
+def _longest_run(flags: np.ndarray) -> tuple[int, int]:
+    """Return the first and last index of the longest run of True. With none, return a byte that UTF-8 lacks."""
+    runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
+    first, stop = max(runs, key=lambda run: run[1] - run[0], default=(0xFF, 0x100))
+    return first, stop - 1
+
+
+@helper
+def _step(rules: _Rules, data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
+    """Return the end of the step and the place of its replacement, or -1. A bad byte makes no step."""
+    if get(rules.starts_symbol, get(data, at)):
+        end = longest_match(rules.symbols, data, at, stop)[1]
+        if end > at:
+            return end, -1
+    end, place = longest_key(rules.character_map, data, at, stop)
+    if end > at:
+        return end, place
+    if get(data, at) < 0x80:
+        return at + 1, -1
+    end = at + decode_character(load_word(data, at))[1]
+    return end if at + 1 < end <= stop else at, -1
+
+
+@helper
+def _skip_leading_spaces(rules: _Rules, data: np.ndarray, at: int, stop: int) -> int:
+    while at < stop:
+        end, place = _step(rules, data, at, stop)
+        if place < 0 and (end != at + 1 or get(data, at) != SPACE):
+            break
+        if place >= 0 and load_word(rules.character_map.replacements, place) & 0xFFFF != SPACE:
+            break
+        at = end
+    return at
+
+
+@helper
+def _plain_bytes(rules: _Rules, data: np.ndarray, at: int, after_space: bool) -> tuple[int, int]:
+    """Return how many of the next 64 bytes can be copied, and how many spaces after those can be dropped."""
+    alone = ~bytes_between(data, at + 1, rules.combining[0], rules.combining[1])
+    spaces = bytes_between(data, at, SPACE, SPACE) & alone if rules.space_is_plain else 0
+    extra = spaces & (spaces << 1 | after_space) if rules.removes_spaces else 0
+    plain = bytes_between(data, at, rules.plain[0], rules.plain[1]) & alone | spaces
+    copied = lowest_bit(~plain | extra)
+    return copied, lowest_bit(~extra & -1 << copied) - copied if copied < 64 else 0
+
+
+@kernel
+def _normalize(rules: _Rules, batch: Batch, out: Batch, origins: np.ndarray) -> int:
+    """Each byte's origin is the start of its step. Return DONE, NO_ROOM or the place of a bad byte."""
+    data, replacements, size = batch.data, rules.character_map.replacements, 0
+    for text in range(len(batch.offsets) - 1):
+        at, stop, first = batch.offsets[text], batch.offsets[text + 1], size
+        if rules.removes_spaces:
+            at = _skip_leading_spaces(rules, data, at, stop)
+        if not has_room(out, size):
+            return NO_ROOM
+        is_empty, after_space = at == stop, rules.removes_spaces
+        if rules.adds_prefix and not is_empty:
+            size = _write(out, origins, size, text, SPACE, at)
+        while at < stop:
+            if not has_room(out, size + 64):
+                return NO_ROOM
+            if get(data, at) < 0x80:
+                copied, dropped = _plain_bytes(rules, data, at, after_space)
+                copied = min(copied, stop - at)
+                copy_bytes(out.data, size, data, at, 64)
+                if len(origins):
+                    for step in range(copied):
+                        put(origins, size + text + step, at + text + step)
+                if copied:
+                    after_space = rules.removes_spaces & (get(data, at + copied - 1) == SPACE)
+                at, size = min(at + copied + dropped, stop), size + copied
+                if copied == 64 or dropped or at == stop:
+                    continue
+            end, place = _step(rules, data, at, stop)
+            if end == at:
+                return at
+            source, read, last = data, at, end
+            if place >= 0:
+                source, read, last = replacements, place, place
+                while get(replacements, last):
+                    last += 1
+            if not has_room(out, size + last - read):
+                return NO_ROOM
+            while after_space and read < last and get(source, read) == SPACE:
+                read += 1
+            if read < last:
+                after_space = rules.removes_spaces & (get(source, last - 1) == SPACE)
+            while read < last:
+                is_sign = rules.escapes & (load_word(source, read) & 0xFFFFFF == SPACE_SIGN)
+                size = _write(out, origins, size, text, SPACE if is_sign else get(source, read), at)
+                read += 3 if is_sign else 1
+            at = end
+        while rules.removes_spaces and size > first and get(out.data, size - 1) == SPACE:
+            size -= 1
+            at = get(origins, size + text) - text if len(origins) else at
+        if rules.adds_suffix and not is_empty:
+            size = _write(out, origins, size, text, SPACE, at)
+        out.offsets[text + 1] = size
+        if len(origins):
+            origins[size + text] = at + text
+    return DONE
+
+
+@helper
+def _write(out: Batch, origins: np.ndarray, size: int, text: int, byte: int, origin: int) -> int:
+    put(out.data, size, byte)
+    if len(origins):
+        put(origins, size + text, origin + text)
+    return size + 1

@@ -1,0 +1,110 @@
+"""What a transform and a model must provide.
+
+source bytes -> transforms -> splitter -> model -> ids
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from bese.formats.byte_table import ByteTable
+from bese.tokenizers.loss import Loss
+from bese.tokenizers.specials import Encoded, Specials
+from bpe_fast.batch import PADDING, Batch, Scratch
+
+NO_ORIGINS = np.empty(0, np.int64)
+
+
+class Transform(ABC):
+    """A transform rewrites each text before it is split."""
+
+    name = ""  # as `--transform` and tokenizer files know it
+    loss = Loss.NONE
+    markers: tuple[str, ...] = ()  # the characters that it inserts
+    table_counts_source = True  # False unless each marker is one byte that never stands for text
+
+    @abstractmethod
+    def apply(self, batch: Batch, scratch: Scratch) -> Batch:
+        """Return the rewritten texts, which may live in `scratch`."""
+
+    @abstractmethod
+    def invert(self, batch: Batch) -> Batch:
+        """Undo `apply`, as far as `loss` allows. The texts may be any bytes, such as a model's samples."""
+
+
+class AlignedTransform(Transform):
+    """A transform that can say which source bytes each of its own stands for."""
+
+    @abstractmethod
+    def rewrite(self, batch: Batch, out: Batch, origins: np.ndarray) -> bool:
+        """Fill `out`, and `origins` unless that is empty. Return False if `out.data` is too short."""
+
+    def apply(self, batch: Batch, scratch: Scratch) -> Batch:
+        room = batch.size + batch.size // 2 + batch.texts + 4 * PADDING
+        while True:
+            out = Batch(scratch.array(type(self).__name__, room, np.uint8), np.zeros_like(batch.offsets))
+            if self.rewrite(batch, out, NO_ORIGINS):
+                return out
+            room = 2 * len(out.data)
+
+    def align(self, batch: Batch) -> tuple[Batch, np.ndarray]:
+        """Return the rewritten texts, and for each of their places the place in `batch` where it starts.
+
+        Byte `at` of the batch is at place `at + text`. That leaves one place for the end of each text.
+        """
+        out = self.apply(batch, Scratch())
+        origins = np.empty(len(out.data) + out.texts, np.int64)
+        self.rewrite(batch, out, origins)
+        return out, origins
+
+
+class TokenModel(ABC):
+    """A model turns the pieces of transformed texts into ids, and ids back into such texts."""
+
+    description: str
+    vocab_size: int
+    specials: Specials
+    split = "none"  # the splitter that it was trained behind
+    loss = Loss.NONE
+    challenge_miscount = ""  # how the challenge's script would miscount its bytes
+
+    @abstractmethod
+    def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
+        """Return each text's ids, after `bos` if given. `pieces` has the same bytes, cut by the splitter."""
+
+    @abstractmethod
+    def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        """Return the texts of ids that are in range."""
+
+    @abstractmethod
+    def byte_table(self, markers: bytes = b"") -> ByteTable:
+        """Return the bytes that each id stands for. A byte of `markers` counts for nothing."""
+
+    @abstractmethod
+    def pieces(self) -> list[str]:
+        """Return a readable piece for each id."""
+
+    @abstractmethod
+    def record(self) -> dict[str, Any]:
+        """Return the model's own fields in a tokenizer file."""
+
+    @property
+    def merges(self) -> list[tuple[int, int]]:
+        return []
+
+    def keep(self, batch: Batch) -> Batch:
+        """Return what the model declares that it keeps of each text."""
+        return batch
+
+    def token_lengths(self, batch: Batch, ids: np.ndarray) -> np.ndarray:
+        """Return how many bytes of `batch` each of its ids covers. Each text's ids start with BOS."""
+        return self.byte_table().base_bytes[ids]
+
+    def true_lengths(self, ids: np.ndarray, counted: np.ndarray) -> np.ndarray:
+        """Correct the bytes that the table has `counted` for each id but the first."""
+        return counted
+
+    def challenge_table(self) -> ByteTable | None:
+        """Return the table that the challenge's script would derive from the model, if it can read it."""
+        return None

@@ -1,0 +1,13 @@
+"""The transforms that `--transform` can name. Each module here defines one, as `TRANSFORM`."""
+
+import importlib
+import pkgutil
+
+from bese.tokenizers.stages import Transform
+
+_MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+# A name stands for a list of transforms, so that "none" needs no special case.
+TRANSFORMS: dict[str, tuple[Transform, ...]] = {
+    "none": (),
+    **{module.TRANSFORM.name: (module.TRANSFORM,) for module in _MODULES},
+}

@@ -1,0 +1,58 @@
+"""Byte fallback: a token that the vocabulary lacks is written as several ids, or as one unknown id."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from bpe_fast.intrinsics import copy_bytes, get, item_size
+from bpe_fast.jit import kernel
+
+ROW_BYTES = 16  # room for the four bytes of a character, as ids of either width
+
+
+class Fallback:
+    """Write token t as `ids[t]`, or as `spellings[t]` if it has one. A run of `unknown` ids becomes one."""
+
+    def __init__(self, ids: np.ndarray, spellings: Mapping[int, Sequence[int]], unknown: int = -1) -> None:
+        self._rows = np.zeros((len(ids), ROW_BYTES // ids.itemsize), ids.dtype)
+        self._rows[:, 0], self._counts, self._unknown = ids, np.ones(len(ids), np.uint8), unknown
+        for token, spelling in spellings.items():
+            self._rows[token, : len(spelling)], self._counts[token] = spelling, len(spelling)
+
+    def apply(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ids = np.empty(_count_ids(self._counts, tokens) + ROW_BYTES, self._rows.dtype)
+        id_offsets = np.zeros_like(offsets)
+        _write_ids(self._rows.ravel(), self._counts, self._unknown, tokens, offsets, ids, id_offsets)
+        return ids[: id_offsets[-1]], id_offsets
+
+
+@kernel
+def _count_ids(counts: np.ndarray, tokens: np.ndarray) -> int:
+    total = 0
+    for at in range(len(tokens)):
+        total += get(counts, get(tokens, at))
+    return total
+
+
+@kernel
+def _write_ids(
+    rows: np.ndarray,
+    counts: np.ndarray,
+    unknown: int,
+    tokens: np.ndarray,
+    offsets: np.ndarray,
+    ids: np.ndarray,
+    id_offsets: np.ndarray,
+) -> None:
+    written = 0
+    for text in range(len(offsets) - 1):
+        after_unknown = False
+        for at in range(offsets[text], offsets[text + 1]):
+            token = get(tokens, at)
+            row = token * (ROW_BYTES // item_size(rows))
+            copy_bytes(ids, written, rows, row, ROW_BYTES)
+            written += get(counts, token)
+            if unknown >= 0:
+                written -= after_unknown & (get(rows, row) == unknown)
+                after_unknown = get(rows, row) == unknown
+        id_offsets[text + 1] = written
