@@ -60,7 +60,10 @@ def lay_out_tokens(
     frozen: np.ndarray,
     size: int,
 ) -> tuple[Cells, int]:
-    """Do the same for pieces that are tokens and offsets. Each token is a symbol, or if `frozen` a separator."""
+    """Do the same for pieces that are tokens and offsets.
+
+    Each token is a symbol, or if `frozen` a separator.
+    """
     align = 1 if counts is None else 1 << WEIGHT_SHIFT
     widths = [(np.diff(offsets) + align) & -align for _, offsets in sections]
     symbols, start = sum(len(tokens) for tokens, _ in sections), MARGIN

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bpe_fast.batch import PADDING, Batch, Scratch, aligned_zeros
-from bpe_fast.intrinsics import copy_bytes, get, load_word, prefetch, put, shift_right
-from bpe_fast.jit import helper, kernel
+from bpe_fast.intrinsics import copy_bytes, get, prefetch, put, shift_right
+from bpe_fast.jit import kernel
 from bpe_fast.piece_keys import any_key, mix, same_bytes, short_key
 from bpe_fast.split import split_batch
 from bpe_fast.threads import Lender, map_on_threads

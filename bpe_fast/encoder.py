@@ -110,7 +110,10 @@ class Encoder:
         if batch.size < SMALLEST_AUTOMATON_BATCH:
             return None
         is_partial = self._walked.early is not self.model and not self._automaton
-        if is_partial and batch.size <= WORD_BYTES * cut_into_fragments(batch, self._cached.cuts, scratch).texts:
+        if (
+            is_partial
+            and batch.size <= WORD_BYTES * cut_into_fragments(batch, self._cached.cuts, scratch).texts
+        ):
             return None
         with self._lock:
             self._bytes_until_automaton -= batch.size

@@ -1,8 +1,9 @@
 """Vocabularies that give each token a rank, and no merge: tiktoken's and SentencePiece's.
 
 They join the neighbours whose joined bytes have the lowest rank. Wherever a token forms, the merges inside it
-came in the order that they would on its bytes alone. So only one of its possible merges ever happens: the last
-step of encoding its own bytes. That step needs only shorter tokens, so the merges can be found by length.
+came in the order that they would on its bytes alone. So only one of its possible merges ever happens: the
+last step of encoding its own bytes. That step needs only shorter tokens, so the merges can be found by
+length.
 """
 
 from collections.abc import Sequence
@@ -38,7 +39,8 @@ def model_from_ranks(
 
     A token that no merge can reach is left out or, with `whole_pieces`, stands for a piece of just its bytes.
 
-    >>> model = model_from_ranks(Batch.of([b"abc", b"bc", b"ab"]), [2, 0, 1], [9, 8, 7], range(10, 266), "none")
+    >>> tokens = Batch.of([b"abc", b"bc", b"ab"])
+    >>> model = model_from_ranks(tokens, [2, 0, 1], [9, 8, 7], range(10, 266), "none")
     >>> model.merges.tolist(), model.ids[256:].tolist()
     ([[98, 99], [97, 98], [97, 256]], [8, 7, 9])
     """

@@ -1,8 +1,8 @@
 """Training a BPE of bytes whose tokens are whole UTF-8 characters, as SentencePiece's are.
 
-A character of several bytes is built from left to right, in steps that are merges like any other. Nothing else
-ever joins a step or a byte that is not ASCII. Merges are learned as if every character were built. Then each
-character gets its steps before the first merge that is no commoner than it.
+A character of several bytes is built from left to right, in steps that are merges like any other. Nothing
+else ever joins a step or a byte that is not ASCII. Merges are learned as if every character were built. Then
+each character gets its steps before the first merge that is no commoner than it.
 """
 
 import sys
@@ -15,8 +15,8 @@ from bpe_fast.intrinsics import get, load_word
 from bpe_fast.jit import kernel
 from bpe_fast.model import Model
 from bpe_fast.spelling import Spelling
-from bpe_fast.utf8 import decode_character
 from bpe_fast.trainer import Pair, Progress, continue_merges, encode_all
+from bpe_fast.utf8 import decode_character
 
 SPARE_MERGES = 256  # are learned beyond the vocabulary, to take the places of those that are not allowed
 
@@ -30,7 +30,10 @@ def learn_whole_characters(
     progress: Progress,
     allowed: Callable[[bytes], bool],
 ) -> list[Pair]:
-    """Learn merges as `learn_merges` does. No token is made that is not `allowed`, nor any that would hold it."""
+    """Learn merges as `learn_merges` does.
+
+    No token is made that is not `allowed`, nor any that would hold it.
+    """
     characters = _count_characters(pieces, counts)
     commonest = sorted(filter(allowed, characters), key=lambda text: (-characters[text], text))[:vocab_size]
     trial = _Vocabulary(spelling)

@@ -43,7 +43,9 @@ def count_byte_tokens(folder: Path, merges: list[list[str]]) -> int:
     ids = {f"{byte:02x}": byte + CONTROL_IDS for byte in range(256)}
     for token, (left, right) in enumerate(merges, 256 + CONTROL_IDS):
         ids.setdefault(left + right, token)
-    tokenizer = bese.Tokenizer(BpeModel.from_merges(ALPHABETS["bytes"], "gpt2", [(ids[left], ids[right]) for left, right in merges]))
+    tokenizer = bese.Tokenizer(
+        BpeModel.from_merges(ALPHABETS["bytes"], "gpt2", [(ids[left], ids[right]) for left, right in merges])
+    )
     return len(tokenizer.encode_batch(texts_in(folder / "corpus.jsonl"))[0])
 
 

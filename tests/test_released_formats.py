@@ -1,6 +1,7 @@
 """Files that a release wrote must open in every later one. Never regenerate these fixtures; add new ones."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,12 @@ def test_tokenizer_files(name):
     tokenizer = bese.load(FROZEN / "tokenizers" / f"{name}.json")
     assert tokenizer.encode(TEXT) == EXPECTED[name]["ids"]
     assert tokenizer.decode(EXPECTED[name]["ids"]) == EXPECTED[name]["decoded"]
+    assert tokenizer.file_content == (FROZEN / "tokenizers" / f"{name}.json").read_bytes()
+
+
+def test_a_pickled_tokenizer():
+    tokenizer = pickle.loads((FROZEN / "tokenizers/sp-bpe.pickle").read_bytes())
+    assert tokenizer.encode(TEXT) == EXPECTED["sp-bpe"]["ids"]
 
 
 def test_the_lossless_alphabets_codes():

@@ -36,7 +36,7 @@ class Alphabet:
         return [int(symbol in closing) for symbol in range(self.spelling.size)]
 
     def with_markers(self, markers: bytes) -> "Alphabet":
-        """Return the alphabet with one symbol for each of a transform's markers, so that a table can skip them."""
+        """Return the alphabet with a symbol of its own for each marker, so that a table can skip them."""
         codes, readings, size = list(self.spelling.codes), dict(self.readings), self.spelling.size
         for marker in markers:
             if len(codes[marker]) > 1:

@@ -41,7 +41,14 @@ def command(
     read: bese.ReadOptions,
 ) -> None:
     """Measure compression, coverage, round trip, embedding cost and speed."""
-    tokenizers = [bese.load(file, split=split if file.suffix == ".tiktoken" else None, transform=transform if file.suffix == ".model" else None) for file in files]
+    tokenizers = [
+        bese.load(
+            file,
+            split=split if file.suffix == ".tiktoken" else None,
+            transform=transform if file.suffix == ".model" else None,
+        )
+        for file in files
+    ]
     text = read_held_out(Corpus(corpus, read), val_docs, max_bytes)
     rows = [
         measure(str(file), tokenizer, text, model_dim)

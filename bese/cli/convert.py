@@ -3,9 +3,9 @@ from pathlib import Path
 import click
 
 import bese
-from bese.errors import visible
 from bese.cli.options import PATH, output_option
 from bese.cli.tokenizer_options import file_split_option, file_transform_option
+from bese.errors import visible
 from bese.formats.files import check_writable, write_atomically
 from bese.tokenizers.conversion import convert
 
@@ -16,7 +16,9 @@ from bese.tokenizers.conversion import convert
 @output_option("The file to write.")
 @file_split_option
 @file_transform_option
-def command(tokenizer_file: Path, target: str, output: Path, split: str | None, transform: str | None) -> None:
+def command(
+    tokenizer_file: Path, target: str, output: Path, split: str | None, transform: str | None
+) -> None:
     """Write a tokenizer.json, a .tiktoken file, a .model, or the challenge's byte table (.npz)."""
     check_writable(output, inputs=[tokenizer_file])
     tokenizer = bese.load(tokenizer_file, split=split, transform=transform)

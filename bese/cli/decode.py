@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 import bese
-from bese.formats.files import text_encoding
 from bese.cli.options import PATH
 from bese.cli.tokenizer_options import file_split_option, file_transform_option
+from bese.formats.files import text_encoding
 
 
 @click.command(

@@ -21,7 +21,12 @@ COLOURS = ("bright_cyan", "bright_yellow", "bright_green", "bright_magenta")
 @file_split_option
 @file_transform_option
 def command(
-    tokenizer_file: Path, text: str | None, pieces: bool, special_text: str, split: str | None, transform: str | None
+    tokenizer_file: Path,
+    text: str | None,
+    pieces: bool,
+    special_text: str,
+    split: str | None,
+    transform: str | None,
 ) -> None:
     """Print the ids of TEXT, or of stdin."""
     tokenizer = bese.load(tokenizer_file, split=split, transform=transform)

@@ -4,10 +4,10 @@ from typing import Any
 import click
 
 import bese
-from bese.errors import visible
 from bese.cli import options
 from bese.cli.tokenizer_options import training_options
 from bese.corpus.reading import Corpus
+from bese.errors import visible
 from bese.reports.comparison import as_table
 from bese.training.settings import check_settings
 from bese.workflows.sweep import run_sweep

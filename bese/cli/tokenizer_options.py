@@ -2,8 +2,8 @@
 
 import click
 
-from bese.cli.options import Amount, Command, add_options, threads_option, val_docs_option
 from bese.alphabets import ALPHABETS
+from bese.cli.options import Amount, Command, add_options, threads_option, val_docs_option
 from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import SPLITS
 
@@ -29,9 +29,7 @@ def training_options(command: Command) -> Command:
         click.option(
             "--model", type=click.Choice(["bpe", "chars", "wordpiece", "unigram", "sp-bpe"]), default="bpe"
         ),
-        click.option(
-            "--alphabet", type=click.Choice(list(ALPHABETS)), default="bytes"
-        ),
+        click.option("--alphabet", type=click.Choice(list(ALPHABETS)), default="bytes"),
         click.option("--split", type=SPLIT, help="Default: gpt2 for bytes, none for BESE."),
         click.option(
             "--transform",

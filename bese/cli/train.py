@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 import bese
-from bese.errors import visible
 from bese.cli.options import corpus_argument, output_option, reader_options
 from bese.cli.tokenizer_options import training_options
 from bese.corpus.listing import list_files
+from bese.errors import visible
 from bese.formats.files import check_writable
 from bese.formats.shard import holds_shards
 

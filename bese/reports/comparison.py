@@ -79,7 +79,9 @@ def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL
     cut = _count_cut_characters(tokenizer, ids, offsets, counted)
     if tokenizer.loss.keeps_positions:
         unknown = int(((kept.data[: text.size] == ord("?")) & (source != ord("?")) & is_first_byte).sum())
-    elif Loss.DROPS_UNKNOWNS in tokenizer.loss:  # one <unk> may stand for a run of characters, and none is ever cut
+    elif (
+        Loss.DROPS_UNKNOWNS in tokenizer.loss
+    ):  # one <unk> may stand for a run of characters, and none is ever cut
         known = ids != tokenizer.specials.unk
         rest = tokenizer.decode_documents(ids[known], np.cumsum([0, *known])[offsets])
         unknown, cut = max(_count_characters(kept) - _count_characters(rest), 0), 0

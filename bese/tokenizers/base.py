@@ -174,7 +174,9 @@ class Tokenizer:
 
         def measure(stretches: Batch) -> Encoded:
             ids, offsets = self._encode(stretches, self.bos_id)
-            return np.delete(self._spans(stretches, ids, offsets), offsets[:-1]), offsets - np.arange(len(offsets))
+            return np.delete(self._spans(stretches, ids, offsets), offsets[:-1]), offsets - np.arange(
+                len(offsets)
+            )
 
         lengths = {text: len(text.encode()) for text in self.specials.counted}
         return encode_around(lengths, special_text, batch, 0, measure)[0]
@@ -203,7 +205,9 @@ class Tokenizer:
     @functools.cached_property
     def _byte_table(self) -> ByteTable:
         counted = (stage for stage in self.transforms if stage.table_counts_source)
-        return self.model.byte_table("".join(marker for stage in counted for marker in stage.markers).encode())
+        return self.model.byte_table(
+            "".join(marker for stage in counted for marker in stage.markers).encode()
+        )
 
     def _apply(self, batch: Batch, scratch: Scratch) -> Batch:
         for stage in self.transforms:

@@ -40,13 +40,17 @@ def _plain_bpe(tokenizer: Tokenizer) -> BpeModel:
     if not isinstance(model, BpeModel):
         raise ValueError("only a byte-level BPE can be written there with the same ids")
     if model.alphabet.name != "bytes":
-        raise ValueError(f"that format merges raw bytes, and cannot express the {model.alphabet.name} alphabet")
+        raise ValueError(
+            f"that format merges raw bytes, and cannot express the {model.alphabet.name} alphabet"
+        )
     if tokenizer.transforms:
         raise ValueError("that format cannot express its transform")
     if model.bpe.cross_words_after is not None:
         raise ValueError("that format cannot express merges that cross words")
     if model.whole_characters and model.character_steps():
-        raise ValueError("there a step towards a character would stay a token, where ours become single bytes")
+        raise ValueError(
+            "there a step towards a character would stay a token, where ours become single bytes"
+        )
     if model.symbol_counts.sum() > MAX_VOCABULARY_BYTES:
         raise ValueError(f"its tokens hold more than {MAX_VOCABULARY_BYTES:,} bytes in all")
     return model
@@ -57,7 +61,9 @@ def _write_lut(tokenizer: Tokenizer, source_name: str) -> bytes:
     if tokenizer.loss.defect:
         raise ValueError(f"no table can count it right: {tokenizer.loss.defect}")
     if not tokenizer.table_counts_source:
-        raise ValueError(f"no table can count the source of {tokenizer.transform}, so export writes a sidecar")
+        raise ValueError(
+            f"no table can count the source of {tokenizer.transform}, so export writes a sidecar"
+        )
     lengths = table.base_bytes + table.has_leading_space
     if lengths.max() > most:
         raise ValueError(f"token {lengths.argmax()} has {lengths.max():,} bytes, and int16 holds {most:,}")

@@ -61,11 +61,11 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
         )
     if transform not in (None, tokenizer.transform):
         raise InputError(
-            f"{path}: its transform is {tokenizer.transform}. Leave out --transform, which is for .model files."
+            f"{path}: its transform is {tokenizer.transform}. Leave out --transform, which is for a .model."
         )
     if transform is None and tokenizer.foreign_file and tokenizer.transform != "none":
         logger.info(
-            f"{path} reserves the markers of CaseOps, so that transform is applied; --transform none turns it off"
+            f"{path} reserves the markers of CaseOps, so it is applied; --transform none turns it off"
         )
     return tokenizer
 
@@ -104,7 +104,7 @@ def parse_tokenizer(content: bytes, tiktoken_split: str, transform: str | None =
 
 @functools.lru_cache(maxsize=2)
 def unpickle_tokenizer(content: bytes, split: str, transform: str = "none") -> Tokenizer:
-    """This is cached, since a cluster's worker gets the tokenizer with every task and should keep its tables."""
+    """A cluster's worker gets the tokenizer with every task, so it is cached with its warm tables."""
     return parse_tokenizer(content, split, transform)
 
 

@@ -48,7 +48,10 @@ def markers_of(transform: str) -> str:
 
 
 def alphabet_behind(transform: str, name: str) -> Alphabet:
-    """Return the alphabet as a model uses it behind that transform. Raise ValueError if they do not compose."""
+    """Return the alphabet as a model uses it behind that transform.
+
+    Raise ValueError if they do not compose.
+    """
     if name not in ALPHABETS:
         raise ValueError(f"there is no alphabet {name!r}")
     if transform != "none" and not ALPHABETS[name].lossless:

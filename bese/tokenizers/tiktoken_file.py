@@ -6,8 +6,8 @@ import re
 
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.models.bpe import BpeModel, foreign_bpe
-from bpe_fast import Model
 from bese.tokenizers.specials import CONTROL_NAMES, Specials
+from bpe_fast import Model
 
 TIKTOKEN_PATTERNS = {
     "none": r"(?s:.+)",

@@ -40,10 +40,20 @@ def train(
     `max_bytes` is sampled. `recipe="challenge"` gives SentencePiece the challenge's lossy settings.
 
     `transform` is "case", our reversible case transform, or "caseops", the challenge's. Merges may join words
-    once the vocabulary has `cross_words_after` ids. With `whole_characters`, no merge joins part of a character
-    to anything else.
+    once the vocabulary has `cross_words_after` ids. With `whole_characters`, no merge joins part of a
+    character to anything else.
     """
-    settings = check_settings(model, alphabet, split, vocab_size, special_tokens, recipe, transform, cross_words_after, whole_characters)
+    settings = check_settings(
+        model,
+        alphabet,
+        split,
+        vocab_size,
+        special_tokens,
+        recipe,
+        transform,
+        cross_words_after,
+        whole_characters,
+    )
     check_count("max_bytes", max_bytes, least=1)
     return train_on(Corpus(corpus, read), settings, val_docs, max_bytes, threads)
 

@@ -65,7 +65,11 @@ def _learn_within_pieces(text: TrainingText, settings: Settings, size: int) -> l
 
 
 def _learn_across_pieces(text: TrainingText, settings: Settings, early_merges: list[Pair]) -> list[Pair]:
-    early, threads, size = model_of(settings, early_merges), text.workers.count(), settings.size_before_specials
+    early, threads, size = (
+        model_of(settings, early_merges),
+        text.workers.count(),
+        settings.size_before_specials,
+    )
     documents = encode_all(early.bpe, text.collect(TextCollector, MAX_BYTES_TO_HOLD).batches, threads)
     frozen = np.zeros(early.bpe.size, bool)
     if settings.whole_characters:

@@ -59,11 +59,20 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
     ]
     warn_of_bad_bytes(sum(len(BAD_BYTE.findall(document)) for document in documents))
     leading_spaces = sum(document.startswith(" ") for document in documents) * exact
-    parts = [part for document in (documents if exact else _within_limit(documents)) for part in UNLEARNABLE.split(document)]
+    parts = [
+        part
+        for document in (documents if exact else _within_limit(documents))
+        for part in UNLEARNABLE.split(document)
+    ]
     # Sorted, so that the model depends on neither the documents' order nor the threads that read them.
-    sentences = sorted(sentence for part in parts if part for sentence in (SENTENCE.findall(part) if exact else [part]))
+    sentences = sorted(
+        sentence for part in parts if part for sentence in (SENTENCE.findall(part) if exact else [part])
+    )
     del documents, parts
-    proto, symbols = io.BytesIO(), [marker for marker in markers_of(settings.transform) if not marker.isascii()]
+    proto, symbols = (
+        io.BytesIO(),
+        [marker for marker in markers_of(settings.transform) if not marker.isascii()],
+    )
     try:
         with progress.task("training", None, "pieces"):
             sentencepiece.SentencePieceTrainer.train(
@@ -94,8 +103,8 @@ def _within_limit(documents: list[str]) -> list[str]:
     short = [text for text in documents if len(text.encode(errors="surrogateescape")) <= LIBRARY_LIMIT]
     if not any(short):
         raise InputError(
-            f"--recipe challenge skips documents of more than {LIBRARY_LIMIT:,} bytes, as the challenge does, "
-            "and the corpus has no others. Cut it up, as --txt-documents does, or leave out --recipe."
+            f"--recipe challenge skips documents of more than {LIBRARY_LIMIT:,} bytes, as the challenge "
+            "does, and the corpus has no others. Cut it up, as --txt-documents does, or leave out --recipe."
         )
     if skipped := len(documents) - len(short):
         logger.info(
@@ -112,5 +121,5 @@ def _warn_of_miscounts(tokenizer: Tokenizer, leading_spaces: int) -> None:
     if causes:
         warn(
             f"the challenge's script would miscount this model's bytes: {'; '.join(causes)}. Our own byte "
-            "table is right. For that script, train with --split none --whole-characters instead, and convert."
+            "table is right. For that script, train with --split none --whole-characters and convert."
         )

@@ -97,7 +97,9 @@ def _check_specials(special_tokens: object) -> tuple[str, ...]:
     if isinstance(special_tokens, str | bytes) or not isinstance(special_tokens, Iterable):
         raise InputError("special_tokens is not a list. Give a list of strings, even for one.")
     # A set has no order of its own, and the ids must not change from run to run.
-    specials = tuple(sorted(special_tokens, key=str) if isinstance(special_tokens, set | frozenset) else special_tokens)
+    specials = tuple(
+        sorted(special_tokens, key=str) if isinstance(special_tokens, set | frozenset) else special_tokens
+    )
     try:
         check_special_texts(specials)
     except ValueError as error:

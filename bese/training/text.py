@@ -57,11 +57,13 @@ class _Survey(NamedTuple):
 class TrainingText:
     provenance: Provenance
 
-    def __init__(self, corpus: Corpus, settings: Settings, val_docs: int, max_bytes: int | None, workers: Workers) -> None:
+    def __init__(
+        self, corpus: Corpus, settings: Settings, val_docs: int, max_bytes: int | None, workers: Workers
+    ) -> None:
         self.max_bytes, self.workers = max_bytes, workers
         self._corpus, self._val_docs = corpus, val_docs
         self._transforms, self._scratches = TRANSFORMS[settings.transform], Lender(Scratch)
-        specials = [AddedToken(text.encode(), 0) for text in settings.special_tokens]
+        specials = [AddedToken(text, 0) for text in settings.special_tokens]
         self._specials = TokenMatcher(specials) if specials else None
         corpus.allow_second_pass()
 
@@ -97,7 +99,9 @@ class TrainingText:
         logger.info(
             f"training on an even sample of up to {limit:,} of the {total:,} bytes; --max-bytes sets this"
         )
-        for _ in self.workers.map(functools.partial(self._feed, collector), self._sample(bucket_bytes, limit, segment)):
+        for _ in self.workers.map(
+            functools.partial(self._feed, collector), self._sample(bucket_bytes, limit, segment)
+        ):
             pass
         return collector
 

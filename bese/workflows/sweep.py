@@ -13,8 +13,8 @@ from bese.reports.comparison import Measurement, measure, read_held_out
 from bese.reports.pictures import plot_sweep
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.models.bpe import BpeModel
-from bese.training.merges import model_of
 from bese.training.api import train_on
+from bese.training.merges import model_of
 from bese.training.settings import Settings
 
 
@@ -57,6 +57,8 @@ def _train_each(
             continue
         # Merges are learned one by one, so a smaller vocabulary's are the first of a larger one's.
         merges = largest.merges[: settings.size_before_specials - settings.alphabet.spelling.size]
-        smaller = Tokenizer(model_of(settings, merges, largest.model.bpe.cross_words_after), largest.transforms)
+        smaller = Tokenizer(
+            model_of(settings, merges, largest.model.bpe.cross_words_after), largest.transforms
+        )
         smaller.provenance = largest.provenance
         yield smaller

@@ -6,6 +6,8 @@ from tests.support import prose
 KINDS = {
     "bpe": {},
     "bese-lossless": {"alphabet": "bese-lossless"},
+    "case": {"alphabet": "bese-lossless", "transform": "case", "cross_words_after": 100},
+    "whole-characters": {"whole_characters": True},
     "chars": {"model": "chars", "vocab_size": None},
     "wordpiece": {"model": "wordpiece"},
     "unigram": {"model": "unigram"},

@@ -87,3 +87,19 @@ def test_a_fuzzed_foreign_file_loads_or_is_refused(tokenizer, tmp_path, target):
 @pytest.mark.parametrize("name", ["bese/published_38.json", "sentencepiece/fineweb_1024_bpe.model"])
 def test_a_fuzzed_published_file_loads_or_is_refused(test_data, tmp_path, name):
     check_fuzzed((test_data / name).read_bytes(), tmp_path / "fuzzed", 100)
+
+
+@pytest.mark.parametrize(
+    ("call", "argument"),
+    [
+        (lambda tokenizer: bese.load(None), "the tokenizer is None"),
+        (lambda tokenizer: tokenizer.decode(5), "ids is 5"),
+        (lambda tokenizer: tokenizer.decode([[1], [2, 3]]), "ids is"),
+        (lambda tokenizer: tokenizer.save(3), "path is 3"),
+        (lambda tokenizer: tokenizer.encode_batch(None), "list of texts"),
+        (lambda tokenizer: bese.train("text", special_tokens=None), "special_tokens"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(tokenizer, call, argument):
+    with pytest.raises(bese.InputError, match=argument):
+        call(tokenizer)

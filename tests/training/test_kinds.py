@@ -99,3 +99,35 @@ def test_the_file_depends_on_neither_threads_nor_order(model):
         for given in ((documents, 330, "bytes", None, 1), (documents[::-1], 330, "bytes", None, 3))
     )
     assert first.file_content == second.file_content
+
+
+@pytest.mark.parametrize("model", ["chars", "unigram", "sp-bpe"])
+def test_bytes_that_teach_nothing_are_counted(model):
+    with pytest.warns(bese.BeseWarning, match="2 bytes of the corpus that are not UTF-8"):
+        bese.train([*prose(5), b"caf\xe9 \xff"], model=model)
+
+
+@pytest.mark.parametrize("recipe", ["exact", "challenge"])
+def test_text_beside_the_librarys_own_sign_is_learned(recipe):
+    tokenizer = bese.train(["zyxxyz \u2585 zyxxyz"] * 9 + ["a b"], 280, model="sp-bpe", recipe=recipe)
+    assert len(tokenizer.encode("zyxxyz")) == 1
+
+
+def test_the_challenges_recipe_takes_documents_whole_and_skips_long_ones(caplog):
+    with caplog.at_level("INFO"):
+        tokenizer = bese.train(["xy" * 2096, "qz" * 2097], 280, model="sp-bpe", recipe="challenge")
+    assert "skipping 1 of 2 documents" in caplog.text
+    assert "xy" in tokenizer.vocab and "qz" not in tokenizer.vocab
+    with pytest.raises(bese.InputError, match="4,192 bytes"):
+        bese.train("qz" * 2097, 280, model="sp-bpe", recipe="challenge")
+
+
+@pytest.mark.parametrize("options", [{}, {"split": "none"}, {"model": "wordpiece"}, {"model": "sp-bpe"}])
+def test_nothing_is_learned_from_a_special_token(options):
+    tokenizer = bese.train(["ab<|quiz|>ab ab"] * 9, 300, special_tokens=["<|quiz|>"], **options)
+    assert len(tokenizer.encode("<|quiz|>")) == 8
+
+
+def test_special_tokens_cannot_choose_their_ids():
+    with pytest.raises(bese.InputError, match="last ids"):
+        bese.train("text", special_tokens={"<a>": 300})

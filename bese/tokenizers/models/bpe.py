@@ -27,11 +27,13 @@ Merges = Sequence[tuple[int, int]] | np.ndarray
 
 
 class BpeModel(TokenModel):
-    """With `whole_characters`, a character that the vocabulary cannot finish is written as its single bytes."""
+    """With `whole_characters`, a character that the merges cannot finish is written as single bytes."""
 
     kind = "bpe"
 
-    def __init__(self, alphabet: Alphabet, bpe: Model, specials: Specials, whole_characters: bool = False) -> None:
+    def __init__(
+        self, alphabet: Alphabet, bpe: Model, specials: Specials, whole_characters: bool = False
+    ) -> None:
         """Raise ValueError with the cause if the parts do not fit."""
         self.alphabet, self.bpe, self.specials, self.split = alphabet, bpe, specials, bpe.split
         self.whole_characters = whole_characters
@@ -140,7 +142,9 @@ class BpeModel(TokenModel):
 
     @functools.cached_property
     def _steps_as_bytes(self) -> Fallback:
-        spellings = {token: self.alphabet.spelling.spell(text) for token, text in self.character_steps().items()}
+        spellings = {
+            token: self.alphabet.spelling.spell(text) for token, text in self.character_steps().items()
+        }
         return Fallback(np.arange(self.vocab_size, dtype=self._encoder.dtype), spellings)
 
     def _totals(self, symbol_values: Any) -> np.ndarray:

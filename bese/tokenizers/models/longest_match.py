@@ -17,7 +17,11 @@ class LongestMatcher:
     """It takes the longest token that starts the rest of a piece. A byte that starts none is `unknown`."""
 
     def __init__(self, tokens: Mapping[int, bytes], unknown: int, vocab_size: int) -> None:
-        self._trie, self._unknown, self._dtype = make_trie(tokens), unknown, id_dtype(vocab_size)
+        self._trie, self._unknown, self._dtype = (
+            make_trie([*tokens.values()], [*tokens]),
+            unknown,
+            id_dtype(vocab_size),
+        )
 
     def encode(self, batch: Batch, pieces: Batch) -> Encoded:
         ids, offsets = np.empty(batch.size, self._dtype), np.zeros_like(batch.offsets)
@@ -59,7 +63,7 @@ def _match(
                 piece += 1
             token, end = longest_match(trie, pieces.data, start, get(pieces.offsets, piece))
             put(ids, written, token if token >= 0 else unknown)
-            start, written = max(end, start + 1), written + 1
+            start, written = end, written + 1
         offsets[text + 1] = written
 
 

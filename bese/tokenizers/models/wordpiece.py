@@ -17,7 +17,9 @@ class WordPieceModel(BpeModel):
     def __init__(self, alphabet: Alphabet, bpe: Model, specials: Specials, whole_characters: bool) -> None:
         super().__init__(alphabet, bpe, specials, whole_characters)
         if alphabet.name != "bytes" or self._longest > MAX_PIECE_BYTES:
-            raise ValueError(f"WordPiece needs the bytes alphabet and tokens of at most {MAX_PIECE_BYTES} bytes")
+            raise ValueError(
+                f"WordPiece needs the bytes alphabet and tokens of at most {MAX_PIECE_BYTES} bytes"
+            )
         if whole_characters or bpe.cross_words_after is not None:
             raise ValueError("only a BPE crosses words or keeps characters whole")
 

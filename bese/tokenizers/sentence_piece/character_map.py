@@ -36,7 +36,9 @@ def short_keys(table: CharacterMap) -> tuple[np.ndarray, np.ndarray]:
 
     def children(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         places = nodes[..., None] ^ labels
-        units = np.where(places < len(table.units), table.units[places % len(table.units)], LABEL).astype(np.int64)
+        units = np.where(places < len(table.units), table.units[places % len(table.units)], LABEL).astype(
+            np.int64
+        )
         return places ^ _offset.py_func(units), np.where(units & LABEL == labels, units, -1)  # type: ignore[attr-defined]
 
     nodes, units = children(np.array(table.root))
@@ -50,7 +52,10 @@ def _offset(unit: int) -> int:
 
 @helper
 def longest_key(table: CharacterMap, data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
-    """Return the end of the longest key at `start`, and its replacement's place. With none, the end is `start`."""
+    """Return the end of the longest key at `start`, and its replacement's place.
+
+    With none, the end is `start`.
+    """
     units, node, end, place = table.units, table.root, start, 0
     for at in range(start, min(stop, start + LONGEST_KEY)):
         node ^= get(data, at)

@@ -1,4 +1,7 @@
-"""Normalized text to a SentencePiece model's ids: BPE in our own kernels, and any other model in the library."""
+"""Normalized text to a SentencePiece model's ids:
+
+BPE in our own kernels, and any other model in the library.
+"""
 
 import itertools
 import re
@@ -7,7 +10,7 @@ import numpy as np
 import sentencepiece
 
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
-from bese.tokenizers.sentence_piece.vocabulary import NORMAL, USER_DEFINED, ModelProto, Vocabulary
+from bese.tokenizers.sentence_piece.vocabulary import CONTROL, NORMAL, USER_DEFINED, ModelProto, Vocabulary
 from bese.tokenizers.specials import Encoded, with_bos
 from bpe_fast import Batch, Encoder
 from bpe_fast.batch import PADDING
@@ -32,7 +35,7 @@ class KernelEngine:
     def __init__(self, vocabulary: Vocabulary, bos: int, dtype: np.dtype) -> None:
         symbols, pieces = _pieces_that_text_can_reach(vocabulary)
         long_symbols = {token: text.encode() for token, text in symbols.items() if len(text) > 1}
-        self._symbols = make_trie(long_symbols) if long_symbols else None
+        self._symbols = make_trie([*long_symbols.values()], [*long_symbols]) if long_symbols else None
         merged = [token for token, text in pieces.items() if len(text) > 1]
         ids = {text.encode(): token for token, text in (pieces | symbols).items() if len(text) == 1}
         ids |= {_code.py_func(token).to_bytes(CODE_BYTES, "little"): token for token in long_symbols}  # type: ignore[attr-defined]
@@ -68,10 +71,13 @@ class LibraryEngine:
     """It runs a copy of the model that normalizes nothing."""
 
     def __init__(self, vocabulary: Vocabulary, dtype: np.dtype) -> None:
-        proto = ModelProto.FromString(vocabulary.content)
-        proto.ClearField("self_test_data")
+        proto = ModelProto(pieces=vocabulary.proto.pieces, trainer_spec=vocabulary.proto.trainer_spec)
         spec = proto.normalizer_spec
-        spec.precompiled_charsmap, spec.add_dummy_prefix, spec.remove_extra_whitespaces = b"", False, False
+        spec.add_dummy_prefix = spec.remove_extra_whitespaces = False
+        spec.escape_whitespaces = vocabulary.escapes
+        for token, name in vocabulary.names_of(USER_DEFINED).items():
+            if not vocabulary.can_match(name):  # only the normalizer could match it
+                proto.pieces[token].type = CONTROL
         self._library = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
         self._vocabulary, self._dtype = vocabulary, dtype
 
@@ -125,5 +131,5 @@ def _replace_symbols(symbols: Trie, batch: Batch, out: Batch) -> None:
         while at < stop:
             token, end = longest_match(symbols, batch.data, at, stop)
             store_word(out.data, size, _code(token) if token >= 0 else get(batch.data, at))
-            at, size = max(end, at + 1), size + (CODE_BYTES if token >= 0 else 1)
+            at, size = end, size + (CODE_BYTES if token >= 0 else 1)
         out.offsets[text + 1] = size

@@ -29,9 +29,11 @@ from bpe_fast.model import id_dtype
 
 
 class SentencePieceModel(TokenModel):
-    """An `exact` model has no normalizer before it, so U+2581 and bad UTF-8 reach it, and become byte pieces."""
+    """An `exact` model has no normalizer before it. It writes U+2581 and bad UTF-8 as byte pieces."""
 
-    def __init__(self, vocabulary: Vocabulary, special_texts: Sequence[str] = (), exact: bool = False) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, special_texts: Sequence[str] = (), exact: bool = False
+    ) -> None:
         """The special tokens take the ids after the file's. Raise ValueError with the cause."""
         self.vocabulary, self.exact, library = vocabulary, exact, vocabulary.library
         self.description = "exact sentencepiece" if exact else "sentencepiece"
@@ -60,7 +62,9 @@ class SentencePieceModel(TokenModel):
         is_boundary = [*self.specials.controls.values(), *self.vocabulary.names_of(UNUSED)]
         lengths[is_boundary] = 0
         table, spec = ByteTable.from_lengths(lengths, is_boundary), self.vocabulary.proto.normalizer_spec
-        adds_prefix = spec.add_dummy_prefix and not self.vocabulary.proto.trainer_spec.treat_whitespace_as_suffix
+        adds_prefix = (
+            spec.add_dummy_prefix and not self.vocabulary.proto.trainer_spec.treat_whitespace_as_suffix
+        )
         if not self.exact and (self.vocabulary.escapes or adds_prefix):
             # In the challenge's layout, a space after a boundary is not counted, as the dummy must not be.
             space = SENTENCEPIECE_SPACE if self.vocabulary.escapes else " "

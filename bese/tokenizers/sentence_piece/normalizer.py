@@ -4,7 +4,7 @@ It goes step by step. A step takes the longest user-defined symbol as it is, or 
 character map, which it replaces, or else one character. Most ASCII needs no step, and is copied in blocks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,18 @@ from bese.errors import InputError
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
 from bese.tokenizers.capitals import has_room
 from bese.tokenizers.loss import Loss
-from bese.tokenizers.sentence_piece.character_map import CharacterMap, longest_key, parse_character_map, short_keys
+from bese.tokenizers.sentence_piece.character_map import (
+    CharacterMap,
+    longest_key,
+    parse_character_map,
+    short_keys,
+)
 from bese.tokenizers.stages import AlignedTransform
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put
 from bpe_fast.jit import helper, kernel
-from bpe_fast.utf8 import decode_character
 from bpe_fast.trie import Trie, longest_match, make_trie
+from bpe_fast.utf8 import decode_character
 
 SPACE = ord(" ")
 SPACE_SIGN = int.from_bytes(SENTENCEPIECE_SPACE.encode(), "little")
@@ -40,16 +45,16 @@ class _Rules(NamedTuple):
 
 
 class Normalizer(AlignedTransform):
-    def __init__(self, spec: Any, symbols: Mapping[int, bytes], space_as_suffix: bool) -> None:
+    def __init__(self, spec: Any, symbols: Sequence[bytes], space_as_suffix: bool) -> None:
         """`spec` is the model's NormalizerSpec. Raise ValueError with the cause if it is damaged."""
         character_map = parse_character_map(spec.precompiled_charsmap)
-        starts_symbol = np.isin(np.arange(256), [text[0] for text in symbols.values()])
+        starts_symbol = np.isin(np.arange(256), [text[0] for text in symbols])
         is_key, starts_key = short_keys(character_map)
         plain = ~(is_key | starts_symbol | starts_key[:, :128].any(axis=1))[:128]
         combining = np.flatnonzero(starts_key[:128][plain].any(axis=0))
         self._rules = _Rules(
             character_map,
-            make_trie(symbols),
+            make_trie(symbols, range(len(symbols))),
             starts_symbol.view(np.uint8),
             adds_prefix=spec.add_dummy_prefix and not space_as_suffix,
             adds_suffix=spec.add_dummy_prefix and space_as_suffix,
@@ -67,7 +72,8 @@ class Normalizer(AlignedTransform):
         if outcome >= 0:
             start = batch.offsets[np.searchsorted(batch.offsets, outcome, "right") - 1]
             raise InputError(
-                f"a text is not UTF-8 at byte {outcome - start}, which this SentencePiece model needs. Use a BPE."
+                f"a text is not UTF-8 at byte {outcome - start}, which this SentencePiece model needs. "
+                "Use a BPE."
             )
         return outcome == DONE
 
@@ -95,7 +101,10 @@ class Denormalizer(Normalizer):
 
 
 def _longest_run(flags: np.ndarray) -> tuple[int, int]:
-    """Return the first and last index of the longest run of True. With none, return a byte that UTF-8 lacks."""
+    """Return the first and last index of the longest run of True.
+
+    With none, return a byte that UTF-8 lacks.
+    """
     runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
     first, stop = max(runs, key=lambda run: run[1] - run[0], default=(0xFF, 0x100))
     return first, stop - 1
@@ -105,8 +114,8 @@ def _longest_run(flags: np.ndarray) -> tuple[int, int]:
 def _step(rules: _Rules, data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
     """Return the end of the step and the place of its replacement, or -1. A bad byte makes no step."""
     if get(rules.starts_symbol, get(data, at)):
-        end = longest_match(rules.symbols, data, at, stop)[1]
-        if end > at:
+        symbol, end = longest_match(rules.symbols, data, at, stop)
+        if symbol >= 0:
             return end, -1
     end, place = longest_key(rules.character_map, data, at, stop)
     if end > at:

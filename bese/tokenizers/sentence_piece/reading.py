@@ -33,8 +33,8 @@ def parse_sentence_piece(
         return Tokenizer(model, TRANSFORMS[transform])
     if transform not in reserved:
         raise ValueError(f"it does not reserve the markers of the {transform} transform")
-    texts = {token: name.encode() for token, name in symbols.items()}
+    texts = [name.encode() for name in symbols.values()]
     stages = [Normalizer(proto.normalizer_spec, texts, proto.trainer_spec.treat_whitespace_as_suffix)]
     if proto.denormalizer_spec.precompiled_charsmap:
-        stages.insert(0, Denormalizer(proto.denormalizer_spec, {}, space_as_suffix=False))
+        stages.insert(0, Denormalizer(proto.denormalizer_spec, [], space_as_suffix=False))
     return Tokenizer(model, [*TRANSFORMS[transform], *stages])

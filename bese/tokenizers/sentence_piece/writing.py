@@ -46,9 +46,13 @@ def write_sentence_piece(tokenizer: Tokenizer) -> bytes:
 
 def _unwrap(tokenizer: Tokenizer, model: SentencePieceModel) -> bytes:
     if tokenizer.specials.tokens:
-        raise ValueError("its special tokens are not part of the SentencePiece model. Train one without --special")
+        raise ValueError(
+            "its special tokens are not part of the SentencePiece model. Train one without --special"
+        )
     if tokenizer.transform == "case":
-        raise ValueError("a .model cannot record the case transform. Train one with --transform caseops or none")
+        raise ValueError(
+            "a .model cannot record the case transform. Train one with --transform caseops or none"
+        )
     if model.exact:
         warn("SentencePiece itself reads U+2581 as a space, so there the model is not quite lossless.")
     if model.challenge_miscount:
@@ -105,7 +109,10 @@ def _name_of(token: int, text: bytes | None) -> tuple[str, int]:
 
 
 def _check_merges(model: BpeModel, texts: dict[int, bytes]) -> None:
-    """The library joins any two pieces that spell a third. That is the same for merges that training gives."""
+    """The library joins any two pieces that spell a third.
+
+    That is the same for merges that training gives.
+    """
     byte_ids, ids = list(texts)[:256], list(texts)[256:]
     ranked = model_from_ranks(Batch.of([texts[token] for token in ids]), ids, ids, byte_ids, "none")
     if not np.array_equal(ranked.ids[ranked.merges], model.bpe.merges):

@@ -30,7 +30,9 @@ class CaseTransform(Transform):
     markers = (chr(CAPITAL), chr(UPPER))
 
     def apply(self, batch: Batch, scratch: Scratch) -> Batch:
-        out = Batch(scratch.array(self.name, 2 * batch.size + PADDING, np.uint8), np.zeros_like(batch.offsets))
+        out = Batch(
+            scratch.array(self.name, 2 * batch.size + PADDING, np.uint8), np.zeros_like(batch.offsets)
+        )
         _mark_capitals(batch, out)
         return out
 

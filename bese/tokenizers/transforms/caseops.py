@@ -25,7 +25,9 @@ from bpe_fast.batch import Batch
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put, store_word
 from bpe_fast.jit import helper, kernel
 
-TITLE, ALL_CAPITALS, NEXT_CAPITAL, ESCAPE = (int.from_bytes(text.encode(), "little") for text in CASEOPS_MARKERS)
+TITLE, ALL_CAPITALS, NEXT_CAPITAL, ESCAPE = (
+    int.from_bytes(text.encode(), "little") for text in CASEOPS_MARKERS
+)
 MARKER_BYTES, FIRST_BYTE = 3, TITLE & 0xFF
 
 
@@ -77,7 +79,9 @@ def _mark_capitals(batch: Batch, out: Batch, origins: np.ndarray) -> bool:
                 length, lower, marker = 1, 0, ESCAPE if _marker_at(data, at, stop) else 0
             else:
                 length, lower = capitals_under_one_marker(data, start, at, stop), LOWER
-                marker = ALL_CAPITALS if length > 1 else TITLE if starts_word(data, start, at) else NEXT_CAPITAL
+                marker = (
+                    ALL_CAPITALS if length > 1 else TITLE if starts_word(data, start, at) else NEXT_CAPITAL
+                )
             if not has_room(out, size + length):
                 return False
             store_word(out.data, size, marker)
