@@ -5,8 +5,11 @@ import pytest
 import bese
 from bese.corpus.reading import Corpus
 from bese.corpus.workers import start_workers
-from bese.training.text import Keeper, TrainingText
+from bese.training.settings import check_settings
+from bese.training.text import TextCollector, TrainingText
 from tests.support import prose, write_jsonl
+
+SETTINGS = check_settings("bpe", "bytes", None, None, (), "exact")
 
 
 def test_defaults():
@@ -67,7 +70,9 @@ def test_bad_input_is_refused(corpus, options, message):
 
 def sample(corpus, max_bytes, threads=2):
     with start_workers(threads) as workers:
-        batches = TrainingText(Corpus(corpus), 0, max_bytes, workers).collect(Keeper, 0).batches
+        batches = (
+            TrainingText(Corpus(corpus), SETTINGS, 0, max_bytes, workers).collect(TextCollector, 0).batches
+        )
     return sorted(text for batch in batches for text in batch.to_list())
 
 

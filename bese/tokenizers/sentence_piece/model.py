@@ -48,7 +48,8 @@ class SentencePieceModel(TokenModel):
         self.vocab_size = max(size, bos + 1) + len(tokens)
         if not vocabulary.byte_ids:
             self.loss |= Loss.DROPS_UNKNOWNS
-        if vocabulary.escapes and library.is_unknown(library.piece_to_id(SENTENCEPIECE_SPACE)):
+        space = library.piece_to_id(SENTENCEPIECE_SPACE)
+        if vocabulary.escapes and vocabulary.types[space] not in (NORMAL, USER_DEFINED):
             self.loss |= Loss.MISCOUNTS_SPACES
 
     def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
