@@ -8,10 +8,10 @@ import numpy as np
 
 from bese.corpus.hashing import hash_documents
 from bese.corpus.reading import Corpus
-from bese.corpus.token_stream import without_bos
 from bese.corpus.workers import start_workers
 from bese.display import Table, count_of
 from bese.errors import InputError, warn
+from bese.formats.marks import Marks
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.provenance import DocumentSet
@@ -68,7 +68,7 @@ def read_held_out(corpus: Corpus, documents: int | None, max_bytes: int = MAX_BY
 def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL_DIM) -> Measurement:
     ids, offsets = tokenizer.encode_documents(text)
     source = text.data[: text.size]
-    bare_ids, bare_offsets = without_bos(ids, offsets, tokenizer.bos_id)
+    bare_ids, bare_offsets = Marks(tokenizer.bos_id).strip(ids, offsets)
     decoded = tokenizer.decode_documents(bare_ids, bare_offsets)
     exact = int((hash_documents(decoded) == hash_documents(text)).sum())
     words = sum(len(document.split()) for document in text.to_list())

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from bese.corpus.hashing import Lookout, hash_documents
+from bese.corpus.hashing import OverlapCounter, hash_documents
 from bese.corpus.reading import Corpus, Pass
 from bese.corpus.workers import Workers
 from bese.errors import InputError
@@ -142,7 +142,7 @@ class TrainingText:
             if self._held_out.documents == self._val_docs:
                 rest = batch.section(held.texts, batch.texts)
                 break
-        self._copies = Lookout(np.concatenate(not_empty))
+        self._copies = OverlapCounter(np.concatenate(not_empty))
         return rest
 
 
