@@ -11,7 +11,7 @@ from typing import Any
 from bese.errors import InputError, visible
 from bese.extras import require
 
-ANSWER_SECONDS = 10  # for the scheduler to answer
+ANSWER_SECONDS = 15  # for the scheduler to answer
 POLL_SECONDS = 1
 WORKER_SECONDS = 600  # for a first or a new worker to join
 # Dask logs a traceback for each call that a lost scheduler breaks. Our one error says it all.
@@ -120,7 +120,7 @@ def join_cluster(address: str) -> Iterator[Cluster]:
             yield cluster
         finally:
             with contextlib.suppress(OSError):
-                client.close(timeout=ANSWER_SECONDS / 2)
+                client.close(timeout=ANSWER_SECONDS / 5)
 
 
 @contextlib.contextmanager

@@ -125,7 +125,7 @@ def _parse(
     notes: Notes,
     locate: Callable[[int, int], str],
 ) -> Batch:
-    """Return the documents in `data[at:stop]`. `locate` names a line, from its offset and number in `data`."""
+    """Return the documents in `data[at:stop]`. `locate` names a line, from its offset and its number."""
     data[stop] = NEWLINE
     stop += at < stop
     scratch, key = thread_scratch(), np.frombuffer(bytearray(options.text_field.encode()), np.uint8)

@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable
 
 from bese.corpus.files import uncompressed_path
+from bese.corpus.shard_folder import export_folder_of
 from bese.corpus.storage import StoredFile
 from bese.errors import InputError
 from bese.formats.files import parse_json_object, typed_field
-from bese.formats.shard import SHARD_NAME, UNFINISHED_SUFFIX
+from bese.formats.shard import UNFINISHED_SUFFIX
 
 PAPERWORK = re.compile(
     r"""
@@ -34,11 +35,11 @@ def is_paperwork(file: StoredFile) -> bool:
 
 def is_ours(files: list[StoredFile]) -> Callable[[StoredFile], bool]:
     """Return a test for exports and tokenizers, which may well have been saved into the corpus's folder."""
-    shard_folders = {folder for folder, name in map(_place, files) if SHARD_NAME.fullmatch(name)}
+    shard_folders = {export_folder_of(file.address) for file in files}
 
     def test(file: StoredFile) -> bool:
         folder, name = _place(file)
-        if folder in shard_folders and BESIDE_SHARDS.fullmatch(name):
+        if export_folder_of(file.address) or (folder in shard_folders and BESIDE_SHARDS.fullmatch(name)):
             return True
         if file.remote or file.one_shot or not name.endswith(".json"):
             return False

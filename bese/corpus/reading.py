@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from bese import progress
+from bese.arguments import check_type
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes, ReadyChunk, group_documents
 from bese.corpus.copies import CopyFinder
 from bese.corpus.files import file_chunks
@@ -23,12 +24,12 @@ from bese.corpus.options import Location, ReadOptions
 from bese.corpus.python_objects import Table, check_texts, is_table, items_of
 from bese.corpus.records import record_chunks
 from bese.corpus.selection import Selector
-from bese.corpus.shard_folder import ShardCorpus
+from bese.corpus.shard_corpus import ShardCorpus
+from bese.corpus.shard_folder import holds_shards
 from bese.corpus.storage import StoredFile
 from bese.corpus.workers import Workers
 from bese.display import count_of
 from bese.errors import InputError, visible, warn
-from bese.formats.shard import holds_shards
 from bese.tokenizers.batching import as_bytes
 from bpe_fast import Batch
 from bpe_fast.threads import Result
@@ -49,8 +50,7 @@ class Corpus:
         self, corpus: CorpusLike, options: ReadOptions | None = None, shard_dir: Path | None = None
     ) -> None:
         """`shard_dir` is the folder being written or checked, which cannot also be the corpus."""
-        if not isinstance(options, ReadOptions | None):
-            raise InputError(f"read is a {type(options).__name__}. Give a bese.ReadOptions.")
+        check_type("read", options, ReadOptions | None, "a bese.ReadOptions")
         self.options, self._shard_dir = options or ReadOptions(), shard_dir
         self.lossy_source = ""  # a lossy tokenizer that the text came through
         self.skipped = 0  # bad records that the last pass left out
@@ -142,7 +142,7 @@ class Corpus:
         is_folder = os.path.isdir(name)  # noqa: PTH112 (Unlike Path's, it never raises.)
         if is_folder and self._shard_dir and Path(name).resolve() == self._shard_dir.resolve():
             raise InputError(f"{name}: the shards' folder is also the corpus. Keep them in two folders.")
-        if is_folder and holds_shards(Path(name)):
+        if is_folder and holds_shards(Path(name), bool(self.options.source_tokenizer)):
             logger.info(visible(f"{name}: reading the text that its shards decode to"))
             shards = ShardCorpus(Path(name), self.options.source_tokenizer)
             self.lossy_source = self.lossy_source or shards.lossy_source

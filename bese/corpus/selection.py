@@ -17,9 +17,9 @@ from bese.corpus.files import file_chunks, format_by_suffix, uncompressed_path
 from bese.corpus.listing import CHALLENGE_DOCUMENTS, Listing, find_files
 from bese.corpus.options import Location, ReadOptions
 from bese.corpus.paperwork import is_ours, is_paperwork, unused_dataset_files
+from bese.corpus.shard_folder import holds_shards
 from bese.corpus.storage import StoredFile
 from bese.errors import InputError, visible, warn
-from bese.formats.shard import holds_shards
 
 NAMES_SHOWN = 5
 SIDE_TABLE_FORMATS = ("csv", "tsv", "arrow")  # Statistics and indexes beside a corpus often have these.
@@ -160,7 +160,7 @@ def local_inputs(corpus: Iterable[Location], options: ReadOptions) -> Iterator[P
     """Yield the files on this machine that a corpus may read, so that no output replaces one of them."""
     for location in corpus:
         is_remote = "://" in location.name and not location.name.startswith("file://")
-        if not is_remote and not holds_shards(Path(location.name)):
+        if not is_remote and not holds_shards(Path(location.name), bool(options.source_tokenizer)):
             listing = find_files(location.name)
             files = listing.named if listing.is_one_file else corpus_files(location.name, listing, options)[0]
             yield from (Path(file.address) for file in files)

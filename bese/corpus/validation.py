@@ -10,7 +10,7 @@ from bese.corpus.files import format_by_suffix
 from bese.corpus.listing import CHALLENGE_DOCUMENTS
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus
-from bese.corpus.shard_folder import ShardCorpus
+from bese.corpus.shard_corpus import ShardCorpus
 from bese.corpus.storage import StoredFile
 from bese.errors import check_count, warn
 

@@ -28,7 +28,7 @@ def start_workers(threads: int | None, scheduler: str | None = None) -> Iterator
     if scheduler is not None:
         from bese.corpus.cluster import join_cluster
 
-        if not isinstance(scheduler, str):
+        if not isinstance(scheduler, str) and not hasattr(scheduler, "scheduler_address"):  # a Dask cluster
             raise InputError(f"scheduler is {scheduler!r}. Give an address such as 'tcp://host:8786'.")
         with join_cluster(scheduler) as cluster:
             yield Workers(cluster, cluster.count_threads, REMOTE_CHUNK_BYTES, is_cluster=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bese.corpus.hashing import Lookout, fresh_keys
+from bese.corpus.hashing import OverlapCounter, fresh_keys
 from bese.corpus.reading import Pass
 from bese.corpus.workers import Workers
 from bese.progress import Advance
@@ -69,7 +69,7 @@ class Comparison:
         self._kept["stored_hash"].append(wanted["stored_hash"].copy())
 
     def _walk_training(self) -> None:
-        lookout = Lookout(self.validation("token_hash"))
+        lookout = OverlapCounter(self.validation("token_hash"))
         for found in self._rows(self.train, sys.maxsize):
             lookout.look(found["token_hash"])
             for _ in self._compare(self.train, found):

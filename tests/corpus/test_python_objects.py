@@ -166,7 +166,7 @@ def test_a_saved_dataset_with_splits_says_that_all_are_read(tmp_path):
 
 
 def test_arguments_of_the_wrong_type_are_named():
-    with pytest.raises(bese.InputError, match="read is a dict"):
+    with pytest.raises(bese.InputError, match=r"read is .*Give a bese\.ReadOptions"):
         bese.train("some text", read={"text_field": "body"})
     with pytest.raises(bese.InputError, match="Location's name is None"):
         bese.Location(None)
