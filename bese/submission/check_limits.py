@@ -159,5 +159,5 @@ def _summed_evaluations(run: LoggedRun) -> float:
 
 
 def _describe_longest(phase: str, seconds: dict[LoggedRun, float]) -> str:
-    run = max(seconds, key=seconds.__getitem__)
+    run = max(seconds, key=lambda run: (seconds[run], run.name))
     return f"the longest {phase} took {seconds[run]:,.1f} s of {TIME_CAP_SECONDS} ({run.name})"

@@ -17,7 +17,9 @@ RECORD_TRACK, OPEN_TRACK = "track_10min_16mb", "track_non_record_16mb"
 LOG_SUFFIXES = (".log", ".txt", ".out")
 MAX_RUNS, MAX_FINAL_SCORES = 1_000, 10_000
 DATED_NAME = re.compile(r"\d{4}-\d\d-\d\d")
-IMPORT = re.compile(r"(?:^|[;:])[ \t]*(?:from[ \t]+\.?(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
+IMPORT = re.compile(
+    r"(?:^|;|try:)[ \t]*(?:from[ \t]+\.?(\w++)[\w.]*+[ \t]+import|import[ \t]+([\w., \t]+))", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,15 @@ COUNT = r"(\d[\d,_]{0,20})(?![\d,_]|\.\d)"
 IS = r" {0,30}[:=][ \t]{0,30}"
 
 COLOUR_CODE = re.compile(r"\x1b\[[\d;]{0,30}m")
-# A launcher or a logger may put a rank, a date, a Unix time or a level before each line.
-LINE_PREFIX = re.compile(
-    r"^(?:\[[^\]\n]{0,80}\]:? ?|\d{4}-\d\d-\d\d[T ][\d:.,+]{1,30}Z?(?: [-|])? ?|\d\d:\d\d:\d\d[\d.,]{0,10} "
-    r"|\d{10}(?:\.\d{1,9})?[ \t]|INFO(?: [-|] |: ?| )){1,4}",
-    re.MULTILINE,
+# A launcher or a logger may put these before each line. A bracket that says which score follows is a label.
+PREFIXES = (
+    r" {0,8}\[(?!\d+/\d+\]|(?i:[^\]\n]{0,30}(?:quant|ema\b|swa|final|step)))[^\]\n]{0,80}\]:? ?",  # [rank0]:
+    r"\d{4}-\d\d-\d\d[T ][\d:.,+]{1,30}Z?(?: [-|])? ?",
+    r"\d\d:\d\d:\d\d[\d.,]{0,10} ",
+    r"\d{10}(?:\.\d{1,9})?[ \t]",  # a Unix time
+    r"INFO(?: [-|] |: ?| )",
 )
+LINE_PREFIX = re.compile(f"^(?:{'|'.join(PREFIXES)}){{1,4}}", re.MULTILINE)
 # Many scripts copy their own source into the log, from their imports to `main()` and a line of "=".
 ECHO_START = re.compile(r"^(?:import \w|from [\w.]+ import |r?\"\"\"|#!|def \w|class \w)", re.MULTILINE)
 ECHO_END = re.compile(r"main\(\)\)?\s{1,20}={20,}")
@@ -47,12 +50,13 @@ STEP_TIME = re.compile(rf"\bstep_avg{IS}{TIME}")
 EVAL_TIME = re.compile(rf"\b(?:eval_time|elapsed|time){IS}{TIME}")
 TOTAL_EVAL_TIME = re.compile(rf"total_eval_time{IS}{TIME}")
 STEP = re.compile(r"(?:^|\bstep[: ] {0,9})(\d{1,9})(?:/\d| \(wall)|\((\d{1,9}) steps\)")
+ABOUT_TRAINING = re.compile(r"loss|train_time|^Stopping|^Training")
 
 LOSS, BPB = (re.compile(rf"{name}{IS}{NUMBER}") for name in ("val_loss", "val_bpb"))
 BPB_ALONE = re.compile(rf"([^:=]{{1,80}}?\bBPB\b[^:=]{{0,40}}){IS}{NUMBER}")
-IN_PROGRESS = re.compile(r"\b\d+/\d|^(?:step|iter(?:ation)?|epoch)\b", re.IGNORECASE)
+IN_PROGRESS = re.compile(r"\b\d+/\d|^\[?(?:step|iter(?:ation)?|epoch)\b", re.IGNORECASE)
 BEFORE_QUANTIZATION = re.compile(
-    r"(?:pre|before|non?|un)[-_ ]?quant|post[-_ ]?(?:ema|swa)|^(?:ema|swa) BPB", re.IGNORECASE
+    r"(?:pre|before|non?|un)[-_ ]?quant|post[-_ ]?(?:ema|swa)|^\[?(?:ema|swa)\]?(?: BPB|$)", re.IGNORECASE
 )
 FINAL = re.compile(r"final|quantized|roundtrip|sliding|ttt", re.IGNORECASE)
 
@@ -101,7 +105,8 @@ def read_seconds(pattern: re.Pattern[str], line: str) -> Figure | None:
 
 
 def read_step(line: str) -> int | None:
-    found = STEP.search(line)
+    """Return the training step that a line reports."""
+    found = STEP.search(line) if ABOUT_TRAINING.search(line) else None
     return int(found[1] or found[2]) if found else None
 
 

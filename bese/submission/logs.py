@@ -61,7 +61,7 @@ class LoggedRun:
         return bool(self.final_scores or self.early_scores or self.train_seconds or self.steps)
 
     def average_step_seconds(self) -> float | None:
-        """Return the training time over the steps, which no slip in a printed average can widen."""
+        """Return the training time over the steps, or else the average that the log printed."""
         if self.train_seconds and self.steps:
             return self.train_seconds.value / self.steps
         return self.step_seconds
@@ -95,22 +95,33 @@ def read_log(path: Path, name: str) -> list[LoggedRun]:
 
 
 def parse_log(text: str, name: str) -> list[LoggedRun]:
-    runs = [LoggedRun(name)]
+    parts = [LoggedRun(name)]
     for line in clean_lines(text):
         counts, step = read_counts(line), read_step(line)
-        if _opens_another_run(runs[-1], counts, step, line):
-            runs.append(LoggedRun(name))
-        runs[-1].counts |= counts
-        _read_line(runs[-1], line, step)
-    runs = [run for run in runs if run.has_started or "model_bytes" in run.counts]
+        if _opens_another_run(parts[-1], counts, step, line):
+            parts.append(LoggedRun(name))
+        parts[-1].counts |= counts
+        _read_line(parts[-1], line, step)
+    runs: list[LoggedRun] = []
+    for part in parts:
+        if runs and _goes_on_from(runs[-1], part):
+            runs[-1].counts |= part.counts
+            runs[-1].final_scores |= part.final_scores
+            runs[-1].eval_seconds |= part.eval_seconds
+            runs[-1].total_eval_seconds = part.total_eval_seconds or runs[-1].total_eval_seconds
+        elif part.has_started or "model_bytes" in part.counts:
+            runs.append(part)
     named = SEED_IN_NAME.search(name)
-    for index, run in enumerate(runs):
+    for number, run in enumerate(runs, 1):
         run.named_seed = int(named[1]) if named else None
-        if index and not run.steps:  # A later evaluation in the same file belongs to the run before it.
-            earlier = runs[index - 1].counts
-            run.counts = {key: earlier[key] for key in OPENING_COUNTS & earlier.keys()} | run.counts
-        run.number = index + 1 if len(runs) > 1 else 0
+        run.number = number if len(runs) > 1 else 0
     return runs
+
+
+def _goes_on_from(run: LoggedRun, part: LoggedRun) -> bool:
+    """Return True if `part` only evaluates `run`'s model in new ways, after printing the settings again."""
+    is_new_evaluation = not any(label in run.final_scores for label in part.final_scores)
+    return is_new_evaluation and not part.train_seconds and not part.steps and part.seed in (None, run.seed)
 
 
 def _opens_another_run(run: LoggedRun, counts: dict[str, int], step: int | None, line: str) -> bool:
@@ -125,7 +136,8 @@ def _read_line(run: LoggedRun, line: str, step: int | None) -> None:
     run.on_cpu |= line.startswith("hardware:CPU")
     if not run.final_scores and step:
         run.steps = max(run.steps, step)
-    if (seconds := read_seconds(TRAIN_TIME, line)) and seconds.value:
+    seconds = read_seconds(TRAIN_TIME, line)
+    if seconds and seconds.value and not (run.final_scores and run.train_seconds):
         run.train_seconds = seconds
     if seconds := read_seconds(STEP_TIME, line):
         run.step_seconds = seconds.value

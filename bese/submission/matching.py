@@ -84,6 +84,8 @@ def _candidates(record: RecordFolder) -> Iterator[list[list[Result]]]:
     listed_seeds = {entry.seed for entry in listed}
     for chosen in runs, [run for run in runs if run.seed in listed_seeds]:
         yield [kind for kind in _kinds_of_line(chosen) if len(kind) == len(chosen)]
+    # Only the later evaluations of saved models may have the claim's kind of line.
+    yield [kind for kind in _kinds_of_line(runs) if len(kind) > 1]
     yield [[Result(run, score)] for run in runs for score in run.final_scores.values()]
 
 

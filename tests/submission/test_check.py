@@ -234,6 +234,16 @@ def test_a_compressed_code_size_counts_if_it_is_believable(folder, compressible,
     assert (report.ok, report.bytes_total) == (passes, 15_960_000 + (27_000 if passes else 150_000))
 
 
+def test_the_claim_may_be_the_mean_of_later_evaluations_alone(folder):
+    write_record(folder, {"val_bpb": 1.202})
+    for seed, bpb in {1: 1.200, 2: 1.201, 3: 1.205}.items():
+        (folder / f"ttt_seed{seed}.txt").write_text(
+            f"ttt val_loss:{bpb * NATS_PER_BPB:.6f} val_bpb:{bpb:.6f}"
+        )
+    report = check_record(folder)
+    assert (report.ok, report.runs, report.bytes_total) == (True, 3, 15_863_489)
+
+
 def test_imported_packages_count_as_code(folder):
     (write_record(folder) / "train_gpt.py").write_text("import os, parts.model")
     (folder / "parts").mkdir()

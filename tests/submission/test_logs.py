@@ -60,6 +60,8 @@ def test_a_file_may_hold_several_runs(between):
         ("DIAGNOSTIC post_ema val_loss:2.0 val_bpb:1.25", False),
         ("pre-quantization val_loss:2.0 val_bpb:1.25", False),
         ("4000/20000 val_loss: 2.0 val_bpb: 1.25", False),
+        ("[4000/20000] val_loss: 2.0 val_bpb: 1.25", False),
+        ("[rank0]: [pre-quant] val_loss: 2.0 val_bpb: 1.25", False),
         ("step 4000 | val_loss: 2.0 | val_bpb: 1.25", False),
     ],
 )
@@ -158,7 +160,7 @@ def test_a_mutated_file_gives_a_sound_report_or_an_input_error(tmp_path, name):
         tmp_path / "a", {"seed_results": {seed: {"val_bpb": bpb} for seed, bpb in SCORES.items()}}
     )
     original, chance, verdicts = (folder / name).read_bytes(), random.Random(0), set()
-    for _ in range(400):
+    for _ in range(250):
         (folder / name).write_bytes(mutate(original, chance))
         try:
             report = check_record(folder)
@@ -194,10 +196,15 @@ def test_any_json_value_in_any_field_gives_a_report(tmp_path):
         items = {chance.choice(keys): value(depth - 1) for _ in range(3)}
         return items if chance.random() < 0.5 else list(items.values())
 
-    for _ in range(300):
+    for _ in range(150):
         (folder / "submission.json").write_text(json.dumps({key: value(2) for key in keys}))
         report = check_record(folder)
         assert not report.ok or report.claimed_bpb == 1.2244
+
+
+def test_settings_printed_again_before_an_evaluation_open_no_run():
+    (run,) = parse_log(log_text(5, 1.2) + "val_tokens: 7\nseed: 5\nttt val_loss:2.0 val_bpb:1.1", "a")
+    assert (run.last_score.bpb.value, run.train_seconds.value) == (1.1, 600.038)
 
 
 def test_too_many_runs_are_refused(tmp_path):

@@ -8,12 +8,14 @@ from pathlib import Path
 from statistics import fmean, stdev
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
+from markdown_it import MarkdownIt
 
 import bese
 from bese.cli.main import cli
-from bese.errors import InputError
+from bese.errors import InputError, visible
 from bese.submission import check_record, pack_record
 from tests.gpt.toy import environment, train_tiny, write_dataset
 
@@ -140,3 +142,61 @@ def test_a_lossy_run_on_bare_shards_says_so_everywhere(tmp_path):
         assert "LOSSY" in (record / name).read_text(encoding="utf-8")
     assert "Not verified against the source" in (record / "README.md").read_text(encoding="utf-8")
     assert [warning["code"] for warning in check_record(record).to_dict()["warnings"]] == ["lossy"]
+
+
+def test_the_check_notices_an_edit_to_either_form_of_the_code(entry, tmp_path):
+    assert check_record(entry.record).has("ok", "source")
+    source, script = ((entry.record / name).read_bytes() for name in ("train_gpt_source.py", "train_gpt.py"))
+    for index, (name, content) in enumerate(
+        [
+            ("train_gpt_source.py", source.replace(b"SIZE_CAP_BYTES = 16", b"SIZE_CAP_BYTES = 17")),
+            ("train_gpt.py", script + b"print()\n"),
+            ("train_gpt.py", b"print()\n"),
+        ]
+    ):
+        record = shutil.copytree(entry.record, tmp_path / str(index))
+        (record / name).write_bytes(content)
+        assert check_record(record).has("failed", "source")
+
+
+def test_a_run_with_no_readable_source_gets_it_back(entry, tmp_path, monkeypatch):
+    """A run that was started from the packed file alone is such a run."""
+    run = shutil.copytree(entry.folders[0], tmp_path / "run")
+    (run / "train_gpt_source.py").unlink()
+    record = pack_record([run], tmp_path / "same", author="A")
+    assert (record / "train_gpt_source.py").read_bytes() == (
+        entry.record / "train_gpt_source.py"
+    ).read_bytes()
+    monkeypatch.setattr("bese.submission.shipped_code.build_source", lambda model: b"another = 'version'")
+    with pytest.warns(bese.BeseWarning, match="minified text"):
+        assert check_record(pack_record([run], tmp_path / "other", author="A")).has("ok", "source")
+
+
+@pytest.mark.parametrize(
+    "text", ["\x1b[2J\x9b<script>x</script>", "One\n\n# Fake\n---", "1. [a](b) `c` #", "\udcff"]
+)
+def test_the_entrants_text_stays_text(entry, tmp_path, text):
+    record = pack_record(entry.folders[:1], tmp_path / "record", name=text, blurb=text, author=text)
+    readme, submission = ((record / name).read_text("utf-8") for name in ("README.md", "submission.json"))
+    assert (readme + submission).replace("\n", "").isprintable()
+    assert {json.loads(submission)[key] for key in ("name", "blurb", "author")} == {text}
+    tokens = MarkdownIt().parse(readme)[:7]
+    assert [token.tag for token in tokens] == ["h1", "", "h1", "p", "", "p", "p"]
+    for inline in tokens[1], tokens[4]:
+        assert [(child.type, child.content) for child in inline.children] == [
+            ("text", visible(" ".join(text.split())))
+        ]
+    assert tokens[6].map[0] == 4  # The results follow at once.
+
+
+def test_shards_that_changed_late_in_the_training_split_are_refused(tmp_path):
+    data = write_dataset(tmp_path / "shards")
+    shard = sorted((tmp_path / "shards").glob("*train*.bin"))[-1]
+    tokens = np.fromfile(shard, np.uint16)
+    run = train_tiny(tmp_path / "run", **data)
+    moved = shutil.move(tmp_path / "shards", tmp_path / "moved")
+    pack_record([run.folder], tmp_path / "record", author="A", data_path=moved)
+    tokens[-100:] = tokens[-100:][::-1].copy()
+    tokens.tofile(moved / shard.name)
+    with pytest.raises(InputError, match="not the shards that the runs used"):
+        pack_record([run.folder], tmp_path / "refused", author="A", data_path=moved)
