@@ -20,7 +20,7 @@ class Window(NamedTuple):
     cos: Tensor  # (time, rotated dimensions / 2)
     sin: Tensor
     mask: Tensor | BlockMask | None = None  # None is plain causal attention.
-    past: list[tuple[Tensor, Tensor]] | None = None  # This holds each visit's earlier keys and values.
+    past: list[tuple[Tensor, int]] | None = None  # Each visit has a store of keys and values, and a count.
     fused: bool = False
 
 
@@ -58,9 +58,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: Window) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if window.past is not None:
         # The list is a queue. Each visit takes its entry from the front and returns it to the back.
-        keys, values = window.past.pop(0)
-        k, v = torch.cat((keys.to(k), k), dim=2), torch.cat((values.to(v), v), dim=2)
-        window.past.append((k, v))
+        store, start = window.past.pop(0)
+        new, end = torch.stack((k, v)), start + k.size(2)
+        if not start or end > store.size(3):  # Spare room saves copying the whole store for every token.
+            store = functional.pad(store[:, :, :, :start] if start else new, (0, 0, 0, 64))
+        store[:, :, :, start:end] = new
+        window.past.append((store, end))
+        k, v = store[:, :, :, :end]
     if window.mask is None:
         causal = q.size(2) == k.size(2)  # One new query after a cached past sees every key.
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=bool(causal), enable_gqa=True)

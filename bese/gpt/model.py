@@ -143,7 +143,7 @@ class GPT(LanguageModel):
 
     def _window(self, ids: Tensor, cache: dict[str, Any] | None, visits: int, fused: bool) -> Window:
         if cache is not None and not cache:
-            cache.update(ids=ids[:, :0], past=[(torch.empty(0), torch.empty(0))] * visits)
+            cache.update(ids=ids[:, :0], past=[(torch.empty(0), 0)] * visits)
         seen = ids
         if cache is not None:
             seen = cache["ids"] = torch.cat((cache["ids"], ids), dim=1)

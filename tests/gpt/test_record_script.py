@@ -1,0 +1,29 @@
+"""scripts/record.sh, which is meant for eight H100s, at a tiny size on two CPU ranks."""
+
+import json
+import subprocess
+import sys
+
+from bese.formats.run import load_run_summary
+from tests.gpt.toy import ROOT, environment
+from tests.support import prose, write_jsonl
+
+STEPS = {"val_docs": 3, "tokenizer_flags": "--vocab-size 280", "nproc": 2, "author": "The Test"}
+SHAPE = {"device": "cpu", "model_dim": 32, "num_heads": 2, "num_kv_heads": 1, "mlp_mult": 1}
+SCHEDULE = {"train_seq_len": 64, "train_batch_tokens": 128, "warmup_steps": 1, "ema_decay": 0.3}
+SCORING = {"keep_float_max_numel": 0, "artifact_bytes": 50_000, "calibration_tokens": 256, "ttt_rank": 2}
+
+
+def test_the_commands_end_in_a_checked_three_seed_record(tmp_path):
+    places = {"corpus": write_jsonl(tmp_path / "my text.jsonl", prose(40)), "work": tmp_path / "my work"}
+    env = environment(**STEPS, **SHAPE, **SCHEDULE, **SCORING, **places, python=sys.executable)
+    command = [ROOT / "scripts/record.sh", tmp_path / "record", "--iterations", "4"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    runs = [load_run_summary(tmp_path / f"my work/seed{seed}") for seed in (1, 2, 3)]
+    for run in runs:
+        assert (run.ranks, run.codec, run.settings["eval_mode"]) == (2, "int6+ans", "ttt")
+        assert 49_500 <= run.artifact_bytes <= 50_000
+    submission = json.loads((tmp_path / "record/submission.json").read_text())
+    assert abs(submission["val_bpb"] - sum(run.score.val_bpb for run in runs) / 3) < 1e-4
+    assert (tmp_path / "record/train_gpt.py").stat().st_size <= 40_000
