@@ -28,7 +28,6 @@ SMALL_PRESET = {
 
 # The record's switches. Both record presets turn on all of them.
 RECORD_TECHNIQUES = {
-    "mlp_mult": 4,
     "qk_gain_init": 5.0,
     "smear": True,
     "xsa": True,
@@ -56,6 +55,7 @@ RECORD_TECHNIQUES = {
 # attention, which is faster, so DOCUMENT_MASKS stays off.
 RECORD_PRESET = RECORD_TECHNIQUES | {
     "num_layers": 11,
+    "mlp_mult": 4,
     "rope_dims": 16,
     "parallel_layers": 3,
     "loop_passes": 3,
