@@ -19,16 +19,17 @@ from bpe_fast.late_merges import LateMerges, apply_late_merges, make_late_merges
 from bpe_fast.merge_table import MergeTable, make_table
 from bpe_fast.merger import make_workspace
 from bpe_fast.model import Model, id_dtype
-from bpe_fast.piece_cache import SLACK, PieceCache, encode_pieces, make_cache
+from bpe_fast.piece_cache import SLACK, PieceCache, encode_pieces, enlarged, make_cache
 from bpe_fast.piece_store import store_of
 from bpe_fast.split import split_batch
 from bpe_fast.threads import Lender
 
 SMALLEST_AUTOMATON_BATCH = 256  # bytes; below this, setting up the lanes costs more than they save
 WORD_BYTES = 6  # the piece cache is the quicker way while fragments are on average no longer than this
-# The first threads get large caches, and the others small ones, so that many threads need little memory.
-CACHE_BYTES = (1 << 24, 1 << 24, 1 << 23, 1 << 23)
-SMALL_CACHE_BYTES = 1 << 22
+# Fresh memory is slow, so a thread's cache grows only once it has read TEXT_BEFORE_GROWTH bytes. The first
+# threads then get the largest, so that many threads need little memory.
+FIRST_CACHE_BYTES, TEXT_BEFORE_GROWTH = 1 << 20, 1 << 21
+CACHE_BYTES, LAST_CACHE_BYTES = (1 << 24, 1 << 24, 1 << 23, 1 << 23), 1 << 22
 
 Encoded = tuple[np.ndarray, np.ndarray]  # ids, offsets
 
@@ -52,7 +53,7 @@ class Encoder:
             True
         )
         self._workers, self._lock = Lender(_Worker), threading.Lock()
-        self._cache_sizes = itertools.chain(CACHE_BYTES, itertools.repeat(SMALL_CACHE_BYTES))
+        self._cache_sizes = itertools.chain(CACHE_BYTES, itertools.repeat(LAST_CACHE_BYTES))
 
         unsplit = model.split == "none" and not model.whole_pieces
         self._cached = _Stages(model, model.size if unsplit else model.cross_words_after, self.dtype)
@@ -95,9 +96,10 @@ class Encoder:
         table = self._cached.table
         if worker.cache is None:
             whole_pieces = store_of(self.model.whole_pieces, table.ids.dtype)
-            worker.cache = make_cache(
-                next(self._cache_sizes), whole_pieces, self._cached.cuts, table.ids.dtype
-            )
+            worker.cache = make_cache(FIRST_CACHE_BYTES, whole_pieces, self._cached.cuts, table.ids.dtype)
+        if worker.bytes_read > TEXT_BEFORE_GROWTH and worker.cache.words.nbytes == FIRST_CACHE_BYTES:
+            worker.cache = enlarged(worker.cache, next(self._cache_sizes))
+        worker.bytes_read += batch.size
         room = batch.size * self.model.spelling.longest + batch.texts + SLACK
         out, arguments = worker.scratch.array("ids", room, table.ids.dtype), (pieces, batch.offsets, bos)
         return worker.run(
@@ -151,6 +153,7 @@ class _Worker:
     def __init__(self) -> None:
         self.scratch, self._work = Scratch(), make_workspace()
         self.cache: PieceCache | None = None
+        self.bytes_read = 0
 
     def run(self, merge: Callable[..., int], arguments: tuple, out: np.ndarray, texts: int) -> Encoded:
         """Call a kernel that merges, with a larger workspace whenever it asks for one."""

@@ -20,18 +20,10 @@ class Fallback:
             self._rows[token, : len(spelling)], self._counts[token] = spelling, len(spelling)
 
     def apply(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        ids = np.empty(_count_ids(self._counts, tokens) + ROW_BYTES, self._rows.dtype)
+        ids = np.empty(len(tokens) * int(self._counts.max()) + ROW_BYTES, self._rows.dtype)
         id_offsets = np.zeros_like(offsets)
         _write_ids(self._rows.ravel(), self._counts, self._unknown, tokens, offsets, ids, id_offsets)
         return ids[: id_offsets[-1]], id_offsets
-
-
-@kernel
-def _count_ids(counts: np.ndarray, tokens: np.ndarray) -> int:
-    total = 0
-    for at in range(len(tokens)):
-        total += get(counts, get(tokens, at))
-    return total
 
 
 @kernel

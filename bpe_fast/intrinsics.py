@@ -103,6 +103,21 @@ def bytes_between(_: Any, array: Any, index: Any, low: Any, high: Any) -> Any:
 
 
 @intrinsic
+def same_16_bytes(_: Any, first: Any, first_at: Any, second: Any, second_at: Any) -> Any:
+    """Compare the 16 bytes from `first[first_at]` on with those from `second[second_at]` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind, mask = ir.VectorType(BYTE, 16), ir.IntType(16)
+        left = _load(context, builder, first, args[0], args[1], kind, 16)
+        right = _load(context, builder, second, args[2], args[3], kind, 16)
+        return builder.icmp_unsigned(
+            "==", builder.bitcast(builder.icmp_unsigned("!=", left, right), mask), mask(0)
+        )
+
+    return types.boolean(first, types.int64, second, types.int64), generate
+
+
+@intrinsic
 def smallest_of_32(_: Any, array: Any, index: Any) -> Any:
     """The minimum of the 32 int32 from `array[index]` on."""
 

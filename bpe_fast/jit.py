@@ -11,7 +11,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy.ma  # noqa: F401 (Numba would import it in the first call, while other threads wait)
-from numba.core.caching import FunctionCache
+from llvmlite import binding
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 
 from bpe_fast.intrinsics import CHECKS_BOUNDS
 
@@ -27,7 +28,7 @@ def kernel(function: Function) -> Function:
     Kernels release the GIL, so plain Python threads run them in parallel. They cannot allocate: without
     Numba's runtime, arrays are passed without reference counting, which would dominate the hot loops.
     """
-    compiled = njit(nogil=True, _nrt=False, error_model="numpy")(function)
+    compiled = njit(nogil=True, _nrt=False, error_model="numpy", no_cfunc_wrapper=True)(function)
     compiled._compilation_chain_init_hook = lambda: None  # or Numba imports every package that extends it
     with contextlib.suppress(RuntimeError):  # there is nowhere to write a cache
         compiled._cache = _KernelCache(function)
@@ -40,8 +41,33 @@ def helper(function: Function) -> Function:
     return cast(Function, njit(_nrt=False, error_model="numpy", **options)(function))
 
 
+class _QuickToLoad(CompileResultCacheImpl):
+    """It spares a cached kernel two thirds of its loading time, which counts on a small corpus.
+
+    Numba parses a kernel's bitcode to learn the names in it, and imports each module that it drew on. Only
+    linking it into a new caller needs the bitcode, and a kernel that makes no Python object needs no module.
+    """
+
+    def reduce(self, result: Any) -> Any:
+        (name, kind, (code, bitcode)), *rest, _modules = super().reduce(result)
+        module = result.library._get_module_for_linking()
+        defined = (
+            value for value in (*module.functions, *module.global_variables) if not value.is_declaration
+        )
+        names = binding.parse_assembly("".join(f'@"{value.name}" = global i8 0\n' for value in defined))
+        return bitcode, ((name, kind, (code, names.as_bitcode())), *rest, ())
+
+    def rebuild(self, target_context: Any, payload: Any) -> Any:
+        bitcode, reduced = payload
+        result = super().rebuild(target_context, reduced)
+        result.library._get_module_for_linking = functools.cache(lambda: binding.parse_bitcode(bitcode))
+        return result
+
+
 class _KernelCache(FunctionCache):
     """Numba's cache, made to notice edits to a callee's file and to survive damage."""
+
+    _impl_class = _QuickToLoad
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)

@@ -18,26 +18,27 @@ ROOMY_SLOTS = 2**15  # up to this size, a table is kept sparse, so that few look
 class MergeTable(NamedTuple):
     slots: np.ndarray  # int64: left, right and token in one word, or -1; open addressing
     shift: int  # turns a hash into a slot
-    ranks: np.ndarray  # int32 [tokens + 1]: the lowest joins first; the last is NO_TOKEN
+    ranks: np.ndarray  # int32 [tokens + 1]: the last is NO_TOKEN; empty if each token is its own rank
     lengths: np.ndarray  # int32 [tokens + 1]: the cells that each token covers; the last is 1
     ids: np.ndarray  # [tokens]: what to write for each token
     codes: np.ndarray  # Spelling.table
 
 
-def empty_table(ranks: np.ndarray, ids: np.ndarray, codes: np.ndarray) -> MergeTable:
+def empty_table(ranks: np.ndarray | None, ids: np.ndarray, codes: np.ndarray) -> MergeTable:
     """Return a table with room for a merge for each token."""
     bits = max(3 * len(ids), min(8 * len(ids), ROOMY_SLOTS)).bit_length()
     slots = aligned_zeros(1 << bits)
     slots[:] = -1
     lengths = np.ones(len(ids) + 1, np.int32)
-    return MergeTable(slots, 64 - bits, np.append(ranks, NO_TOKEN).astype(np.int32), lengths, ids, codes)
+    ranks = np.array([] if ranks is None else np.append(ranks, NO_TOKEN), np.int32)
+    return MergeTable(slots, 64 - bits, ranks, lengths, ids, codes)
 
 
 def make_table(model: Model, dtype: np.dtype, first_token: int | None = None) -> MergeTable:
     """Return the table of the merges from `first_token` on. Each earlier token covers one cell."""
     base_size = model.spelling.size
     first_token = first_token or base_size
-    ranks = np.arange(model.size) if model.ranks is None else np.pad(model.ranks, (base_size, 0))
+    ranks = None if model.ranks is None else np.pad(model.ranks, (base_size, 0))
     table = empty_table(ranks, model.ids.astype(dtype), model.spelling.table)
     _add_merges(table, model.merges[first_token - base_size :], first_token)
     return table
@@ -69,7 +70,7 @@ def merged_token(table: MergeTable, pair: int) -> int:
 
 @helper
 def rank_of(table: MergeTable, token: int) -> int:
-    return get(table.ranks, min(token, len(table.ids)))
+    return get(table.ranks, min(token, len(table.ids))) if len(table.ranks) else token
 
 
 @helper

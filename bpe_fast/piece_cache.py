@@ -10,7 +10,16 @@ import numpy as np
 
 from bpe_fast.batch import Batch, aligned_zeros
 from bpe_fast.fragments import may_cut_before
-from bpe_fast.intrinsics import as_variable, copy_bytes, folded_multiply, get, item_size, prefetch, put
+from bpe_fast.intrinsics import (
+    as_variable,
+    copy_bytes,
+    folded_multiply,
+    get,
+    item_size,
+    prefetch,
+    put,
+    same_16_bytes,
+)
 from bpe_fast.jit import helper, kernel
 from bpe_fast.merge_table import MergeTable
 from bpe_fast.merger import (
@@ -52,10 +61,23 @@ class PieceCache(NamedTuple):
 
 
 def make_cache(size: int, whole_pieces: PieceStore, cuts: np.ndarray, dtype: np.dtype) -> PieceCache:
-    """`size` is in bytes, and a power of two. The store takes half as much again."""
-    words, store = aligned_zeros(size // 8), empty_store(size // 256 - 1, size // 4)
+    """`size` is in bytes, and a power of two.
+
+    Wide ids fit an entry less often, so they get a larger store.
+    """
+    words, store = aligned_zeros(size // 8), empty_store(size // (2048 // dtype.itemsize**2) - 1, size // 4)
     block = np.empty(3 * BLOCK, np.int64), np.empty(BLOCK, np.int64), aligned_zeros(2 * BLOCK).view(dtype)
     return PieceCache(words, words.view(dtype), store, whole_pieces, cuts, *block)
+
+
+def enlarged(cache: PieceCache, size: int) -> PieceCache:
+    """Return a cache of `size` bytes with the same short pieces.
+
+    A line goes to every place that it could have.
+    """
+    larger = make_cache(size, cache.whole_pieces, cache.cuts, cache.ids.dtype)
+    larger.words.reshape(-1, len(cache.words))[:] = cache.words
+    return larger
 
 
 @helper
@@ -149,10 +171,11 @@ def _look_up(cache: PieceCache, pieces: Batch, first: int, size: int) -> int:
         put(cache.keys, 3 * index + 2, line)
     misses = 0
     for index in range(size):
-        place, is_cached = _find(cache, _prepared_key(cache, index))
-        copy_bytes(cache.found, index * _slots(cache.found), cache.ids, place, 16)
+        entry = get(cache.keys, 3 * index + 2)  # this is `_find`, with keys that are compared in memory
+        entry += ENTRY * (not same_16_bytes(cache.words, entry, cache.keys, 3 * index))
+        copy_bytes(cache.found, index * _slots(cache.found), cache.words, entry + 2, 16)
         put(cache.misses, misses, index)
-        misses += not is_cached
+        misses += not same_16_bytes(cache.words, entry, cache.keys, 3 * index)
     return misses
 
 

@@ -45,6 +45,8 @@ class TokenTexts:
 
     def lengths_without(self, markers: bytes, literal_ids: Collection[int]) -> np.ndarray:
         """Return each text's length less its `markers`. The texts of `literal_ids` hold none."""
+        if not markers:
+            return self.lengths.copy()
         is_marker = np.isin(self._texts.data, list(markers))
         counts = np.diff(np.concatenate(([0], np.cumsum(is_marker)))[self._texts.offsets])
         counts[list(literal_ids)] = 0

@@ -75,9 +75,8 @@ class LibraryEngine:
         spec = proto.normalizer_spec
         spec.add_dummy_prefix = spec.remove_extra_whitespaces = False
         spec.escape_whitespaces = vocabulary.escapes
-        for token, name in vocabulary.names_of(USER_DEFINED).items():
-            if not vocabulary.can_match(name):  # only the normalizer could match it
-                proto.pieces[token].type = CONTROL
+        for token in vocabulary.names_of(USER_DEFINED).keys() - vocabulary.matchable(USER_DEFINED).keys():
+            proto.pieces[token].type = CONTROL  # only the normalizer could match it
         self._library = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
         self._vocabulary, self._dtype = vocabulary, dtype
 
@@ -108,10 +107,7 @@ class LibraryEngine:
 
 def _pieces_that_text_can_reach(vocabulary: Vocabulary) -> tuple[dict[int, str], dict[int, str]]:
     """Return the user-defined symbols and the normal pieces, by id."""
-    symbols, pieces = (
-        {token: vocabulary.as_text(name) for token, name in names.items() if vocabulary.can_match(name)}
-        for names in (vocabulary.names_of(USER_DEFINED), vocabulary.names_of(NORMAL))
-    )
+    symbols, pieces = vocabulary.matchable(USER_DEFINED), vocabulary.matchable(NORMAL)
     if single := {text for text in symbols.values() if len(text) == 1}:
         pieces = {token: text for token, text in pieces.items() if single.isdisjoint(text)}
     return symbols, pieces

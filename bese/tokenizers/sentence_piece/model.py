@@ -60,7 +60,7 @@ class SentencePieceModel(TokenModel):
 
     def byte_table(self, markers: bytes = b"") -> ByteTable:
         lengths = self._texts.lengths_without(markers, self.specials.literals)
-        is_boundary = [*self.specials.controls.values(), *self.vocabulary.names_of(UNUSED)]
+        is_boundary = [*self.specials.controls.values(), *self.vocabulary.ids_of(UNUSED)]
         lengths[is_boundary] = 0
         table, spec = ByteTable.from_lengths(lengths, is_boundary), self.vocabulary.proto.normalizer_spec
         adds_prefix = (
@@ -68,9 +68,9 @@ class SentencePieceModel(TokenModel):
         )
         if not self.exact and (self.vocabulary.escapes or adds_prefix):
             # In the challenge's layout, a space after a boundary is not counted, as the dummy must not be.
-            space = SENTENCEPIECE_SPACE if self.vocabulary.escapes else " "
-            names = self.vocabulary.names_of(NORMAL, USER_DEFINED).items()
-            table.has_leading_space[[token for token, name in names if name.startswith(space)]] = True
+            first_characters = np.array(self.vocabulary.names, "U1")
+            is_text = np.isin(self.vocabulary.types, (NORMAL, USER_DEFINED))
+            table.has_leading_space[: len(is_text)] = is_text & (first_characters == self.vocabulary.space)
             table.base_bytes[table.has_leading_space] -= 1
             table.is_boundary_token[self.specials.bos] = adds_prefix or spec.remove_extra_whitespaces
         return table
@@ -87,7 +87,7 @@ class SentencePieceModel(TokenModel):
         wrong = [name for name in names if SENTENCEPIECE_SPACE in name[1:] and self.vocabulary.escapes]
         if self.loss.defect or not wrong:
             return self.loss.defect
-        example = quoted(self.vocabulary.as_text(wrong[0]))
+        example = quoted(wrong[0].replace(SENTENCEPIECE_SPACE, " "))
         return (
             f"it counts each space after a piece's first byte as three bytes, and the model has "
             f"{count_of(len(wrong), 'piece')} with such spaces, like {example}"
@@ -109,8 +109,7 @@ class SentencePieceModel(TokenModel):
         return counted
 
     def pieces(self) -> list[str]:
-        pieces = list(map(self.vocabulary.as_text, self.vocabulary.names))
-        return pieces + [""] * (self.vocab_size - len(pieces))
+        return self.vocabulary.pieces + [""] * (self.vocab_size - len(self.vocabulary.pieces))
 
     def record(self) -> dict[str, Any]:
         proto = base64.b64encode(self.vocabulary.content).decode()

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
@@ -26,25 +27,28 @@ class Vocabulary:
             "".join(self.names)  # protobuf gives bytes for a name that is not UTF-8
         except (RuntimeError, ValueError, TypeError, DecodeError):
             raise ValueError("it is not a whole SentencePiece model") from None
-        self.types: list[int] = [piece.type for piece in self.proto.pieces]
+        self.types = np.array([piece.type for piece in self.proto.pieces])
         self.escapes: bool = self.proto.normalizer_spec.escape_whitespaces
+        self.space = SENTENCEPIECE_SPACE if self.escapes else " "  # as the pieces write it
+        self.pieces = [name.replace(self.space, " ") for name in self.names]
         self.byte_ids = {int(name[3:5], 16): token for token, name in self.names_of(BYTE).items()}
 
+    def ids_of(self, *types: int) -> list[int]:
+        return np.flatnonzero(np.isin(self.types, types)).tolist()
+
     def names_of(self, *types: int) -> dict[int, str]:
-        return {token: self.names[token] for token, kind in enumerate(self.types) if kind in types}
+        return {token: self.names[token] for token in self.ids_of(*types)}
 
-    def as_text(self, name: str) -> str:
-        return name.replace(SENTENCEPIECE_SPACE, " ") if self.escapes else name
-
-    def can_match(self, name: str) -> bool:
-        """Return False for a piece with a plain space, where all spaces are written as U+2581."""
-        return not (self.escapes and " " in name)
+    def matchable(self, kind: int) -> dict[int, str]:
+        """Return the pieces of that type by id. Where spaces are escaped, none with a plain space matches."""
+        names, pieces, escapes = self.names, self.pieces, self.escapes
+        return {token: pieces[token] for token in self.ids_of(kind) if not (escapes and " " in names[token])}
 
     @functools.cached_property
     def texts(self) -> list[bytes]:
         """Return the normalized bytes of each id. A control or unknown id has none."""
-        texts = [self.as_text(name).encode() for name in self.names]
-        for token in self.names_of(UNKNOWN, CONTROL):
+        texts = list(map(str.encode, self.pieces))
+        for token in self.ids_of(UNKNOWN, CONTROL):
             texts[token] = b""
         for byte, token in self.byte_ids.items():
             texts[token] = bytes([byte])
