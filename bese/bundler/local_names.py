@@ -18,7 +18,7 @@ PLAIN_DECORATORS = {
 
 
 def shorten_functions(tree: ast.Module) -> None:
-    _Shortener(_names_passed_by_keyword(tree)).visit(tree)
+    _Shortener(_names_passed_by_keyword(tree), _functions_called_only_here(tree)).visit(tree)
 
 
 def has_plain_decorators(node: ast.AST) -> bool:
@@ -41,11 +41,28 @@ def _names_passed_by_keyword(tree: ast.AST) -> set[str]:
     return names
 
 
+def _functions_called_only_here(tree: ast.Module) -> set[ast.AST]:
+    """Return the functions whose callers are all in the program.
+
+    A library may call any other by keyword, as torch calls `setup_context(ctx=...)`: a function that is
+    passed as a value, a lambda, and a method of a class that has a base.
+    """
+    nodes = list(ast.walk(tree))
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    values = [node for node in nodes if isinstance(node, ast.Name | ast.Attribute) and node not in called]
+    passed = {node.id if isinstance(node, ast.Name) else node.attr for node in values}
+    inherited = {
+        part for node in nodes if isinstance(node, ast.ClassDef) and node.bases for part in node.body
+    }
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    return {node for node in functions if node.name not in passed and node not in inherited}
+
+
 class _Shortener(ast.NodeVisitor):
     """Rewrite a tree in place. `renaming` holds the new name of each local variable that is in scope."""
 
-    def __init__(self, keywords: set[str]) -> None:
-        self.keywords = keywords
+    def __init__(self, keywords: set[str], called_only_here: set[ast.AST]) -> None:
+        self.keywords, self.called_only_here = keywords, called_only_here
         self.renaming: Renaming = {}
 
     def visit_Module(self, node: ast.Module | ast.ClassDef) -> None:
@@ -71,7 +88,8 @@ class _Shortener(ast.NodeVisitor):
         body = node.body if isinstance(node.body, list) else [node.body]
         variables, fixed = _find_bindings(body)
         names = [parameter.arg for parameter in parameters]
-        outer = self._enter_scope(node, names + variables, fixed | (self.keywords & set(names)))
+        by_keyword = self.keywords & set(names) if node in self.called_only_here else set(names) - {"self"}
+        outer = self._enter_scope(node, names + variables, fixed | by_keyword)
         for parameter in parameters:
             parameter.arg = self.renaming[parameter.arg]
         for statement in body:

@@ -38,6 +38,15 @@ PROGRAMS = {
         def area(width, height, *rest, depth=1, **others): return width * height * depth, rest, others
         print(area(2, height=3, **{"depth": 4, "colour": 5}))
     """,
+    "functions that a library calls by keyword": """
+        import collections, functools
+        def setup(context): return context
+        class Table(collections.UserDict):
+            def lookup(self, wanted): return wanted
+        def by_keyword(function, *name): return functools.partial(function, **{"".join(name): 1})()
+        print(by_keyword(setup, "con", "text"), by_keyword(lambda inputs: inputs, "in", "puts"))
+        print(by_keyword(getattr(Table(), "lookup"), "want", "ed"))
+    """,
     "names bound by other statements": """
         def work(text):
             import json as parser, os.path
