@@ -5,7 +5,7 @@ import click
 
 import bese
 from bese.cli import options
-from bese.cli.tokenizer_options import file_split_option, special_text_option
+from bese.cli.tokenizer_options import file_split_option, file_transform_option, special_text_option
 from bese.formats.shard_formats import SHARD_FORMATS
 from bese.reports.inspection import shards_as_text
 
@@ -35,12 +35,20 @@ from bese.reports.inspection import shards_as_text
 @click.option("--overwrite", is_flag=True, help="Replace another export in the folder.")
 @special_text_option
 @file_split_option
+@file_transform_option
 @options.threads_option
 @options.scheduler_option
 @options.reader_options
 def command(
-    corpus: list[bese.Location], tokenizer_file: Path, output: Path, split: str | None, **rest: Any
+    corpus: list[bese.Location],
+    tokenizer_file: Path,
+    output: Path,
+    split: str | None,
+    transform: str | None,
+    **rest: Any,
 ) -> None:
     """Write a corpus as shards, with a byte table. Run it again to finish an interrupted export."""
-    manifest = bese.export(corpus, bese.load(tokenizer_file, split=split), output, **rest)
+    manifest = bese.export(
+        corpus, bese.load(tokenizer_file, split=split, transform=transform), output, **rest
+    )
     click.echo(shards_as_text(manifest, title=str(output)))

@@ -6,7 +6,7 @@ import click
 
 import bese
 from bese.cli import options
-from bese.cli.tokenizer_options import file_split_option
+from bese.cli.tokenizer_options import file_split_option, file_transform_option
 from bese.formats.manifest import find_manifest
 
 
@@ -32,6 +32,7 @@ class BosId(click.ParamType):
 @options.json_option
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a record's README.")
 @file_split_option
+@file_transform_option
 @options.threads_option
 @options.scheduler_option
 @options.reader_options

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bese.corpus.chunks import Chunk, Notes
 from bese.corpus.shard_folder import ShardFolder
+from bese.corpus.shard_tokenizer import transform_of
 from bese.corpus.token_stream import TokenBlock
 from bese.errors import InputError
 from bese.formats.identity import file_sha256
@@ -29,7 +30,11 @@ class ShardCorpus:
             raise InputError(
                 f"{path}: these shards have no manifest. Name their tokenizer with --source-tokenizer."
             )
-        self._tokenizer = tokenizer = load(path / manifest.tokenizer.file if manifest else tokenizer_file)
+        if manifest:
+            tokenizer = load(path / manifest.tokenizer.file, transform=transform_of(manifest))
+        else:
+            tokenizer = load(tokenizer_file)
+        self._tokenizer = tokenizer
         marks = folder.find_marks(tokenizer.bos_id, tokenizer.eos_id)
         self._streams = {split: folder.stream(split, marks) for split in SPLITS}
         self.size = sum(stream.tokens * stream.dtype.itemsize for stream in self._streams.values())

@@ -1,6 +1,5 @@
 """A folder of shards in any format, whether `bese export` or another program wrote it."""
 
-import importlib
 import itertools
 import re
 from dataclasses import dataclass
@@ -189,9 +188,3 @@ def _in_order(shard: FoundShard) -> tuple[str, list[str | int]]:
     return shard.split, [
         int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", shard.name))
     ]
-
-
-def __getattr__(name: str) -> object:
-    if name != "ShardCorpus":  # It has moved to shard_corpus.py.
-        raise AttributeError(name)
-    return importlib.import_module("bese.corpus.shard_corpus").ShardCorpus

@@ -1,19 +1,20 @@
 """A split's shards as one run of tokens, cut into blocks that any worker can read by itself."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bese.corpus.chunks import MAX_DOCUMENT_BYTES
+from bese.corpus.local import local_file
 from bese.errors import InputError
-from bese.formats.marks import Documents, Marks
+from bese.formats.marks import Marks
 from bese.formats.shard import TOKEN_DTYPE, TokenFile
 from bese.formats.shard_formats.base import IndexedFormat
 
 MARK_SEARCH = 1 << 22  # A stream with no mark among this many first tokens is taken to have none.
 FIRST_STEP, LARGEST_STEP = 1 << 12, 1 << 22  # tokens read at a time in a search for a mark
+LARGEST_READ = 1 << 28  # tokens; the system returns at most 2 GB from one call
 NO_MARKS = Marks()
 
 
@@ -23,7 +24,8 @@ class TokenStream:
     def __init__(
         self, files: Sequence[TokenFile], marks: Marks = NO_MARKS, index: IndexedFormat | None = None
     ) -> None:
-        self.files = [dataclasses.replace(file, path=file.path.absolute()) for file in files]
+        self.files = list(files)
+        self._versions = [local_file(file.path) for file in files]  # They refuse a file that has changed.
         self.marks, self.index = marks, index
         self.dtype = next((file.dtype for file in files if file.tokens), TOKEN_DTYPE)
         self.starts = np.cumsum([0, *(file.tokens for file in files)])
@@ -66,11 +68,13 @@ class TokenStream:
         done = 0
         while done < len(tokens):
             shard = int(np.searchsorted(self.starts, start + done, "right")) - 1
-            file, part = self.files[shard], tokens[done : self.starts[shard + 1] - start]
-            with file.path.open("rb") as stream:
-                stream.seek(file.offset + (start + done - self.starts[shard]) * self.dtype.itemsize)
-                if stream.readinto(part.data) != part.nbytes:
-                    raise InputError(f"{file.path}: it shrank while being read. Run the command again.")
+            part = tokens[done : self.starts[shard + 1] - start][:LARGEST_READ]
+            with self._versions[shard].open() as stream:
+                stream.seek(
+                    self.files[shard].offset + int(start + done - self.starts[shard]) * self.dtype.itemsize
+                )
+                if stream.readinto(part.data) != part.nbytes:  # type: ignore[attr-defined]
+                    raise self._versions[shard].changed_error()
             done += len(part)
         return tokens
 
@@ -155,7 +159,3 @@ def _group_documents(parts_of_index: Iterator[np.ndarray], size: int) -> Iterato
             documents = max(int(np.searchsorted(offsets, offsets[0] + size, "right")) - 1, 1)
             yield offsets[: documents + 1]
             offsets = offsets[documents:]
-
-
-def without_bos(ids: np.ndarray, offsets: np.ndarray, bos: int) -> Documents:
-    return Marks(bos).strip(ids, offsets)

@@ -1,16 +1,23 @@
 """Warnings about a finished export: what its user should know before training on it."""
 
+import logging
+from pathlib import Path
+
+from bese.corpus.chunks import CHUNK_BYTES
+from bese.corpus.shard_folder import ShardFolder
 from bese.display import count_of
 from bese.errors import warn
-from bese.exporter.plan import Plan
+from bese.exporter.plan import BYTE_TABLE_NAME, Plan
 from bese.formats.manifest import Manifest
 from bese.formats.shard import DEFAULT_SHARD_TOKENS
 from bese.formats.shard_formats.base import Cut
 
 SMALL_SHARD_SHARE = 8  # Whoever asks for shards below a usual batch is taken to read an eighth at a time.
 
+logger = logging.getLogger(__name__)
 
-def warn_about(manifest: Manifest, plan: Plan) -> None:
+
+def warn_about(path: Path, manifest: Manifest, plan: Plan) -> None:
     val, train, shard_format = manifest.splits["val"], manifest.splits["train"], plan.layout.format
     if val.documents < plan.val_docs:
         warn(f"the corpus has only {val.documents:,} documents, so all are validation. Lower --val-docs.")
@@ -19,13 +26,34 @@ def warn_about(manifest: Manifest, plan: Plan) -> None:
     if shard_format.cut is Cut.NOWHERE and plan.shard_tokens != DEFAULT_SHARD_TOKENS:
         warn(f"--shard-tokens has no effect, since {shard_format.name} keeps each split in one file.")
     _warn_about_small_shards(manifest, plan)
-    if plan.tokenizer.defect:
-        warn(f"scores on these shards will be wrong: {plan.tokenizer.defect}.")
+    if plan.tokenizer.loss.defect:
+        warn(f"scores on these shards will be wrong: {plan.tokenizer.loss.defect}.")
+    elif plan.layout.has_sidecars:
+        logger.info("a score must use the byte sidecars, since any table counts the CaseOps markers as text")
+    elif miscount := plan.tokenizer.model.challenge_miscount or _missed_first_spaces(path, plan):
+        warn(f"the challenge's script would miscount this model: {miscount}. Score with {BYTE_TABLE_NAME}.")
     if manifest.unknown_tokens:
         warn(
             f"{manifest.unknown_tokens:,} tokens are <unk>, for text that is outside the vocabulary and is "
             "lost."
         )
+
+
+def _missed_first_spaces(path: Path, plan: Plan) -> str:
+    """The challenge's script counts no space after BOS, which is wrong for a model that keeps it."""
+    tokenizer, bos = plan.tokenizer, plan.layout.marks.bos
+    table = tokenizer.model.challenge_table()
+    if (
+        table is None
+        or bos is None
+        or (not tokenizer.lossless and tokenizer.byte_table().is_boundary_token[bos])
+    ):
+        return ""
+    stream, missed = ShardFolder.open(path).stream("val"), 0
+    for start in range(0, stream.tokens, CHUNK_BYTES):
+        tokens = stream.read(start, start + CHUNK_BYTES + 1)
+        missed += int(table.has_leading_space[tokens[1:][tokens[:-1] == bos]].sum())
+    return f"it misses the space that begins {count_of(missed, 'validation document')}" if missed else ""
 
 
 def _warn_about_small_shards(manifest: Manifest, plan: Plan) -> None:

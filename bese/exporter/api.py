@@ -11,6 +11,7 @@ from typing import Any
 from bese.arguments import as_path, check_flag, check_type
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike, Pass
+from bese.corpus.shard_tokenizer import open_tokenizer
 from bese.corpus.validation import choose_validation
 from bese.corpus.workers import Workers, start_workers
 from bese.errors import InputError, check_choice, check_count
@@ -25,7 +26,6 @@ from bese.formats.manifest import Manifest
 from bese.formats.shard import DEFAULT_PREFIX, DEFAULT_SHARD_TOKENS, MAX_SHARD_TOKENS
 from bese.formats.shard_formats import SHARD_FORMATS
 from bese.tokenizers import Tokenizer
-from bese.tokenizers.loading import as_tokenizer
 from bese.tokenizers.specials import SPECIAL_POLICIES
 from bpe_fast import Batch
 
@@ -50,6 +50,7 @@ def export(
     read: ReadOptions | None = None,
     shard_format: str = "golf",
     eos: bool = False,
+    transform: str | None = None,
 ) -> dict[str, Any]:
     """Write shards, the tokenizer, its byte table and a manifest. Return what the manifest holds.
 
@@ -57,8 +58,8 @@ def export(
     split ends with the last whole document within `max_tokens`. `scheduler` is a Dask cluster's address.
     `shard_format` names the trainer: golf, llmc, nanogpt, megatron or datatrove. The last three close each
     document with EOS. The first two open it with BOS, and close it with EOS only if `eos` is True.
+    `transform` is as for `bese.load`. With CaseOps, sidecar files count the validation tokens' bytes.
     """
-    check_type("tokenizer", tokenizer, Tokenizer | str | os.PathLike, "a Tokenizer or the path of its file")
     path = as_path("out_dir", out_dir)
     check_type("shard_tokens", shard_tokens, numbers.Integral, "a whole number")
     check_count("shard_tokens", shard_tokens, 1, MAX_SHARD_TOKENS)
@@ -73,7 +74,7 @@ def export(
     check_flag("overwrite", overwrite)
     check_flag("eos", eos)
     check_type("read", read, ReadOptions | None, "a bese.ReadOptions")
-    tokenizer = as_tokenizer(tokenizer)
+    tokenizer = open_tokenizer(tokenizer, transform)
     layout = choose_layout(tokenizer, SHARD_FORMATS[shard_format], eos)
     source = Corpus(corpus, read, shard_dir=path)
     plan = Plan(
@@ -88,7 +89,7 @@ def export(
     )
     with start_workers(threads, scheduler) as workers, lock_folder(path):
         manifest = _go_on_or_start_over(source, ExportFolder(path, plan), workers, overwrite)
-    warn_about(manifest, plan)
+        warn_about(path, manifest, plan)
     return json.loads(manifest.to_json())
 
 

@@ -9,6 +9,7 @@ from bese.errors import InputError
 from bese.formats.shard_formats.base import IndexedFormat
 from bese.formats.shard_formats.layout import Layout
 from bese.tokenizers import Tokenizer
+from bese.tokenizers.loss import Loss
 from bpe_fast import Batch
 
 
@@ -29,11 +30,11 @@ def encode_documents(
 ) -> EncodedDocuments:
     ids, offsets = tokenizer.encode_documents(batch, special_text)
     unknown_offsets = dropped_offsets = np.zeros_like(offsets)
-    if tokenizer.loses_only_unknowns or tokenizer.drops_unknowns:
+    if tokenizer.loss & (Loss.UNKNOWN_BYTES | Loss.DROPS_UNKNOWNS):
         unknown_offsets = np.searchsorted(np.flatnonzero(ids == tokenizer.specials.unk), offsets)
     lengths = None
     if with_lengths:
-        lengths = tokenizer.source_lengths(batch, ids, offsets, special_text)  # type: ignore[attr-defined]
+        lengths = tokenizer.source_lengths(batch, ids, offsets, special_text)
         lengths, _ = layout.marks.as_zeros().replace_bos(lengths, offsets)
     ids, offsets = layout.marks.replace_bos(ids.astype(layout.dtype, copy=False), offsets)
     _refuse_eos_in_text(layout, ids, batch.texts)

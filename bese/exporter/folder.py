@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 from bese.corpus.shard_folder import ShardFolder, holds_part
+from bese.corpus.shard_tokenizer import transform_of
 from bese.errors import InputError
 from bese.exporter.plan import Plan
 from bese.formats.files import write_atomically
@@ -29,6 +30,10 @@ class ExportFolder:
         self.complete = is_export(path)
         record = path / MANIFEST_NAME if self.complete else self._journal
         recorded = read_manifest(record) if record.exists() else None
+        same_file = recorded and recorded.tokenizer.sha256 == plan.empty_manifest.tokenizer.sha256
+        if recorded and same_file and transform_of(recorded) == transform_of(plan.empty_manifest) == "none":
+            # The first release did not note in the copy's name that it applied no transform.
+            self.plan = dataclasses.replace(plan, tokenizer_name=recorded.tokenizer.file)
         has_work = recorded and any(split.documents for split in recorded.splits.values())
         self.earlier = recorded if has_work else None
         self._ours = set(recorded.file_names()) if recorded else set()

@@ -37,9 +37,7 @@ def choose_layout(tokenizer: Tokenizer, shard_format: ShardFormat, eos: bool) ->
         marks = Marks(eos=tokenizer.bos_id)
     else:
         marks = Marks(eos=tokenizer.eos_id)
-    return Layout(
-        shard_format, dtype, marks, has_sidecars=not getattr(tokenizer, "table_counts_source", True)
-    )
+    return Layout(shard_format, dtype, marks, has_sidecars=not tokenizer.table_counts_source)
 
 
 @dataclass(frozen=True)

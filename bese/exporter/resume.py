@@ -6,6 +6,7 @@ import logging
 from bese.corpus.chunks import Notes
 from bese.corpus.hashing import hash_documents
 from bese.corpus.reading import Pass
+from bese.corpus.shard_tokenizer import transform_of
 from bese.exporter.plan import IMPLIED_SETTINGS, Plan
 from bese.formats.manifest import Manifest
 from bpe_fast import Batch
@@ -19,6 +20,9 @@ class AnotherExport(Exception):
 
 def check_same_plan(earlier: Manifest, plan: Plan) -> None:
     wanted = plan.empty_manifest
+    transforms = transform_of(earlier), transform_of(wanted)
+    if earlier.tokenizer.sha256 == wanted.tokenizer.sha256 and transforms[0] != transforms[1]:
+        raise AnotherExport(f"made with --transform {transforms[0]} instead of {transforms[1]}")
     if _tokenizer_identity(earlier) != _tokenizer_identity(wanted):
         raise AnotherExport("made with a different tokenizer")
     settings = IMPLIED_SETTINGS | earlier.settings | {"prefix": earlier.prefix}

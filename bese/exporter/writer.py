@@ -19,6 +19,7 @@ from bese.exporter.encoding import EncodedDocuments
 from bese.exporter.folder import ExportFolder
 from bese.exporter.split_writer import SplitWriter
 from bese.formats.manifest import Manifest
+from bese.tokenizers.loss import Loss
 
 CHECKPOINT_SECONDS = 0.5
 MOST_WRITERS = 4
@@ -98,7 +99,7 @@ class Writer:
     def _snapshot(self) -> Manifest:
         self._appender.wait()
         tokenizer, empty = self._plan.tokenizer, self._plan.empty_manifest
-        lossless = tokenizer.lossless or (tokenizer.loses_only_unknowns and not self._unknowns)
+        lossless = tokenizer.lossless or (tokenizer.loss == Loss.UNKNOWN_BYTES and not self._unknowns)
         return dataclasses.replace(
             empty,
             tokenizer=dataclasses.replace(empty.tokenizer, lossless=lossless),

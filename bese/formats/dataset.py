@@ -11,7 +11,7 @@ import numpy as np
 import sentencepiece
 
 from bese.errors import InputError
-from bese.formats.byte_table import SENTENCEPIECE_SPACE, ByteTable, load_byte_table
+from bese.formats.byte_table import CASEOPS_MARKERS, SENTENCEPIECE_SPACE, ByteTable, load_byte_table
 from bese.formats.files import parse_json_object
 from bese.formats.identity import file_sha256, join_checksums
 from bese.formats.manifest import is_export, load_manifest
@@ -21,6 +21,8 @@ from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shar
 CHALLENGE_TOKENIZER = "./data/tokenizers/fineweb_1024_bpe.model"
 ROUND_TRIP_PROBE = " Two  spaces,\ta tab,\r\nthe \ufb01 ligature, \u2581 and \U0001f600.\n\n"
 READABLE_FORMATS = ("golf", "llmc")  # The others do not open their documents with BOS.
+NO_TRANSFORM_NAME = "tokenizer.transform-none.model"  # `bese.load` reads that choice from the name.
+MOST_LITERAL_MARKERS = 0.001  # of the tokens
 BYTE_COUNT_CHUNK = 1 << 22
 
 
@@ -64,9 +66,10 @@ class Dataset:
 
     def validation_bytes(self) -> int:
         """The score's denominator. Sidecars overrule the table, which may count a transform's markers."""
-        if self.sidecars:
-            return int(_read_whole(self.sidecars)[1:].sum(dtype=np.int64))
-        return count_target_bytes(self.validation_tokens(), self.table)
+        if not self.sidecars:
+            return count_target_bytes(self.validation_tokens(), self.table)
+        self._scan(self.sidecars)
+        return int(_read_whole(self.sidecars)[1:].sum(dtype=np.int64))
 
     def fingerprint(self) -> str:
         """Name the byte table and every token, wherever they lie. Compare two names with `same_data`.
@@ -105,7 +108,7 @@ class Dataset:
         scan = ShardScan(zlib.crc32(tokens.data), tokens.nbytes, int(tokens.max(initial=0)))
         if scan.crc32 != self.checksums.get(path, scan.crc32):
             raise InputError(f"{path}: damaged shard: its checksum is not the manifest's. Export it again.")
-        if scan.highest_id >= self.table.vocab_size:
+        if scan.highest_id >= self.table.vocab_size and path not in self.sidecars:
             raise InputError(
                 f"{path}: it holds id {scan.highest_id}, but {self.tokenizer_file} has only "
                 f"{self.table.vocab_size} ids. Set TOKENIZER_PATH to the tokenizer that made it."
@@ -152,16 +155,26 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
     label = f"{'lossless' if tokenizer.lossless else 'LOSSY'} tokenizer ({tokenizer.description})"
     if manifest.lossy_source:
         label += f", on text that came through a LOSSY tokenizer ({manifest.lossy_source})"
+    shards = {split: [folder / shard.file for shard in entries[split]] for split in SPLITS}
+    sidecars = [shard.sidecar for shard in entries["val"] if shard.sidecar]
+    copy_name = tokenizer.file
+    if sidecars:
+        label += ", with byte counts from sidecar files"
+    elif markers := _caseops_ids(folder / tokenizer.file):
+        copy_name = NO_TRANSFORM_NAME
+        if _is_transformed(shards["val"], markers):
+            label += ", with CaseOps markers COUNTED AS TEXT"
     return Dataset(
         folder,
-        shards={split: [folder / shard.file for shard in entries[split]] for split in SPLITS},
+        shards=shards,
         table=load_byte_table(table_file),
         tokenizer_file=folder / tokenizer.file,
-        tokenizer_copy_name=tokenizer.file,
+        tokenizer_copy_name=copy_name,
         bos_id=tokenizer.bos_id,
         lossless=tokenizer.lossless and not manifest.lossy_source,
         label=label,
-        checksums={folder / shard.file: shard.crc32 for split in SPLITS for shard in entries[split]},
+        checksums={folder / entry.file: entry.crc32 for entry in [*manifest.all_shards(), *sidecars]},
+        sidecars=[folder / entry.file for entry in sidecars],
     )
 
 
@@ -169,12 +182,8 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
     shards = {split: find_shards(folder, split) for split in SPLITS}
     prefixes = {path.name.rsplit("_", 2)[0] for paths in shards.values() for path in paths}
     if len(prefixes) != 1:
-        found = (
-            f"shards of several datasets ({', '.join(sorted(prefixes))})"
-            if prefixes
-            else "no *_val_*.bin shards"
-        )
-        raise InputError(f"{folder}: it holds {found}. Set DATA_PATH to the folder of one dataset.")
+        found = f"shards of several datasets ({', '.join(sorted(prefixes))})" if prefixes else "no shards"
+        raise InputError(f"{folder}: it holds {found}. Set DATA_PATH to one dataset's golf or llmc shards.")
     try:
         table, bos_id, lossless = _read_foreign_tokenizer(tokenizer_file.read_bytes())
     except (OSError, ValueError) as error:
@@ -184,12 +193,35 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
             "`bese export`, so run that, or set TOKENIZER_PATH to its SentencePiece or published BESE file."
         ) from None
     label = f"{'LOSSY' if lossless is False else 'unverified'} tokenizer ({tokenizer_file.name})"
+    copy_name = f"tokenizer{tokenizer_file.suffix}"
     if sidecars := _find_sidecars(shards["val"]):
         label += ", with unverified byte counts from sidecar files"
-    copy_name = f"tokenizer{tokenizer_file.suffix}"
+    elif markers := _caseops_ids(tokenizer_file):
+        copy_name = NO_TRANSFORM_NAME
+        if _is_transformed(shards["val"], markers):
+            raise InputError(
+                f"{sidecar_of(shards['val'][0])}: it is missing, so the CaseOps markers would count as "
+                "text. Copy it, or run `bese export`."
+            )
     return Dataset(
         folder, shards, table, tokenizer_file, copy_name, bos_id, lossless, label, sidecars=sidecars
     )
+
+
+def _caseops_ids(tokenizer_file: Path) -> list[int]:
+    """Return the ids of the CaseOps markers, if this is a SentencePiece model that has them."""
+    try:
+        model = sentencepiece.SentencePieceProcessor(model_proto=tokenizer_file.read_bytes())
+    except RuntimeError:
+        return []
+    ids = [model.piece_to_id(marker) for marker in CASEOPS_MARKERS]
+    return [] if model.unk_id() in ids else ids
+
+
+def _is_transformed(val_shards: list[Path], markers: list[int]) -> bool:
+    """Real text holds a literal marker now and then, and text under CaseOps holds one every few words."""
+    tokens = map_shard(val_shards[0])[:BYTE_COUNT_CHUNK] if val_shards else np.zeros(0)
+    return bool(np.isin(tokens, markers).sum() > MOST_LITERAL_MARKERS * len(tokens))
 
 
 def _find_sidecars(val_shards: list[Path]) -> list[Path]:
@@ -215,7 +247,8 @@ def _read_foreign_tokenizer(content: bytes) -> tuple[ByteTable, int | None, bool
         if not is_published_bese(record):
             raise ValueError("it is JSON, but not a published BESE file") from None
         return parse_published_bese(record).byte_table(), CONTROL_IDS[1], False
-    if model.is_unknown(model.piece_to_id(SENTENCEPIECE_SPACE)):
+    escapes_spaces = SENTENCEPIECE_SPACE in model.normalize("a b")
+    if escapes_spaces and model.is_unknown(model.piece_to_id(SENTENCEPIECE_SPACE)):
         raise ValueError("it has no piece for a lone space, so spaces would count 3 bytes and flatter scores")
     survives = model.decode(model.encode(ROUND_TRIP_PROBE)) == ROUND_TRIP_PROBE
     bos_id = model.bos_id() if model.bos_id() >= 0 else None

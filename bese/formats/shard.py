@@ -56,11 +56,6 @@ def shard_header(tokens: int, dtype: np.dtype = TOKEN_DTYPE) -> bytes:
     return struct.pack("<3i", *HEADER_STARTS[dtype], tokens).ljust(HEADER_BYTES, b"\0")
 
 
-def holds_shards(folder: Path) -> bool:
-    paths = folder.iterdir() if folder.is_dir() else []
-    return any(SHARD_NAME.fullmatch(path.name.removesuffix(UNFINISHED_SUFFIX)) for path in paths)
-
-
 def find_shards(folder: Path, split: str) -> list[Path]:
     """List a split's token shards in order."""
     names = (SHARD_NAME.fullmatch(path.name) for path in folder.iterdir())

@@ -21,6 +21,8 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Facts:
         "vocab_size": tokenizer.vocab_size,
         "alphabet": bpe.alphabet.name if bpe else None,
         "split": tokenizer.split,
+        "transform": tokenizer.transform,
+        "cross_words_after": bpe.bpe.cross_words_after if bpe else None,
         "lossless": tokenizer.lossless,
         "bos_id": tokenizer.bos_id,
         "special_tokens": tokenizer.special_tokens,

@@ -14,9 +14,13 @@ def check_against_source(tally: Tally, report: Report) -> None:
     figures += percent_off(tally.counted_bytes, tally.source_bytes) or "; the errors cancel in the total"
     if tally.miscounted:
         documents = count_of(tally.documents, f"{tally.name} document")
-        report.fail(
-            "wrong_count", f"{tally.miscounted:,} of {documents} are miscounted: {figures}.{explain(tally)}"
-        )
+        message = f"{tally.miscounted:,} of {documents} are miscounted: {figures}.{explain(tally)}"
+        # Text that became <unk> is lost, as under a lossy normalization, and adds nothing to the denominator.
+        is_only_lossy = not (tally.miscounted_without_unknowns or tally.other_text or tally.blame)
+        if is_only_lossy and not tally.claim.counts_by_sidecar:
+            report.warn("wrong_count", message)
+        else:
+            report.fail("wrong_count", message)
     elif tally.in_step and tally.counted_bytes > (1 + MOST_GROWTH) * tally.source_bytes:
         report.fail(
             "wrong_count",
@@ -58,12 +62,14 @@ def check_sidecar(tally: Tally, has_manifest: bool, report: Report) -> None:
         f"{tally.name} has {by_sidecar:,} bytes by its sidecar and {by_table:,} by the table"
         f"{percent_off(by_table, by_sidecar)}."
     )
+    if tally.claim.tokenizer and not tally.claim.tokenizer.table_counts_source and by_table > by_sidecar:
+        figures += " The table counts the CaseOps markers as text."
     if has_manifest and tally.claim.counts_by_sidecar:
         report.notes.append(f"Scores must use the sidecar, as train_gpt.py does: {figures}")
     else:
         report.warn(
             "table_and_sidecar_differ",
-            f"{figures} An evaluator that ignores the sidecar uses the second. Make sure which it reads.",
+            f"{figures} Make sure that the evaluator does not ignore the sidecar.",
         )
 
 
@@ -74,7 +80,7 @@ def check_uncounted_tokens(tally: Tally, report: Report) -> None:
             f"{count_of(tally.eos_text_bytes, 'byte')} of {tally.name} text spell EOS and became that token, "
             "which counts no bytes. That makes a score look worse, never better.",
         )
-    if tally.unknown_tokens and tally.claim.tokenizer and tally.claim.tokenizer.drops_unknowns:
+    if tally.unknown_tokens:
         report.warn(
             "unknown_tokens",
             f"the {tally.name} shards hold <unk> {count_of(tally.unknown_tokens, 'time')}. The text behind "

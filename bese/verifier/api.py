@@ -11,6 +11,7 @@ from bese.corpus.validation import own_validation
 from bese.corpus.workers import start_workers
 from bese.errors import check_choice, check_count
 from bese.tokenizers import Tokenizer
+from bese.tokenizers.transforms import TRANSFORMS
 from bese.verifier import accounting, structure, texts, unmarked, validation
 from bese.verifier.claims import MOST_IDS, BosChoice, Claims, open_claims
 from bese.verifier.comparison import Comparison
@@ -32,12 +33,14 @@ def verify(
     threads: int | None = None,
     scheduler: str | None = None,
     read: ReadOptions | None = None,
+    transform: str | None = None,
 ) -> Report:
     """Check that each document in the shards counts as many bytes as it has in `corpus`.
 
     Shards that `export` wrote need nothing more: without `read`, the corpus is read as it was then.
     Other shards need their `tokenizer`, a byte table (`lut`) or byte sidecars.
     For shards with no document marks, `bos_id` is "none". With `strict`, a warning fails too.
+    `transform` is as for `bese.load`.
     """
     path = as_path("shard_dir", shard_dir)
     check_type(
@@ -48,10 +51,14 @@ def verify(
         check_choice("bos_id", bos_id, ["none"])
     else:
         check_count("bos_id", bos_id, 0, MOST_IDS - 1)
+    if transform is not None:
+        check_choice("transform", transform, TRANSFORMS)
     check_flag("strict", strict)
     check_type("read", read, ReadOptions | None, "a bese.ReadOptions")
     report = Report()
-    claims = open_claims(path, tokenizer, None if lut is None else as_path("lut", lut), bos_id, report)
+    claims = open_claims(
+        path, tokenizer, transform, None if lut is None else as_path("lut", lut), bos_id, report
+    )
     read = read or ReadOptions.from_record(claims.manifest.reader if claims.manifest else {})
     source = None if corpus is None else Corpus(corpus, read, shard_dir=path)
     if val_docs is None and claims.manifest:
@@ -105,15 +112,19 @@ def _judge_against_source(
     claims: Claims, comparison: Comparison, val_docs: int | None, is_shuffled: bool, report: Report
 ) -> None:
     val, train = comparison.val, comparison.train
+    takes_whole_corpus = not comparison.corpus_goes_on and not train.claim.stream.tokens
     transformed = texts.is_transformed(val) or texts.is_transformed(train)
     for tally in (train,) if is_shuffled else (val, train):
         if tally.is_compared_by_total:
             if (
                 tally is val or val_docs is not None or val.has_documents or report.ok
             ):  # or its start is unknown
-                unmarked.check_total(tally, tally is val and val_docs is not None, report)
+                unmarked.check_total(
+                    tally, tally is val and (val_docs is not None or takes_whole_corpus), report
+                )
             continue
-        if transformed and val.claim.counts_by_sidecar and not tally.claim.counts_by_sidecar:
+        lacks_sidecar = val.claim.counts_by_sidecar and not tally.claim.counts_by_sidecar
+        if lacks_sidecar and (transformed or not tally.claim.counts_bytes) and tally.claim.stream.tokens:
             report.notes.append(f"The {tally.name} shards have no sidecar, so their counts are not judged.")
         else:
             accounting.check_against_source(tally, report)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from bese.formats.byte_table import SENTENCEPIECE_SPACE
+from bese.formats.byte_table import CASEOPS_MARKERS, SENTENCEPIECE_SPACE
 from bese.tokenizers import Tokenizer
 from bese.verifier.findings import Blame
 from bese.verifier.tally import Tally
@@ -36,10 +36,12 @@ def explain(tally: Tally) -> str:
     """Return a sentence to follow the figures, or nothing."""
     tokenizer = tally.claim.tokenizer
     if tally.claim.sidecar and tally.miscounted and not tally.miscounted_by_sidecar:
-        return " The cause: this table is read and the sidecar is ignored, though its counts are right."
+        return " The cause: the sidecar is ignored. Its counts are right, and this table's are not."
     if not tokenizer:
         return " With no tokenizer, a normalization that would explain this cannot be checked."
-    cause = tokenizer.defect or (_from_blame(tally, tokenizer) if tally.blame else "") or _from_text(tally)
+    cause = (
+        tokenizer.loss.defect or (_from_blame(tally, tokenizer) if tally.blame else "") or _from_text(tally)
+    )
     return f" The cause: {cause}." if cause else ""
 
 
@@ -57,6 +59,11 @@ def _from_text(tally: Tally) -> str:
 
 def _from_blame(tally: Tally, tokenizer: Tokenizer) -> str:
     cases = [(_piece(tokenizer, token), claimed, true) for token, claimed, true in tally.blame]
+    has_markers = not tokenizer.table_counts_source and not tally.claim.counts_by_sidecar
+    if has_markers and any(
+        claimed > true and set(piece) & set(CASEOPS_MARKERS) for piece, claimed, true in cases
+    ):
+        return "the CaseOps markers are counted as text, because the byte sidecar is missing or ignored"
     if len(cases) > 1 and all(piece[:1] == " " and claimed == true + 1 for piece, claimed, true in cases):
         return "a leading space is both in base_bytes and added again"
     if all(claimed == true + 2 * piece[1:].count(" ") for piece, claimed, true in cases):

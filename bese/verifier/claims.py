@@ -1,6 +1,6 @@
 """What a shard folder claims: its tokens, and whatever turns those into bytes."""
 
-import os
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,14 +8,16 @@ from typing import Literal
 import numpy as np
 
 from bese.corpus.shard_folder import ShardFolder
+from bese.corpus.shard_tokenizer import TokenizerLike, open_tokenizer, transform_of
 from bese.corpus.token_stream import TokenStream
 from bese.errors import InputError
-from bese.formats.byte_table import ByteTable, load_byte_table
+from bese.formats.byte_table import CASEOPS_MARKERS, ByteTable, load_byte_table
 from bese.formats.identity import file_sha256
 from bese.formats.manifest import Manifest
 from bese.formats.marks import Marks
 from bese.formats.shard import SPLITS, open_shard
-from bese.tokenizers import Tokenizer, load
+from bese.formats.shard_formats.layout import Layout
+from bese.tokenizers import Tokenizer
 from bese.verifier.report import Report
 
 USUAL_BOS = 1
@@ -57,7 +59,8 @@ class Claims:
 
 def open_claims(
     path: Path,
-    given_tokenizer: Tokenizer | str | os.PathLike | None,
+    given_tokenizer: TokenizerLike | None,
+    transform: str | None,
     lut: Path | None,
     bos_id: BosChoice,
     report: Report,
@@ -72,10 +75,12 @@ def open_claims(
         _check_small_files(folder, manifest, report)
         table = table or load_byte_table(path / manifest.byte_table.file)
         given_tokenizer = given_tokenizer or path / manifest.tokenizer.file
-    tokenizer = _load_if_possible(given_tokenizer, bool(lut or any(sidecars.values())), report)
+        if transform is None and _is_file_of(manifest, given_tokenizer):
+            transform = transform_of(manifest)
+    tokenizer = _load_if_possible(given_tokenizer, transform, bool(lut or any(sidecars.values())), report)
     if not (tokenizer or table or any(sidecars.values())):
         raise InputError(f"{path}: these shards have no manifest. Name their --tokenizer, or give --lut.")
-    marks = _choose_marks(folder, tokenizer, table, bos_id)
+    marks = _choose_marks(folder, tokenizer, table, sidecars["val"], bos_id)
     own_table = marks.adapt_table(tokenizer.byte_table(), tokenizer.bos_id) if tokenizer else None
     if tokenizer and not table:
         entrants_table = tokenizer.entrants_table(tokenizer.bos_id if marks.bos is None else marks.bos)
@@ -88,21 +93,26 @@ def open_claims(
     same_table = (
         table and own_table and all(map(np.array_equal, vars(table).values(), vars(own_table).values()))
     )
-    may_miscount = bool(tokenizer and (tokenizer.defect or any(sidecars.values()) or not same_table))
+    is_sound = tokenizer and tokenizer.table_counts_source and not tokenizer.loss.defect
+    may_miscount = bool(tokenizer and (any(sidecars.values()) or not (is_sound and same_table)))
+    # Where no table can count the source and sidecars do, a split that has none is simply not counted.
+    relies_on_sidecars = bool(sidecars["val"] or (manifest and Layout.of(manifest).has_sidecars)) and not lut
+    needs_sidecar = relies_on_sidecars and tokenizer is not None and not tokenizer.table_counts_source
     splits = {}
     for split in SPLITS:
         stream = folder.stream(split, marks)
         has_documents = stream.has_documents() or bool(manifest and marks == folder.find_marks(None, None))
+        is_counted = bool(sidecars[split]) or not needs_sidecar
         splits[split] = SplitClaim(
             stream=stream,
             has_documents=has_documents,
             unmarked=bos_id == "none" and not has_documents,
             id_limit=limit,
             tokenizer=tokenizer,
-            table=table,
+            table=table if is_counted else None,
             sidecar=sidecars[split],
             counts_by_sidecar=bool(sidecars[split] and not lut),
-            may_miscount=may_miscount,
+            may_miscount=may_miscount and is_counted,
         )
     wrong_entries = np.zeros(0, np.int64)
     if tokenizer and table and (lut or manifest):
@@ -110,34 +120,57 @@ def open_claims(
     return Claims(folder, tokenizer, splits, wrong_entries)
 
 
+@functools.lru_cache(maxsize=2)
+def marker_bytes(tokenizer: Tokenizer) -> np.ndarray:
+    """Return how many of each id's bytes belong to CaseOps markers, which stand for no text."""
+    if tokenizer.table_counts_source:
+        return np.zeros(tokenizer.vocab_size, np.int64)
+    return np.array(
+        [
+            sum(piece.count(marker) * len(marker.encode()) for marker in CASEOPS_MARKERS)
+            for piece in tokenizer.vocab
+        ]
+    )
+
+
+def _is_file_of(manifest: Manifest, given: TokenizerLike) -> bool:
+    path = None if isinstance(given, Tokenizer) else Path(given)
+    return path is not None and path.is_file() and file_sha256(path) == manifest.tokenizer.sha256
+
+
 def _load_if_possible(
-    given: Tokenizer | str | os.PathLike | None, has_counts: bool, report: Report
+    given: TokenizerLike | None, transform: str | None, has_counts: bool, report: Report
 ) -> Tokenizer | None:
-    if given is None or isinstance(given, Tokenizer):
-        return given
+    if given is None:
+        return None
     try:
-        return load(given)
+        return open_tokenizer(given, transform)
     except InputError as error:
-        if not has_counts or not Path(given).is_file():
+        if not has_counts or isinstance(given, Tokenizer) or not Path(given).is_file():
             raise
         report.notes.append(f"Only the counts are checked. {error}")
         return None
 
 
 def _wrong_entries(table: ByteTable, tokenizer: Tokenizer, size: int) -> np.ndarray:
-    """A special token may count its text or, as a mere marker, nothing."""
+    """A special token, like a transform's marker, may count its text or nothing."""
     claimed, true = (
         (known.base_bytes.astype(np.int64) + known.has_leading_space)[:size]
         for known in (table, tokenizer.byte_table())
     )
     is_marker = np.isin(np.arange(size), list(tokenizer.special_tokens.values())) & (claimed == 0)
-    return np.flatnonzero((claimed != true) & ~is_marker)
+    is_right = (claimed == true) | (claimed == true - marker_bytes(tokenizer)[:size])
+    return np.flatnonzero(~is_right & ~is_marker)
 
 
 def _choose_marks(
-    folder: ShardFolder, tokenizer: Tokenizer | None, table: ByteTable | None, bos_id: BosChoice
+    folder: ShardFolder,
+    tokenizer: Tokenizer | None,
+    table: ByteTable | None,
+    sidecar: TokenStream | None,
+    bos_id: BosChoice,
 ) -> Marks:
-    bos, eos = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else _guess_marks(folder, table)
+    bos, eos = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else _guess_marks(folder, table, sidecar)
     marks = folder.find_marks(bos, eos)
     if bos_id is None:
         return marks
@@ -151,7 +184,9 @@ def _choose_marks(
     return folder.find_marks(bos_id, bos_id if closes else eos)
 
 
-def _guess_marks(folder: ShardFolder, table: ByteTable | None) -> tuple[int | None, int | None]:
+def _guess_marks(
+    folder: ShardFolder, table: ByteTable | None, sidecar: TokenStream | None
+) -> tuple[int | None, int | None]:
     """With no tokenizer, take the first token for BOS and the last for EOS, if they stand for no text."""
     head, last = folder.first_and_last_tokens()
 
@@ -161,7 +196,7 @@ def _guess_marks(folder: ShardFolder, table: ByteTable | None) -> tuple[int | No
         return not (table.base_bytes[token] or table.has_leading_space[token])
 
     first = int(head[0]) if len(head) else USUAL_BOS
-    if is_empty(first) or first == USUAL_BOS:
+    if is_empty(first) or first == USUAL_BOS or (not table and sidecar and 0 in sidecar.read(0, 1)):
         bos: int | None = first
     else:  # To cut at an id that stands for text would invent documents.
         bos = USUAL_BOS if is_empty(USUAL_BOS) else None

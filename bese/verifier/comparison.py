@@ -69,12 +69,12 @@ class Comparison:
         self._kept["stored_hash"].append(wanted["stored_hash"].copy())
 
     def _walk_training(self) -> None:
-        lookout = OverlapCounter(self.validation("token_hash"))
+        overlap = OverlapCounter(self.validation("token_hash"))
         for found in self._rows(self.train, sys.maxsize):
-            lookout.look(found["token_hash"])
+            overlap.look(found["token_hash"])
             for _ in self._compare(self.train, found):
                 pass
-        self.validation_in_training = lookout.seen
+        self.validation_in_training = overlap.seen
 
     def _rows(self, tally: Tally, most_documents: int) -> Iterator[np.ndarray]:
         work = functools.partial(digest_block, tally.claim, self._keys, self.source is not None)

@@ -47,6 +47,9 @@ def verdict(report: Report) -> str:
     passed = f"PASSED with {warnings}" if report.problems else "PASSED"
     if "source_bytes" in report.unchecked:
         return f"{passed}, as far as it can be checked without the source text."
+    if any(problem.code in ("wrong_count", "uncounted_text") for problem in report.problems):
+        lossy = ", and the tokenizer is LOSSY" * (report.lossless is False)
+        return f"{passed}: no byte count is too high, but some text goes uncounted{lossy}."
     if report.lossless:
         return f"{passed}: every document counts its source's bytes, and decodes back exactly."
     if report.lossless is None:

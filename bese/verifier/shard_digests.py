@@ -9,7 +9,8 @@ from zlib_ng import zlib_ng
 from bese.corpus.hashing import Keys, hash_documents
 from bese.corpus.token_stream import TokenBlock
 from bese.formats.byte_table import ByteTable
-from bese.verifier.claims import SplitClaim
+from bese.tokenizers.loss import Loss
+from bese.verifier.claims import SplitClaim, marker_bytes
 from bese.verifier.source_digests import letters_of
 from bpe_fast.batch import PADDING, Batch
 from bpe_fast.intrinsics import get
@@ -51,7 +52,7 @@ def digest_block(claim: SplitClaim, keys: Keys, decode: bool, block: TokenBlock)
     highest = int(tokens.max(initial=0))
     stray_ids = int(np.count_nonzero(tokens >= claim.id_limit)) if highest >= claim.id_limit else 0
     rows = digest_documents(claim, keys, decode and claim.has_documents, ids, offsets, start)
-    blame = _blame(claim, ids, start) if claim.may_miscount and claim.counts_bytes and len(ids) else Counter()
+    blame = _blame(claim, ids, start) if claim.may_miscount and len(ids) else Counter()
     return BlockDigest(block.shard, len(tokens), zlib_ng.crc32(tokens.data), stray_ids, highest, rows, blame)
 
 
@@ -72,7 +73,7 @@ def digest_documents(
         totals = np.cumsum(claim.sidecar.read(start, start + len(ids)), dtype=np.int64)
         rows["by_sidecar"] = np.diff(np.append(0, totals)[offsets])
     rows["counted"] = rows["by_sidecar" if claim.counts_by_sidecar else "by_table"]
-    if tokenizer and (tokenizer.drops_unknowns or tokenizer.loses_only_unknowns):
+    if tokenizer and Loss.DROPS_UNKNOWNS in tokenizer.loss:
         rows["unknowns"] = _occurrences(tokenizer.specials.unk, ids, offsets)
     eos = claim.stream.marks.eos
     spells_text = tokenizer and eos in tokenizer.specials.counted.values() and not claim.counts_by_sidecar
@@ -127,6 +128,8 @@ def _blame(claim: SplitClaim, ids: np.ndarray, start: int) -> Blames:
     is_mark = np.isin(ids, claim.stream.marks.ids)
     as_tokenized = in_range(np.where(is_mark, claim.tokenizer.bos_id, ids), claim.tokenizer.vocab_size)
     true = np.where(is_mark[1:], 0, claim.tokenizer.true_lengths(as_tokenized))
+    if not claim.tokenizer.table_counts_source:
+        true -= marker_bytes(claim.tokenizer)[as_tokenized[1:]]
     wrong = np.flatnonzero(claimed != true)
     return Counter(zip(ids[1:][wrong].tolist(), claimed[wrong].tolist(), true[wrong].tolist(), strict=True))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from bese.corpus.hashing import Keys, hash_documents
 from bese.tokenizers import Tokenizer
+from bese.tokenizers.loss import Loss
 from bese.verifier.losses import LOSS_KINDS, count_losses
 from bpe_fast.batch import PADDING, Batch
 
@@ -48,10 +49,12 @@ def digest_source(
     record(SOURCE, batch)
     if tokenizer and not tokenizer.lossless:
         record(KEPT, kept := tokenizer.normalize(batch))
-        rows["losses"] = count_losses(batch, kept, tokenizer.keeps_positions)
+        rows["losses"] = count_losses(batch, kept, tokenizer.loss.keeps_positions)
         if other := tokenizer.normalize_around_specials(batch):
             record(OTHER, other)
-        elif tokenizer.drops_unknowns:  # A text may decode to this, but may not count its length.
+        elif (
+            Loss.DROPS_UNKNOWNS in tokenizer.loss
+        ):  # A text may decode to this, but may not count its length.
             rows["hashes"][:, OTHER] = hash_documents(
                 tokenizer.decode_documents(*tokenizer.encode_documents(batch)), keys
             )

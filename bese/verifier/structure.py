@@ -61,8 +61,10 @@ def check_manifest(manifest: Manifest, names: list[str], tally: Tally, report: R
     figures["tokens"] = stream.tokens
     if tally.source_documents == entry.documents:
         figures["source_bytes"] = tally.source_bytes
-    elif tally.claim.tokenizer and tally.claim.tokenizer.keeps_positions:
+    elif tally.claim.counts_bytes and tally.claim.tokenizer and tally.claim.tokenizer.loss.keeps_positions:
         figures["source_bytes"] = tally.counted_bytes + tally.eos_text_bytes
+    elif tally.claim.counts_by_sidecar and manifest.layout and manifest.layout.sidecars:
+        figures["source_bytes"] = max(tally.counted_bytes, entry.source_bytes)  # It may only fall short.
     for name, found in figures.items():
         if (claimed := getattr(entry, name)) != found:
             report.fail(
@@ -74,7 +76,7 @@ def check_manifest(manifest: Manifest, names: list[str], tally: Tally, report: R
 def check_encoding(tally: Tally, report: Report) -> None:
     """With no source, ask whether this tokenizer would write these ids for the text that they decode to."""
     tokenizer = tally.claim.tokenizer
-    if not tokenizer or tokenizer.defect or (not tokenizer.lossless and tokenizer.keeps_positions):
+    if not tokenizer or tokenizer.loss.defect or (not tokenizer.lossless and tokenizer.loss.keeps_positions):
         return
     ids, offsets = _first_documents(tally)
     unknowns = np.flatnonzero(ids == tokenizer.specials.unk)

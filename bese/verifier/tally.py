@@ -167,19 +167,19 @@ class Tally:
 
     def _allow_cut(self, found: np.void, wanted: np.void, text: bytes) -> None:
         """Other programs stop at a token budget, in the middle of a document. Compare only what is there."""
-        if self.claim.counts_bytes and found["counted"] >= wanted["lengths"].min():
-            return
-        if not self.claim.counts_bytes and (not self.claim.tokenizer or found["hash"] in wanted["hashes"]):
-            return
-        if self.claim.tokenizer:
+        is_short = self.claim.counts_bytes and found["counted"] < wanted["lengths"].min()
+        if self.claim.tokenizer and found["hash"] not in wanted["hashes"]:
             decoded = self._decode(found)
             while decoded.endswith("\ufffd".encode()):  # part of a character
                 decoded = decoded[:-3]
             if not self._kept(text).startswith(decoded):
                 return
             wanted["hashes"][SOURCE if text.startswith(decoded) else KEPT :] = found["hash"]
-        wanted["lengths"][:] = found["counted"] if self.claim.counts_bytes else len(decoded)
-        self.ends_cut = True
+            wanted["lengths"][:] = found["counted"] if is_short else len(decoded)
+            self.ends_cut = True
+        elif is_short and not self.claim.tokenizer:
+            wanted["lengths"][:] = found["counted"]
+            self.ends_cut = True
 
     def _describe(self, document: int, found: np.void, text: bytes) -> Difference:
         counted = int(found["counted"]) if self.claim.counts_bytes else None

@@ -20,7 +20,9 @@ def is_transformed(tally: Tally) -> bool:
 
 def check_text(tally: Tally, transformed: bool, report: Report) -> None:
     tokenizer = tally.claim.tokenizer
-    explained = transformed or (tokenizer and tokenizer.defect)  # a defect garbles spaces, and is reported
+    explained = transformed or (
+        tokenizer and tokenizer.loss.defect
+    )  # a defect garbles spaces, and is reported
     if tally.unrelated or (tally.other_text and not explained):
         documents = count_of(tally.documents, f"{tally.name} document")
         cause = "The shards are of another corpus, order, split or tokenizer."
@@ -63,7 +65,7 @@ def check_round_trip(claims: Claims, comparison: Comparison, report: Report) -> 
         report.fail("wrong_manifest", "the manifest calls the tokenizer lossless, and it is not.")
     if growth <= 0 or report.ok:  # the alignment would take inserted markers for losses
         sample = comparison.source.sample()
-        bits = estimate_lost_bits(sample, tokenizer.normalize(sample), tokenizer.keeps_positions)
+        bits = estimate_lost_bits(sample, tokenizer.normalize(sample), tokenizer.loss.keeps_positions)
         lost = dict(zip(LOSS_KINDS, (val.losses + train.losses).tolist(), strict=True))
         report.loss = Loss(lost, bits / max(sample.size, 1), sample.size)
 

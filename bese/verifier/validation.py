@@ -39,6 +39,8 @@ def check_membership(comparison: Comparison, val_docs: int | None, report: Repor
 def note_rest_of_corpus(comparison: Comparison, val_docs: int | None, report: Report) -> None:
     """A whole training document shows where the validation set ends. Without one, only the user knows."""
     train = comparison.train
+    if train.is_compared_by_total and not train.has_total:
+        return
     if val_docs is not None or train.source_documents > train.ends_cut:
         documents = count_of(train.documents or train.source_documents, "document")
         report.notes.append(f"The training split is a prefix of the corpus: it ends after {documents}.")

@@ -80,6 +80,6 @@ def metric_tokens(tokens: int) -> str:
     >>> metric_tokens(1_500_000), metric_tokens(42), metric_tokens(999_999)
     ('1.50 MT', '42.0 T', '1.00 MT')
     """
-    digits, exponent = f"{tokens:.2e}".split("e")
-    thousands, places = divmod(int(exponent), 3)
-    return f"{float(digits) * 10**places:.{2 - places}f} {['', *'kMGTPE'][thousands]}T"
+    exponent = int(f"{tokens:.2e}".partition("e")[2])
+    thousands, places = divmod(exponent, 3)
+    return f"{tokens / 1000**thousands:.{2 - places}f} {['', *'kMGTPE'][thousands]}T"

@@ -1,0 +1,35 @@
+"""Open the tokenizer that made a folder of shards, or that is about to."""
+
+import os
+from pathlib import Path
+
+from bese.arguments import check_type
+from bese.errors import InputError, check_choice
+from bese.formats.manifest import Manifest
+from bese.tokenizers import Tokenizer, load
+from bese.tokenizers.transforms import TRANSFORMS
+
+TokenizerLike = Tokenizer | str | os.PathLike
+
+
+def open_tokenizer(given: TokenizerLike, transform: str | None) -> Tokenizer:
+    check_type("tokenizer", given, TokenizerLike, "a Tokenizer or the path of its file")
+    if not isinstance(given, Tokenizer):
+        return load(given, transform=transform)
+    if transform is not None:
+        check_choice("transform", transform, TRANSFORMS)
+    if transform not in (None, given.transform):
+        raise InputError(
+            f"the tokenizer's transform is {given.transform}. Give `transform` to bese.load instead."
+        )
+    return given
+
+
+def transform_of(manifest: Manifest) -> str | None:
+    """Return the transform that an export's SentencePiece file was used with. Other files state their own.
+
+    Only an export with sidecars applied CaseOps. The first release did not, whatever the file reserved.
+    """
+    if Path(manifest.tokenizer.file).suffix != ".model":
+        return None
+    return "caseops" if manifest.layout and manifest.layout.sidecars else "none"
