@@ -7,19 +7,19 @@ import re
 import sys
 from typing import Any
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2", ".bzip2", ".lz4")
-SIGNATURES = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # The second is a skippable frame.
-    "xz": re.compile(rb"\xfd7zXZ\x00"),
-    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),  # The second is the end of an empty stream.
-    "lz4": re.compile(rb"\x04\x22\x4d\x18"),
-}
+SIGNATURES = re.compile(
+    rb"(?P<gzip>\x1f\x8b)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # The second is a skippable frame.
+    rb"|(?P<xz>\xfd7zXZ\x00)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"  # The second is the end of an empty stream.
+    rb"|(?P<lz4>\x04\x22\x4d\x18)"
+)
 XZ_INPUT_BYTES = 1 << 16
 
 
 def find_codec(start: bytes) -> str | None:
-    return next((codec for codec, signature in SIGNATURES.items() if signature.match(start)), None)
+    found = SIGNATURES.match(start)
+    return found.lastgroup if found else None
 
 
 def decompress(stream: Any, codec: str) -> Any:

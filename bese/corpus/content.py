@@ -3,57 +3,21 @@
 import codecs
 import contextlib
 import io
-import re
 import tempfile
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
 from bese.corpus.chunks import CHUNK_BYTES, REMOTE_CHUNK_BYTES
-from bese.corpus.compression import COMPRESSED_SUFFIXES, decompress, find_codec
+from bese.corpus.compression import decompress, find_codec
+from bese.corpus.names import COMPRESSED_SUFFIXES, suffix_of
 from bese.corpus.options import BINARY
+from bese.corpus.signatures import find_table_format, refuse_binary, refuse_unread_format
 from bese.corpus.storage import StoredFile
 from bese.errors import InputError
 from bese.formats.files import text_encoding
-from bese.formats.shard import SHARD_MAGIC
 
 HEAD_BYTES = 1 << 16
 MOST_COMPRESSIONS = 3  # one inside the other, as when a server gzips a .gz file
-TABLE_SIGNATURES = {
-    b"PAR1\x15": "parquet",
-    b"ARROW1\0\0": "arrow",
-    b"FEA1\0\0\0\0": "arrow",
-    b"\xff\xff\xff\xff": "arrow",
-}
-UNPACK, CONVERT = "Unpack it, and give the folder", "Save it as text, JSONL, CSV or Parquet"
-DECOMPRESS = "Decompress it, or use gzip, zstd, xz, bzip2 or lz4"
-UNREAD_FORMATS = [
-    (re.compile(signature, re.DOTALL), message)
-    for signature, message in {
-        rb"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-        rb"(?=.{0,99}\0).{257}ustar": f"a tar archive. {UNPACK}",
-        rb"7z\xbc\xaf\x27\x1c": f"a 7z archive. {UNPACK}",
-        rb"Rar!\x1a\x07": f"a RAR archive. {UNPACK}",
-        rb"\xff\x06\0\0sNaPpY": f"compressed with Snappy. {DECOMPRESS}",
-        rb"\x5d\0\0..\xff{8}": f"compressed with the old lzma format. {DECOMPRESS}",
-        rb"\x02\x21\x4c\x18": f"compressed with the old lz4 format. {DECOMPRESS}",
-        rb"LZIP\x01": f"compressed with lzip. {DECOMPRESS}",
-        rb"\x1f\x9d": f"compressed with Unix compress. {DECOMPRESS}",
-        rb"\xd0\xcf\x11\xe0": f"an Office document. {CONVERT}",
-        rb"%PDF-": f"a PDF. {CONVERT}",
-        rb"\{\\rtf": f"rich text. {CONVERT}",
-        rb"SQLite format 3\0": f"an SQLite database. {CONVERT}",
-        rb"Obj\x01": f"an Avro file. {CONVERT}",
-        rb"\x89HDF\r\n": f"an HDF5 file. {CONVERT}",
-        rb"\x93NUMPY": f"a NumPy array. {CONVERT}",
-        rb"\x80[\x02-\x05]": f"a Python pickle. {CONVERT}",
-        rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a.{0,8}\0": "a picture. Give a file of text",
-        rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
-        re.escape(SHARD_MAGIC.to_bytes(4, "little")): "a shard. Give its folder, on a local disk",
-    }.items()
-]
-CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-JSON_RECORD = re.compile(rb'^(\xef\xbb\xbf)?[\[ \t]*\{\s*"[^"\n]*" ?:', re.MULTILINE)
 
 
 class Content:
@@ -66,11 +30,12 @@ class Content:
         start = self._plain.head
         self.table_format, self._encoding = None, "utf-8"
         if encoding != BINARY:
-            tables = (name for signature, name in TABLE_SIGNATURES.items() if start.startswith(signature))
-            self.table_format = next(tables, None)
+            self.table_format = find_table_format(start)
             if not self.table_format:
                 self._encoding = text_encoding(start, encoding)
-                self._refuse_binary(start)
+                refuse_unread_format(file.name, start)
+            if not self.table_format and self._encoding == "utf-8":
+                refuse_binary(file.name, start, was_compressed=self._plain is not self._stored)
         # Ranges of the stored file can then be read directly.
         self.as_stored = self._plain is self._stored and self._encoding in ("utf-8", "utf-8-sig")
         self.head = start.decode(self._encoding, "ignore").encode()
@@ -104,13 +69,14 @@ class Content:
         return advance
 
     def _decompress(self, any_bytes: bool) -> "_Rewound":
-        plain, named_compressed = self._stored, plain_name(self.file.name).endswith(COMPRESSED_SUFFIXES)
+        plain, named_compressed = self._stored, suffix_of(self.file.name) in COMPRESSED_SUFFIXES
         if named_compressed and not find_codec(plain.head) and len(plain.head) < 4:
             raise InputError(f"{self.file.name}: it is empty or cut short. Copy it again.")
         # Any bytes may begin like a compressed file, so for those only the name says that they are one.
         for _ in range(int(named_compressed) if any_bytes else MOST_COMPRESSIONS):
-            if codec := find_codec(plain.head):
-                plain = _Rewound(decompress(plain, codec))
+            if not (codec := find_codec(plain.head)):
+                break
+            plain = _Rewound(decompress(plain, codec))
         return plain
 
     def _transcode(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -129,53 +95,27 @@ class Content:
                 "encoding, as in --encoding cp1252 or utf-16-le; --encoding binary takes any bytes."
             ) from None
 
-    def _refuse_binary(self, start: bytes) -> None:
-        name = self.file.name
-        for signature, message in UNREAD_FORMATS:
-            if signature.match(start):
-                raise InputError(f"{name}: it is {message}.")
-        if self._encoding != "utf-8" or _is_utf8(start) or JSON_RECORD.search(start):
-            return
-        suffix = PurePosixPath(plain_name(name)).suffix
-        promises_binary = suffix in (*COMPRESSED_SUFFIXES, ".parquet", ".arrow", ".feather")
-        if promises_binary and self._plain is self._stored:
-            raise InputError(f"{name}: it does not begin as a {suffix} file does. Copy it again.")
-        if CONTROL_BYTE.search(start):
-            raise InputError(
-                f"{name}: it is a binary file, in no format that bese reads. {CONVERT}. --encoding binary "
-                "takes any bytes, and --encoding utf-16-le takes text that Windows saved without a BOM."
-            )
-
-
-def plain_name(name: str) -> str:
-    """Return a file's name in lower case. Of a URL, return the path, and of a chain of URLs, the first."""
-    found = re.search(r"(?i)https?://[^?#]*|\w+://.*?(?=::|\?|$)", name)
-    return (found[0] if found else name).lower()
-
-
-def _is_utf8(start: bytes) -> bool:
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)  # The last character may be cut off.
-    except UnicodeError:
-        return False
-    return True
-
 
 class _Rewound(io.RawIOBase):
-    """A stream whose first bytes were looked at, and are read again. Pipes cannot seek back."""
+    """A stream whose first bytes were looked at, and are read again. Pipes cannot seek back.
+
+    `read_ahead` turns a decompressor's many small reads into few requests to a store.
+    """
 
     def __init__(self, stream: Any, read_ahead: int = 0) -> None:
         self.position, self.head, self.last_read = 0, b"", b""
         while len(self.head) < HEAD_BYTES and (more := stream.read(HEAD_BYTES - len(self.head))):
             self.head += more
-        self._stream = io.BufferedReader(stream, read_ahead) if read_ahead else stream
+        self._stream, self._read_ahead, self._buffer = stream, read_ahead, io.BytesIO(self.head)
+        self._has_ended = len(self.head) < HEAD_BYTES
 
     def readable(self) -> bool:
         return True
 
     def read(self, size: int = -1) -> bytes:
-        block = self.head[self.position : self.position + size]
-        if len(block) < size and len(self.head) == HEAD_BYTES:
-            block += self._stream.read(size - len(block))
+        block = self._buffer.read(size)
+        if (missing := size - len(block)) and not self._has_ended:
+            self._buffer = io.BytesIO(self._stream.read(max(missing, self._read_ahead)))
+            block += self._buffer.read(missing)
         self.position, self.last_read = self.position + len(block), block
         return block

@@ -66,6 +66,10 @@ def delimited_documents(
             elif row == header.names:
                 notes.messages.setdefault("header", f"{name}, line {line}: a repeated header is left out.")
             else:
+                if not row[column] and "empty" not in notes.messages:  # It may be a row of totals.
+                    notes.messages["empty"] = (
+                        f"{name}, line {line}: an empty cell is read as an empty document."
+                    )
                 yield row[column].encode(codec)
             line = header.line + 2 + rows.line_num
     except csv.Error as error:
@@ -94,9 +98,8 @@ def _find_header(name: str, head: bytes, field: str) -> Header:
     for index, row in enumerate(rows):
         if not matching_columns(row.names, field):
             continue
-        # A data row can hold the column's name too, but then a row as wide as it stands above it.
-        if any(_filled(other.names) > 1 and len(other.names) >= len(row.names) for other in rows[:index]):
-            break
+        if not all(_may_be_title(other.names, row.names) for other in rows[:index]):
+            break  # This is a data row, and one of its cells happens to be the column's name.
         below = rows[min(index + 1, len(rows) - 1)]
         if _filled(row.names) == 1 < _filled(below.names) and matching_columns(below.names, field):
             raise InputError(
@@ -108,6 +111,13 @@ def _find_header(name: str, head: bytes, field: str) -> Header:
         return row._replace(has_spaces=row.has_spaces and first_row.startswith(" "))
     widest = max(rows[:5], key=lambda row: len(row.names)).names if rows else []
     raise column_error(name, widest, field, "is not in its header")
+
+
+def _may_be_title(above: list[str], header: list[str]) -> bool:
+    """A title has one cell or is narrower than the header. A row that labels groups of columns has gaps."""
+    has_numbers = any(cell.strip().isdigit() for cell in header)
+    has_gaps = _filled(above) < _filled(header) and not has_numbers
+    return _filled(above) == 1 or len(above) < len(header) or has_gaps
 
 
 def _split_header(line: str, field: str, separators: str, number: int) -> Header:

@@ -90,11 +90,14 @@ class Backoff(aiohttp_retry.ExponentialRetry):
 class Download:
     """One file on a web server. `name` stands for its URL in messages."""
 
-    def __init__(self, url: str, name: str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, url: str, name: str, headers: Mapping[str, str] | None = None, **client_options: Any
+    ) -> None:
         self._url, self._name = url, name
         self._settings = fsspec.filesystem("http")  # It holds the event loop and the user's fsspec options.
         self._headers = {"Accept-Encoding": "identity", **self._settings.kwargs.get("headers", {})}
         self._headers |= headers or {}
+        self._client_options = client_options | self._settings.client_kwargs
 
     def ask_version(self, attempts: int = FIRST_CONTACT_ATTEMPTS) -> Version:
         async def ask() -> Version:
@@ -163,7 +166,7 @@ class Download:
         url = yarl.URL(wire_form(self._url), encoded=True)
         options = self._settings.kwargs | {"headers": self._headers | headers}
         async with (
-            await open_client(**self._settings.client_kwargs) as client,
+            await open_client(**self._client_options) as client,
             client.request(method, url, Backoff(self._name, attempts), **options) as response,
         ):
             yield response
@@ -199,7 +202,7 @@ class Download:
 
 async def open_client(**options: Any) -> aiohttp_retry.RetryClient:
     timeout = aiohttp.ClientTimeout(total=None, connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-    defaults: dict[str, Any] = {"timeout": timeout, "requote_redirect_url": False, "trust_env": True}
+    defaults: dict[str, Any] = {"timeout": timeout, "requote_redirect_url": False}
     return aiohttp_retry.RetryClient(retry_options=Backoff("HTTP", ATTEMPTS), **defaults | options)
 
 

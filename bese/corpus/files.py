@@ -3,46 +3,22 @@
 import contextlib
 import re
 from collections.abc import Generator, Iterable, Iterator
-from pathlib import PurePosixPath
 
 from bese.corpus.chunks import REMOTE_CHUNK_BYTES, Chunk, Notes, ReadyChunk, group_documents
-from bese.corpus.compression import COMPRESSED_SUFFIXES
-from bese.corpus.content import Content, plain_name
+from bese.corpus.content import Content
 from bese.corpus.copies import mark_first_chunk
 from bese.corpus.delimited import delimited_documents
 from bese.corpus.json_array import json_documents
 from bese.corpus.jsonl import jsonl_chunks
+from bese.corpus.names import format_by_suffix
 from bese.corpus.options import BINARY, ReadOptions
 from bese.corpus.storage import StoredFile
 from bese.corpus.text import TextFiles, text_documents
 
-SUFFIX_FORMATS = {
-    ".txt": "txt",
-    ".text": "txt",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".arrows": "arrow",
-    ".feather": "arrow",
-}
 COST_OF_OPENING = 1 << 12  # in bytes read
 RECORD = re.compile(rb'\s*\{\s*"')
 ARRAY = re.compile(rb'\s*\[\s*(\{\s*"|"|\]\s*\Z)')
 OVER_SEVERAL_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
-
-
-def uncompressed_path(name: str) -> PurePosixPath:
-    """Return a file's path in lower case, without the suffix of any compression."""
-    path = PurePosixPath(plain_name(name))
-    return path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path
-
-
-def format_by_suffix(name: str) -> str | None:
-    return SUFFIX_FORMATS.get(uncompressed_path(name).suffix)
 
 
 def file_chunks(

@@ -42,9 +42,6 @@ class OverlapCounter:
         return int(self._copies[self._seen].sum())
 
 
-Lookout = OverlapCounter
-
-
 @kernel
 def _hash(batch: Batch, keys: Keys, hashes: np.ndarray) -> None:
     data, offsets = batch

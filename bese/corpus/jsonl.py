@@ -171,6 +171,8 @@ def parse_line(line: bytes, field: str) -> bytes | None:
             remedy = "Lines must end in LF, not in CR alone."
         elif "\0" in text:
             remedy = "It holds NUL bytes, so the file is damaged or has another --encoding."
+        elif text.startswith(("NaN", "Infinity", "-Infinity"), error.pos):
+            remedy = "JSON has no NaN or Infinity; --format json allows them."
         elif text == "{" or text.startswith("["):
             remedy = "For an array, or records over several lines, pass --format json."
         raise ValueError(f"it is not valid JSON at column {error.colno}: {error.msg}. {remedy}") from None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bese.corpus.local import STDIN, Pipe, local_file
+from bese.corpus.local import STDIN, Stdin, local_file
 from bese.corpus.storage import StoredFile
 from bese.errors import InputError
 
@@ -24,7 +24,7 @@ class Listing(NamedTuple):
 def find_files(name: str) -> Listing:
     name = local_name(name)
     if name == STDIN:
-        return Listing([Pipe("stdin", STDIN, None)], [], is_one_file=True)
+        return Listing([Stdin()], [], is_one_file=True)
     if re.match("(?i)https?://", name):
         from bese.corpus.web import WebFile  # The network's libraries take a while to import.
 
@@ -115,12 +115,3 @@ def _find_objects(url: str) -> Listing:
 
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__")
-
-
-def list_files(name: str, any_suffix: bool) -> list[StoredFile]:
-    """`selection.local_inputs` replaces this."""
-    from bese.corpus.options import ReadOptions
-    from bese.corpus.selection import corpus_files
-
-    listing, options = find_files(name), ReadOptions(format="txt" if any_suffix else "auto")
-    return listing.named if listing.is_one_file else corpus_files(name, listing, options)[0]

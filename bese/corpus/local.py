@@ -6,17 +6,18 @@ a byte, so a read that passes this check has returned bytes of the listed versio
 
 import contextlib
 import dataclasses
+import io
 import os
 import stat
 import sys
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bese.corpus.storage import SeekableReader, StoredFile
+from bese.corpus.storage import PassEnd, StoredFile
 from bese.errors import InputError
 
 STDIN = "-"
@@ -60,20 +61,21 @@ class LocalFile(StoredFile):
         return dataclasses.replace(self, descriptor=self._open_descriptor())
 
     def check_version(self, status: os.stat_result) -> None:
-        now, listed = Version.of(status), self.version
+        listed = self.version
+        if (status.st_size, status.st_mtime_ns, status.st_ctime_ns) == listed[:3]:
+            return
+        now = Version.of(status)
         if self.host != THIS_HOST:  # A cluster's worker may have its own copy, with other times.
             unchanged = now.size == listed.size
-        elif (now.size, now.modified) != (listed.size, listed.modified):
+        elif (now.size, now.modified, now.inode) != (listed.size, listed.modified, listed.inode):
             unchanged = False
-        elif now.touched != listed.touched:
-            unchanged = now.inode == listed.inode and (now.attributes != listed.attributes or self._moved())
-        else:
-            unchanged = True
+        else:  # Only `touched` differs. That is a hidden write, unless something else explains it.
+            unchanged = now.attributes != listed.attributes or self._moved()
         if not unchanged:
             raise self.changed_error()
 
-    def confirm_unchanged(self, read_by_cluster: bool) -> None:
-        if read_by_cluster:  # Workers on other hosts could check only the size.
+    def confirm_unchanged(self, end: PassEnd) -> None:
+        if end.read_by_cluster:  # Workers on other hosts could check only the size.
             with contextlib.suppress(FileNotFoundError):
                 self.check_version(Path(self.address).stat())
 
@@ -103,10 +105,22 @@ class LocalFile(StoredFile):
             return True
 
 
-class _CheckedReader(SeekableReader):
+class _CheckedReader(io.RawIOBase):
+    """Keeps its own position, since other threads read through the same descriptor."""
+
     def __init__(self, file: LocalFile, descriptor: Descriptor) -> None:
-        super().__init__(file.version.size)
-        self._file, self._descriptor = file, descriptor
+        self._file, self._descriptor, self._position = file, descriptor, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.version.size}
+        self._position = origins[whence] + offset
+        return self._position
 
     def read(self, size: int = -1) -> bytes:
         if size < 0:
@@ -134,13 +148,32 @@ class Pipe(StoredFile):
     seekable = False
     one_shot = True
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
-        if self.address == STDIN:
-            yield sys.stdin.buffer
-        else:
-            with Path(self.address).open("rb") as stream:
-                yield stream
+    def _open(self) -> AbstractContextManager[Any]:
+        return Path(self.address).open("rb")
+
+
+def _stdin_version() -> tuple[int, int] | None:
+    """The shell may have attached a file, which can be written to like any other."""
+    try:
+        status = os.fstat(sys.stdin.fileno())
+    except (OSError, ValueError, AttributeError):  # A program has closed or replaced it.
+        return None
+    return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+@dataclass(frozen=True)
+class Stdin(Pipe):
+    name: str = "stdin"
+    address: str = STDIN
+    size: int | None = None
+    version: tuple[int, int] | None = field(default_factory=_stdin_version)
+
+    def confirm_unchanged(self, end: PassEnd) -> None:
+        if _stdin_version() != self.version:
+            raise self.changed_error()
+
+    def _open(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext(sys.stdin.buffer)
 
 
 def local_file(path: Path) -> LocalFile | Pipe:
@@ -149,9 +182,10 @@ def local_file(path: Path) -> LocalFile | Pipe:
         status = path.stat()
     except OSError as error:
         raise _unreadable(str(path), error) from None
+    address = str(path) if path.is_absolute() else f"{os.getcwd()}/{path}"  # noqa: PTH109 (Path is slower.)
     if not stat.S_ISREG(status.st_mode):
-        return Pipe(str(path), str(path.absolute()), None)
-    return LocalFile(str(path), str(path.absolute()), status.st_size, Version.of(status))
+        return Pipe(str(path), address, None)
+    return LocalFile(str(path), address, status.st_size, Version.of(status))
 
 
 def _unreadable(name: str, error: OSError) -> InputError:

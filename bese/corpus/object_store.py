@@ -1,47 +1,51 @@
-"""Files that fsspec reads, such as `s3://bucket/data`. Each store's own package retries its requests."""
+"""Files that fsspec reads, such as `s3://bucket/data`. Each store's own package retries its requests.
+
+After a pass the store is listed again, which shows any change with one request for a whole folder.
+"""
 
 import contextlib
-import datetime
 import glob
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import fsspec
 
-from bese.corpus.storage import SeekableReader, StoredFile, cause_of
+from bese.corpus.storage import PassEnd, StoredFile, cause_of
 from bese.errors import InputError
 
-# Stores have different names for what changes with an object's content. The most exact come first.
-VERSION_KEYS = ["generation", "ETag", "etag", "blob_id", "sha"]
+# Stores have different names for what changes with an object's content.
+VERSION_KEYS = ["generation", "ETag", "etag", "blob_id", "sha", "CRC"]
 VERSION_KEYS += ["mtime", "LastModified", "last_modified", "modificationTime", "modify", "created"]
 LEAST_READ_AHEAD = 1 << 16  # for a store that always reads ahead
 
 
 @dataclass(frozen=True)
 class StoredObject(StoredFile):
-    version: tuple[tuple[str, object], ...]
+    version: tuple[str, ...]
+    source: str  # the URL whose listing had it
 
     remote = True
+
+    def confirm_unchanged(self, end: PassEnd) -> None:
+        if self.source not in end.listings:
+            named, folders = list_objects(self.source)
+            end.listings[self.source] = {
+                file.address: file for file in itertools.chain(named, *folders.values())
+            }
+        if (now := end.listings[self.source].get(self.address)) != self:
+            raise self.changed_error("changed" if now else "was moved or removed")
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
         filesystem, path = _connect(self.address)
         # The readers ask for large ranges, so reading ahead would only fetch bytes twice.
-        with filesystem.open(path, "rb", block_size=LEAST_READ_AHEAD, cache_type="none") as stream:
-            yield _CheckedReader(self, stream, filesystem, path)
-
-    def check_version(self, filesystem: Any, path: str) -> None:
-        filesystem.invalidate_cache(path)
-        filesystem.dircache.clear()  # Some stores answer `info` from the folder's cached listing.
-        try:
-            entry = filesystem.info(path)
-        except FileNotFoundError:
-            raise self.changed_error("was moved or removed") from None
-        now = dict(_version_of(entry))
-        comparisons = [now[key] == value for key, value in self.version if key in now]
-        if entry["size"] != self.size or not all(comparisons[:1]):
-            raise self.changed_error()
+        options = (
+            {"block_size": LEAST_READ_AHEAD, "cache_type": "none"} if self.seekable else {"block_size": 0}
+        )
+        with filesystem.open(path, "rb", **options) as stream:
+            yield stream
 
 
 @dataclass(frozen=True)
@@ -51,27 +55,6 @@ class ChainedObject(StoredObject):
     seekable = False
 
 
-class _CheckedReader(SeekableReader):
-    """Asks the store for the object's version after each read."""
-
-    def __init__(self, file: StoredObject, stream: Any, filesystem: Any, path: str) -> None:
-        super().__init__(file.size or 0)
-        self._file, self._stream, self._filesystem, self._path = file, stream, filesystem, path
-
-    def readinto(self, buffer: Any) -> int:
-        if self._file.size is not None and self._position >= self._file.size:
-            return 0
-        try:
-            if self._file.seekable:
-                self._stream.seek(self._position)
-            block = self._stream.read(len(buffer))
-        finally:  # A change is also the true cause of a read that it made fail.
-            self._file.check_version(self._filesystem, self._path)
-        memoryview(buffer).cast("B")[: len(block)] = block
-        self._position += len(block)
-        return len(block)
-
-
 def list_objects(url: str) -> tuple[list[StoredFile], dict[str, list[StoredFile]]]:
     """Return the objects that the URL names or matches, and those in each folder that it does."""
     try:
@@ -79,7 +62,7 @@ def list_objects(url: str) -> tuple[list[StoredFile], dict[str, list[StoredFile]
         filesystem.invalidate_cache()
         if "::" in url:
             entry = filesystem.info(path)
-            return [ChainedObject(url, url, entry["size"], _version_of(entry))], {}
+            return [ChainedObject(url, url, entry["size"], _version_of(entry), url)], {}
         is_pattern = glob.has_magic(path)
         matches = filesystem.glob(path, detail=True) if is_pattern else {path: filesystem.info(path)}
         if not matches:
@@ -98,7 +81,7 @@ def list_objects(url: str) -> tuple[list[StoredFile], dict[str, list[StoredFile]
 
     def as_files(entries: dict[str, Any]) -> list[StoredFile]:
         return [
-            StoredObject(address_of(name), address_of(name), entry["size"], _version_of(entry))
+            StoredObject(address_of(name), address_of(name), entry["size"], _version_of(entry), url)
             for name, entry in entries.items()
         ]
 
@@ -116,10 +99,5 @@ def _connect(url: str) -> tuple[Any, str]:
     return fsspec.url_to_fs(f"{outer}::{wire_form(inner)}", **options)
 
 
-def _version_of(entry: dict[str, Any]) -> tuple[tuple[str, object], ...]:
-    # A store may give one time as a number in a listing and as a date in `info`.
-    values = {key: entry[key] for key in VERSION_KEYS if entry.get(key) is not None}
-    return tuple(
-        (key, value.timestamp() if isinstance(value, datetime.datetime) else value)
-        for key, value in values.items()
-    )
+def _version_of(entry: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(str(entry.get(key)) for key in VERSION_KEYS)

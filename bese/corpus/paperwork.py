@@ -3,15 +3,14 @@
 import re
 from collections.abc import Callable
 
-from bese.corpus.files import uncompressed_path
+from bese.corpus.names import format_by_suffix, uncompressed_path
 from bese.corpus.shard_folder import export_folder_of
 from bese.corpus.storage import StoredFile
 from bese.errors import InputError
 from bese.formats.files import parse_json_object, typed_field
 from bese.formats.shard import UNFINISHED_SUFFIX
 
-PAPERWORK = re.compile(
-    r"""
+PAPERWORK = r"""(?x)
     _?(read[-_ ]?me|licen[cs]e|copying|copyright|notice|changelog|citation|dataset[-_ ]?card|datasheet)
         ([-_.][a-z]{2,3}([-_][a-z]{2})?|-apache)?(\.txt|\.text|\.md|\.rst|\.cff|\.html)?
     | ((md5|sha\d+)(sums?)?|checksums?|manifest|requirements|robots)(\.txt)?
@@ -20,9 +19,7 @@ PAPERWORK = re.compile(
     | (_?metadata|(.*_)?manifest)\.json
     | (config|stats|schema|tokenizer|tokenizer_config|special_tokens_map|vocab)\.json
     | merges\.txt | _success | _metadata | _common_metadata
-    """,
-    re.VERBOSE,
-)
+"""
 BESIDE_SHARDS = re.compile(r"manifest\.json|tokenizer\..*|byte_table\.npz|.*\.bin")
 OUR_JSON = b'{\n  "format": "bese-'
 DATASET_CACHE = re.compile(r"cache-[0-9a-f]+.*\.arrow")
@@ -30,16 +27,18 @@ LARGEST_STATE = 1 << 26
 
 
 def is_paperwork(file: StoredFile) -> bool:
-    return bool(PAPERWORK.fullmatch(uncompressed_path(file.name).name))
+    return bool(re.fullmatch(PAPERWORK, uncompressed_path(file.name).rpartition("/")[2]))
 
 
 def is_ours(files: list[StoredFile]) -> Callable[[StoredFile], bool]:
     """Return a test for exports and tokenizers, which may well have been saved into the corpus's folder."""
-    shard_folders = {export_folder_of(file.address) for file in files}
+    others = (file.address for file in files if not format_by_suffix(file.name))
+    exports = {address: folder for address in others if (folder := export_folder_of(address)) is not None}
+    shard_folders = set(exports.values())
 
     def test(file: StoredFile) -> bool:
         folder, name = _place(file)
-        if export_folder_of(file.address) or (folder in shard_folders and BESIDE_SHARDS.fullmatch(name)):
+        if file.address in exports or (folder in shard_folders and BESIDE_SHARDS.fullmatch(name)):
             return True
         if file.remote or file.one_shot or not name.endswith(".json"):
             return False
@@ -49,8 +48,8 @@ def is_ours(files: list[StoredFile]) -> Callable[[StoredFile], bool]:
     return test
 
 
-def unused_dataset_files(files: list[StoredFile]) -> set[StoredFile]:
-    """Return the files of Hugging Face dataset folders that hold none of the dataset's rows.
+def unused_dataset_files(files: list[StoredFile]) -> set[str]:
+    """Name the files of Hugging Face dataset folders that hold none of the dataset's rows.
 
     `map` and `filter` leave their results in the folder, and a second save may leave the first one's files.
     """
@@ -58,7 +57,7 @@ def unused_dataset_files(files: list[StoredFile]) -> set[StoredFile]:
     for file in files:
         folder, name = _place(file)
         folders.setdefault(folder, {})[name] = file
-    unused: set[StoredFile] = set()
+    unused: set[str] = set()
     for by_name in folders.values():
         tables = {name for name in by_name if name.endswith(".arrow")}
         if tables and {"state.json", "dataset_info.json"} <= by_name.keys():
@@ -66,7 +65,7 @@ def unused_dataset_files(files: list[StoredFile]) -> set[StoredFile]:
         else:
             extras = set(filter(DATASET_CACHE.fullmatch, tables))
             extras = extras if extras != tables else set()
-        unused.update(by_name[name] for name in extras)
+        unused.update(by_name[name].name for name in extras)
     return unused
 
 

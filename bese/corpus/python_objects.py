@@ -12,11 +12,11 @@ from typing import Any
 from bese.corpus.chunks import Chunk
 from bese.corpus.columns import find_column
 from bese.corpus.compression import find_codec
-from bese.corpus.content import TABLE_SIGNATURES
 from bese.corpus.delimited import looks_like_table
-from bese.corpus.files import format_by_suffix
+from bese.corpus.names import format_by_suffix
 from bese.corpus.options import BINARY, Location, ReadOptions
 from bese.corpus.records import list_names, looks_like_records
+from bese.corpus.signatures import find_table_format
 from bese.errors import InputError, warn
 
 SINGLE_ITEMS = (str, bytes, bytearray, memoryview, os.PathLike, Location)
@@ -24,7 +24,7 @@ ITEMS_CHECKED = 64  # of a long list of texts; looking each one up on disk would
 LONGEST_PATH = 1024
 ROWS_AT_ONCE = 1024
 # This matches a URL, a path, a glob or a file name, if it has no spaces.
-NAME = re.compile(r"-|\S*[\w*~.]/\S*|/\w\S*|\w+://\S+|\S*[\w*?\]]\.[A-Za-z*]\w{0,7}|[\w.-]+\*")
+NAME = r"-|\S*[\w*~.]/\S*|/\w\S*|\w+://\S+|\S*[\w*?\]]\.[A-Za-z*]\w{0,7}|[\w.-]+\*"
 
 
 def items_of(corpus: Any, options: ReadOptions) -> Iterable[Any]:
@@ -76,7 +76,7 @@ def _lines_of(file: Any, options: ReadOptions) -> Iterator[Any]:
 def _is_structured(name: str, start: bytes, options: ReadOptions) -> bool:
     if options.format != "auto" or format_by_suffix(name) not in (None, "txt"):
         return True
-    is_binary = bool(find_codec(start)) or start.startswith(tuple(TABLE_SIGNATURES))
+    is_binary = bool(find_codec(start) or find_table_format(start))
     is_table = not format_by_suffix(name) and looks_like_table(start, options.text_field)
     return (
         (is_binary and options.encoding != BINARY)
@@ -143,7 +143,7 @@ def _looks_like_a_name(text: str) -> bool:
     if len(text) > LONGEST_PATH or "\n" in text:
         return False
     has_few_words = len(text.split()) <= 3 or "/" in text
-    return bool(NAME.fullmatch(text) or (has_few_words and format_by_suffix(text)))
+    return bool(re.fullmatch(NAME, text) or (has_few_words and format_by_suffix(text)))
 
 
 def is_table(item: Any) -> bool:

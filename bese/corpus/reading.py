@@ -26,7 +26,7 @@ from bese.corpus.records import record_chunks
 from bese.corpus.selection import Selector
 from bese.corpus.shard_corpus import ShardCorpus
 from bese.corpus.shard_folder import holds_shards
-from bese.corpus.storage import StoredFile
+from bese.corpus.storage import PassEnd, StoredFile
 from bese.corpus.workers import Workers
 from bese.display import count_of
 from bese.errors import InputError, visible, warn
@@ -82,10 +82,11 @@ class Corpus:
             return
         self._rest = self._rest or self._read(CHUNK_BYTES)
         yield from (chunk.load(Notes()) for chunk in list(self._head))
-        for chunk in self._rest:
-            notes = Notes()
-            self._head.append(ReadyChunk(chunk.load(notes).copy(), chunk.stored_bytes, notes))
-            yield self._head[-1].load(Notes())
+        with self._blaming_changes(on_cluster=False):
+            for chunk in self._rest:
+                notes = Notes()
+                self._head.append(ReadyChunk(chunk.load(notes).copy(), chunk.stored_bytes, notes))
+                yield self._head[-1].load(Notes())
 
     def allow_second_pass(self) -> None:
         """Copy a stream to a temporary file, which is gone once this object is."""
@@ -101,23 +102,30 @@ class Corpus:
         with (
             progress.task(label, self.stored_bytes) as advance,
             contextlib.closing(self.chunks(workers.chunk_bytes)) as chunks,
+            self._blaming_changes(workers.is_cluster),
         ):
             reading = Pass(chunks, workers, advance, self._say)
-            try:
-                yield reading
-            except InputError:
-                self._confirm_unchanged(workers)  # A change is the true cause of a record that it broke.
-                raise
-        self._confirm_unchanged(workers)
+            yield reading
+        self._confirm_unchanged(workers.is_cluster)
         reading.copies.finish()
         self.skipped = reading.notes.skipped
         if self.skipped:
             records = count_of(self.skipped, "bad record")
             self._say("skipped", f"skipped {records}. The first: {reading.notes.messages['skipped']}")
 
-    def _confirm_unchanged(self, workers: Workers) -> None:
+    @contextlib.contextmanager
+    def _blaming_changes(self, on_cluster: bool) -> Iterator[None]:
+        """A file that changed is the true cause of a record that the change broke."""
+        try:
+            yield
+        except InputError:
+            self._confirm_unchanged(on_cluster)
+            raise
+
+    def _confirm_unchanged(self, on_cluster: bool) -> None:
+        end = PassEnd(on_cluster)
         for file in self._files:
-            file.confirm_unchanged(workers.is_cluster)
+            file.confirm_unchanged(end)
 
     def _say(self, kind: str, message: str) -> None:
         if kind not in self._said:

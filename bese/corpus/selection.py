@@ -13,8 +13,9 @@ from pathlib import Path
 from bese import progress
 from bese.corpus.chunks import CHUNK_BYTES, Notes
 from bese.corpus.columns import MissingColumn
-from bese.corpus.files import file_chunks, format_by_suffix, uncompressed_path
+from bese.corpus.files import file_chunks
 from bese.corpus.listing import CHALLENGE_DOCUMENTS, Listing, find_files
+from bese.corpus.names import format_by_suffix, path_without_format
 from bese.corpus.options import Location, ReadOptions
 from bese.corpus.paperwork import is_ours, is_paperwork, unused_dataset_files
 from bese.corpus.shard_folder import holds_shards
@@ -33,6 +34,7 @@ class Selector:
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
         self._taken: dict[Hashable, tuple[str, bool]] = {}  # each file's name, and if it was named outright
+        self._sources_with_repeats = 0
         self._named_paperwork: list[str] = []  # that the user has not yet been warned of
 
     def select(self, source: str) -> list[StoredFile]:
@@ -50,7 +52,11 @@ class Selector:
                 self._taken[file.identity] = file.name, listing.is_one_file
                 chosen.append(file)
         if repeats:
-            warn(f"{source}: left out what the corpus already has: {_some_of(repeats)}.")
+            self._sources_with_repeats += 1
+            if self._sources_with_repeats <= NAMES_SHOWN:
+                warn(f"{source}: left out what the corpus already has: {_some_of(repeats)}.")
+            elif self._sources_with_repeats == NAMES_SHOWN + 1:
+                warn("more sources overlap. Each of their files is read once.")
         self._warn_of_named_paperwork(chosen if listing.is_one_file else [])
         return chosen
 
@@ -87,10 +93,7 @@ class Selector:
         kept, copies = [], []
         by_stem: dict[str, list[StoredFile]] = {}
         for file in files:
-            path = uncompressed_path(file.name)
-            siblings = by_stem.setdefault(
-                str(path.with_suffix("") if format_by_suffix(file.name) else path), []
-            )
+            siblings = by_stem.setdefault(path_without_format(file.name), [])
             if original := next((other for other in siblings if self._hold_the_same(other, file)), None):
                 copies.append(f"{file.name} (the same documents as {original.name})")
             else:
@@ -137,7 +140,9 @@ def corpus_files(
     any_suffix = {file.name for file in listing.named} - {file.name for file in listing.inside}
     unused, ours = unused_dataset_files(files), is_ours(files)
     files, left_out["shards and tokenizers"] = _partition(files, ours)
-    files, left_out["files that are no part of the saved dataset"] = _partition(files, unused.__contains__)
+    files, left_out["files that are no part of the saved dataset"] = _partition(
+        files, lambda file: file.name in unused
+    )
     if options.format != "txt":
         files, left_out["files of other kinds"] = _partition(
             files, lambda file: file.name not in any_suffix and not format_by_suffix(file.name)

@@ -1,19 +1,25 @@
 """One file of a corpus, wherever it is stored."""
 
 import contextlib
-import io
-import os
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO, ClassVar
 
 from bese.errors import InputError
 
 
+@dataclass
+class PassEnd:
+    """What the files need in order to confirm, after a pass, that they have not changed."""
+
+    read_by_cluster: bool
+    listings: dict[str, Any] = field(default_factory=dict)  # by URL, so that a store is listed only once
+
+
 @dataclass(frozen=True)
 class StoredFile:
-    """The version of a file that was there when the corpus was listed. No other version can be read."""
+    """The version of a file that was there when the corpus was listed. A pass that met another one fails."""
 
     name: str  # as messages show it
     address: str  # an absolute path or a URL
@@ -42,7 +48,7 @@ class StoredFile:
                 "again."
             ) from None
 
-    def confirm_unchanged(self, read_by_cluster: bool) -> None:
+    def confirm_unchanged(self, end: PassEnd) -> None:
         """After a pass, look for a change that the reads themselves could not have shown."""
 
     def changed_error(self, what: str = "changed") -> InputError:
@@ -53,24 +59,6 @@ class StoredFile:
 
     def _open(self) -> AbstractContextManager[Any]:
         raise NotImplementedError
-
-
-class SeekableReader(io.RawIOBase):
-    """A stream that keeps its own position. A subclass supplies `readinto`."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self._position = size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
 
 
 def cause_of(error: BaseException) -> str:

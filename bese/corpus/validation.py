@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bese.corpus.files import format_by_suffix
 from bese.corpus.listing import CHALLENGE_DOCUMENTS
+from bese.corpus.names import format_by_suffix
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus
 from bese.corpus.shard_corpus import ShardCorpus

@@ -14,7 +14,7 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from bese.corpus.download import Download, Version
-from bese.corpus.storage import StoredFile
+from bese.corpus.storage import PassEnd, StoredFile
 from bese.errors import InputError
 
 BLOCK_BYTES = 1 << 20
@@ -27,6 +27,7 @@ class History:
     version: Version
     checksums: dict[int, int] = field(default_factory=dict)  # by block number
     joined_blindly: bool = False  # A transfer was resumed from a server that names no version.
+    has_failed: bool = False  # Asking the server again would only delay the error.
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,10 @@ class WebFile(StoredFile):
         version = Download(url, url).ask_version()
         return cls(url, url, version.size, History(version))
 
-    def confirm_unchanged(self, read_by_cluster: bool) -> None:
+    def confirm_unchanged(self, end: PassEnd) -> None:
         """A file can be overwritten even during one transfer. If that is possible, read it again."""
         history = self.history
-        if not history.checksums:
+        if not history.checksums or history.has_failed:
             return
         version = history.version
         if version.tag:
@@ -64,14 +65,18 @@ class WebFile(StoredFile):
     def _blocks(self) -> Generator[bytes, None, None]:
         """Yield each block once, after checking it against earlier readings."""
         yielded = 0
-        with contextlib.closing(self._numbered_blocks()) as blocks:
-            for number, block in blocks:
-                checksum = zlib_ng.crc32(block)
-                if self.history.checksums.setdefault(number, checksum) != checksum:
-                    raise self.changed_error()
-                if number == yielded:
-                    yielded += 1
-                    yield block
+        try:
+            with contextlib.closing(self._numbered_blocks()) as blocks:
+                for number, block in blocks:
+                    checksum = zlib_ng.crc32(block)
+                    if self.history.checksums.setdefault(number, checksum) != checksum:
+                        raise self.changed_error()
+                    if number == yielded:
+                        yielded += 1
+                        yield block
+        except InputError:
+            self.history.has_failed = True
+            raise
 
     def _numbered_blocks(self) -> Generator[tuple[int, bytes], None, None]:
         """The last block is short, or empty. The numbers start again if the transfer has to."""

@@ -146,7 +146,8 @@ class Fetcher:
 
     def _download(self, file: RemoteFile, stream: BinaryIO) -> None:
         """Append the rest of the file. The Hub's own client would throw away what it had after a kill."""
-        download = Download(self._url(file.name), file.name, build_hf_headers())
+        # With `trust_env` it uses the environment's proxy, as the Hub's client does.
+        download = Download(self._url(file.name), file.name, build_hf_headers(), trust_env=True)
         with (
             progress.task(f"fetching {file.base_name}", file.size) as advance,
             contextlib.closing(download.pieces(stream.tell(), file.size)) as pieces,

@@ -12,6 +12,7 @@ import bese
 from bese.corpus import local, reading
 from bese.corpus.chunks import Notes
 from bese.corpus.reading import Corpus
+from bese.corpus.storage import PassEnd
 from tests.support import prose, read_corpus
 
 OLD = [f"old {text}" for text in prose(800)]
@@ -112,7 +113,7 @@ def test_a_worker_on_another_host_may_have_its_own_copy(tmp_path):
     with pytest.raises(bese.InputError, match="it changed"):
         chunk.load(Notes())
     with pytest.raises(bese.InputError, match="it changed"):  # The client does notice, after the pass.
-        corpus.parts[0].confirm_unchanged(read_by_cluster=True)
+        corpus.parts[0].confirm_unchanged(PassEnd(read_by_cluster=True))
 
 
 def test_few_files_are_open_at_once(tmp_path):
@@ -122,3 +123,15 @@ def test_few_files_are_open_at_once(tmp_path):
     chunks = list(Corpus(tmp_path).chunks())
     assert len(os.listdir("/dev/fd")) <= before + reading.FILES_KEPT_OPEN  # noqa: PTH208
     assert len(chunks) == len(read_corpus(tmp_path)) == 300
+
+
+def test_a_file_on_stdin_is_watched_too(tmp_path, tokenizer, monkeypatch):
+    def corpus():
+        yield bese.Location("-")
+        append(file)
+
+    save(file := tmp_path / "c.jsonl", OLD[:9])
+    with file.open() as stdin, pytest.raises(bese.InputError, match="stdin: it changed"):
+        monkeypatch.setattr("sys.stdin", stdin)
+        bese.export(corpus(), tokenizer, tmp_path / "out")
+    assert not (tmp_path / "out/manifest.json").exists()

@@ -10,7 +10,7 @@ import bese
 from bese.corpus.chunks import CHUNK_BYTES
 from tests.support import read_corpus
 
-pytestmark = pytest.mark.filterwarnings("error::bese.BeseWarning")
+pytestmark = pytest.mark.filterwarnings("error::bese.BeseWarning", "ignore:.*an empty cell")
 TEXTS = [
     "plain",
     " spaced ",
@@ -79,10 +79,15 @@ def test_what_pyarrow_writes_is_read_back(tmp_path_factory, texts, separator):
         ),
         ("My corpus,\n" + numbered(), "'My corpus,' and any other line"),
         (numbered(TEXTS[:2]) + numbered(TEXTS[2:]), "line 4: a repeated header"),
+        (
+            "Facts,,Words,\n" + table([("a", "b", "text", "c"), *((1, 2, text, 3) for text in TEXTS)]),
+            "line 2",
+        ),
+        (numbered(), "line 10: an empty cell is read as an empty document"),
     ],
-    ids=["titles", "padded title", "joined"],
+    ids=["titles", "padded title", "joined", "two headers", "empty cell"],
 )
-def test_lines_that_are_no_rows_are_left_out_with_a_warning(tmp_path, content, warning):
+def test_a_doubtful_line_is_named_in_a_warning(tmp_path, content, warning):
     (tmp_path / "a.csv").write_bytes(content.encode())
     with pytest.warns(bese.BeseWarning, match=warning):
         assert read_corpus(tmp_path) == EXPECTED
@@ -95,6 +100,7 @@ def test_lines_that_are_no_rows_are_left_out_with_a_warning(tmp_path, content, w
             "id,kind,body\n1,text,hello\n",
             "not in its header; the columns are 'id', 'kind', 'body'. --text-field",
         ),
+        (",kind,body\n0,text,hello\n", "not in its header"),
         ("text,text\na,b\n", "2 columns are named"),
         ("Text\nid,text\n1,a\n", "line 1 and line 2 could each be the header"),
         ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: the row has 3 cells"),

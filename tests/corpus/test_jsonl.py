@@ -131,6 +131,7 @@ def test_chunks_of_any_size_hold_each_line_once(tmp_path, chunk_bytes, pack):
         (b'{"text": 5}', "is a number"),
         (b'{"text": "\\ud800"}', "surrogate"),
         (b'["text"]', "an array"),
+        (b'{"text": "a", "score": NaN}', "no NaN or Infinity; --format json"),
         (b'{"text": "a"}\r{"text": "b"}', "CR alone"),
         (b'{"text": "a", "deep": ' + b"[" * 5000 + b"]" * 5000 + b"}", "not valid JSON"),
     ],

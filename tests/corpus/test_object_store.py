@@ -9,8 +9,8 @@ import pytest
 
 import bese
 from bese.corpus import files
-from bese.corpus.chunks import Notes
 from bese.corpus.reading import Corpus
+from bese.corpus.workers import start_workers
 from tests.support import prose, read_corpus
 
 DOCUMENTS = prose(3000)
@@ -65,14 +65,21 @@ def test_an_export_fetches_about_the_size_in_few_requests(store, suffix, tokeniz
     assert sum(store.sent) < 1.3 * len(content) and len(store.sent) < 15
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ".gz", ".parquet"])
-def test_an_object_that_is_replaced_is_refused(store, suffix):
-    store.objects[f"bucket/c{suffix}"] = saved(suffix)
-    chunks = Corpus(bese.Location(f"store://bucket/c{suffix}")).chunks()
-    next(chunks).load(Notes())
-    store.objects[f"bucket/c{suffix}"] = saved(suffix, [text.replace("peace", "PEACE") for text in DOCUMENTS])
-    with pytest.raises(bese.InputError, match=f"c{suffix}: it changed while it was being read"):
-        [chunk.load(Notes()) for chunk in chunks]
+@pytest.mark.parametrize("suffix", [".jsonl", ".json.gz", ".parquet"])
+@pytest.mark.parametrize("replacement", ["PEACE", "a longer word"])
+@pytest.mark.parametrize("whole_folder", [False, True])
+def test_an_object_that_is_replaced_is_refused(store, suffix, replacement, whole_folder):
+    name, kind = f"bucket/c{suffix}", suffix.removeprefix(".json")
+    store.objects[name] = saved(kind)
+    corpus = Corpus(bese.Location("store://bucket" if whole_folder else f"store://{name}"))
+    next(corpus.peek())
+    store.objects[name] = saved(kind, [text.replace("peace", replacement) for text in DOCUMENTS])
+    with (
+        pytest.raises(bese.InputError, match=f"c{suffix}: it changed while it was being read"),
+        start_workers(1) as workers,
+        corpus.start_pass(workers, None) as reading,
+    ):
+        list(reading.map(len))
 
 
 @pytest.mark.parametrize(
