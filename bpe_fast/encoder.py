@@ -29,7 +29,7 @@ WORD_BYTES = 6  # the piece cache is the quicker way while fragments are on aver
 # Fresh memory is slow, so a thread's cache grows only once it has read TEXT_BEFORE_GROWTH bytes. The first
 # threads then get the largest, so that many threads need little memory.
 FIRST_CACHE_BYTES, TEXT_BEFORE_GROWTH = 1 << 20, 1 << 21
-CACHE_BYTES, LAST_CACHE_BYTES = (1 << 24, 1 << 24, 1 << 23, 1 << 23), 1 << 22
+CACHE_BYTES, LAST_CACHE_BYTES = (1 << 24, 1 << 24, 1 << 22, 1 << 22, 1 << 22, 1 << 22), 1 << 21
 
 Encoded = tuple[np.ndarray, np.ndarray]  # ids, offsets
 

@@ -1,7 +1,7 @@
 """Time bese and its Rust peers back to back on any corpus, and check that they agree.
 
 pip install gigabpe gigatoken tokenizers
-python scripts/benchmark.py corpus.jsonl
+python scripts/benchmark.py corpus.jsonl --data folder/of/tokenizers
 """
 
 import argparse
@@ -30,13 +30,19 @@ FIRST_DOCUMENTS = 8000
 ALLOWED_DIFFERENCE = 0.005  # trainers break ties differently
 
 
+Entry = tuple[str, int | str]  # a function of benchmark_jobs.py, and its vocabulary size or tokenizer file
+
+
 class Job(NamedTuple):
     title: str
-    ours: str
-    peers: list[str]
-    size: int = 0
+    ours: Entry
+    peers: list[Entry]
     measure: Callable[[Path, Any], int] | None = None  # a trainer's tokens; an encoder's ids must be equal
     comparable: bool = True
+    oracle: Entry | None = None  # it gives the right ids, where the peer may not
+
+    def files(self) -> set[str]:
+        return {given for _, given in (self.ours, *self.peers) if isinstance(given, str)}
 
 
 def count_byte_tokens(folder: Path, merges: list[list[str]]) -> int:
@@ -54,27 +60,44 @@ def count_symbol_tokens(folder: Path, merges: list[tuple[int, int]]) -> int:
     return len(tokenizer.encode_batch(texts_in(folder / "first.jsonl"))[0])
 
 
+def train_job(size: int) -> Job:
+    peers: list[Entry] = [("gigabpe_train", size), ("gigatoken_train", size)]
+    return Job(f"train, gpt2 split, {size:,} ids", ("bese_train", size), peers, count_byte_tokens)
+
+
+def export_job(title: str, file: str, peer_file: str | None = None, peer: str = "gigatoken_export") -> Job:
+    oracle = ("sentencepiece_ids", file) if file.endswith(".model") else None
+    return Job(
+        f"export, {title}", ("bese_export", file), [(peer, peer_file or file)], None, not peer_file, oracle
+    )
+
+
+# How to train the tokenizers of 8,192 ids that are held against one with a split.
+OWN_TOKENIZERS: dict[str, dict[str, Any]] = {
+    "split.json": {},
+    "unsplit.json": {"split": "none"},
+    "across.json": {"cross_words_after": 6144},
+}
 JOBS = {
-    "train-1k": Job(
-        "train, gpt2 split, 1,024 ids",
-        "bese_train",
-        ["gigabpe_train", "gigatoken_train"],
-        1024,
-        count_byte_tokens,
-    ),
-    "train-32k": Job(
-        "train, gpt2 split, 32,768 ids",
-        "bese_train",
-        ["gigabpe_train", "gigatoken_train"],
-        32768,
-        count_byte_tokens,
-    ),
+    "train-1k": train_job(1024),
+    "train-32k": train_job(32768),
     "train-bese": Job(
-        "train BESE, 288 ids", "bese_train_symbols", ["gigabpe_train_symbols"], 288, count_symbol_tokens
+        "train BESE, 288 ids",
+        ("bese_train_symbols", 288),
+        [("gigabpe_train_symbols", 288)],
+        count_symbol_tokens,
     ),
-    "encode-bese": Job("encode_batch, BESE", "bese_encode", ["tokenizers_encode"]),
-    "export-gpt2": Job("export, GPT-2", "bese_export_gpt2", ["gigatoken_export"]),
-    "export-bese": Job("export, BESE", "bese_export_bese", ["gigatoken_export"], comparable=False),
+    "encode-bese": Job("encode_batch, BESE", ("bese_encode", 0), [("tokenizers_encode", 0)]),
+    "export-gpt2": export_job("GPT-2", "gpt2.json"),
+    "export-bese": export_job("BESE", "bese.json", "gpt2.json"),
+    "export-sp1024": export_job("the challenge's 1,024", "fineweb_1024_bpe.model"),
+    "export-sp8192": export_job("the challenge's 8,192", "fineweb_8192_bpe.model"),
+    "export-llama2": export_job("Llama 2", "llama2.model"),
+    "export-caseops": export_job(
+        "CaseOps and sidecar", "fineweb_8192_caseops.model", "fineweb_8192_bpe.model"
+    ),
+    "export-unsplit": export_job("8,192 ids, no split", "unsplit.json", "split.json", "bese_export"),
+    "export-across": export_job("8,192 ids, across words", "across.json", "split.json", "bese_export"),
 }
 
 
@@ -106,44 +129,57 @@ def write_inputs(corpus: str, bese_file: Path, gpt2_file: str | None, folder: Pa
     (folder / "symbols.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
 
 
-def run_once(name: str, folder: Path, size: int, threads: int) -> dict[str, Any]:
+def has_tokenizers(job: Job, data: Path | None, folder: Path) -> bool:
+    """Train the job's tokenizers, or copy them from anywhere under `data`. Return False if one is missing."""
+    for name in job.files() - {path.name for path in folder.iterdir()}:
+        if name in OWN_TOKENIZERS:
+            bese.train(folder / "corpus.jsonl", 8192, **OWN_TOKENIZERS[name]).save(folder / name)
+        elif found := data and next(data.rglob(name), None):
+            shutil.copy(found, folder)
+        else:
+            print(f"skipping {job.title}: --data has no {name}", file=sys.stderr)
+            return False
+    return True
+
+
+def run_once(entry: Entry, folder: Path, threads: int) -> dict[str, Any]:
     shutil.rmtree(folder / "out", ignore_errors=True)
-    command = [
-        sys.executable,
-        str(Path(__file__).with_name("benchmark_jobs.py")),
-        name,
-        str(folder),
-        str(size),
-    ]
+    command = [sys.executable, Path(__file__).with_name("benchmark_jobs.py"), entry[0], folder, str(entry[1])]
     started = time.time()
     done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"RAYON_NUM_THREADS": str(threads)}
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        env=os.environ | {"RAYON_NUM_THREADS": str(threads)},
     )
     if done.returncode:
-        sys.exit(f"{name} failed:\n{done.stderr}")
+        sys.exit(f"{entry[0]} failed:\n{done.stderr}")
     run = json.loads(done.stdout.splitlines()[-1])
     return run | {"with_start": run["finished"] - started}
 
 
 def run_job(job: Job, folder: Path, threads: int, repeats: int) -> list[str]:
-    run_once(job.ours, folder, job.size, threads)  # fills the compiler's cache
+    run_once(job.ours, folder, threads)  # fills the compiler's cache
     rounds = [
-        {name: run_once(name, folder, job.size, threads) for name in (job.ours, *job.peers)}
-        for _ in range(repeats)
+        {entry: run_once(entry, folder, threads) for entry in (job.ours, *job.peers)} for _ in range(repeats)
     ]
-    best = {name: min((runs[name] for runs in rounds), key=lambda run: run["seconds"]) for name in rounds[0]}
-    peer_name = min(job.peers, key=lambda name: best[name]["seconds"])
-    ours, peer = best[job.ours], best[peer_name]
+    best = {
+        entry: min((runs[entry] for runs in rounds), key=lambda run: run["seconds"]) for entry in rounds[0]
+    }
+    fastest = min(job.peers, key=lambda entry: best[entry]["seconds"])
+    ours, peer = best[job.ours], best[fastest]
     if job.measure:
         difference = job.measure(folder, ours["result"]) / job.measure(folder, peer["result"]) - 1
         check = f"tokens {difference:+.2%}" + " DIFFERENT" * (abs(difference) > ALLOWED_DIFFERENCE)
     elif job.comparable:
-        check = "equal ids" if ours["result"] == peer["result"] else "DIFFERENT ids"
+        expected = run_once(job.oracle, folder, threads) if job.oracle else peer
+        check = "equal ids" if ours["result"] == expected["result"] else "DIFFERENT ids"
     else:
         check = "other ids"
+    peer_name = fastest[0].partition("_")[0] + ("" if job.comparable else f", {fastest[1]}")
     return [
         *(job.title, f"{ours['seconds']:.3f}", f"{ours['megabytes']:.0f}"),
-        *(peer_name.partition("_")[0], f"{peer['seconds']:.3f}", f"{peer['megabytes']:.0f}"),
+        *(peer_name, f"{peer['seconds']:.3f}", f"{peer['megabytes']:.0f}"),
         *(
             f"{peer['seconds'] / ours['seconds']:.2f}",
             f"{peer['with_start'] / ours['with_start']:.2f}",
@@ -160,6 +196,7 @@ def main() -> None:
     default_bese = Path(__file__).parents[1] / "tokenizer" / "bese_288.json"
     parser.add_argument("--bese-tokenizer", type=Path, default=default_bese, help="of the 38-symbol alphabet")
     parser.add_argument("--gpt2-tokenizer", help="GPT-2's tokenizer.json; by default it is downloaded")
+    parser.add_argument("--data", type=Path, help="a folder with the other tokenizers, by their usual names")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
@@ -169,6 +206,7 @@ def main() -> None:
         rows = [
             run_job(JOBS[name], Path(scratch), arguments.threads, arguments.repeats)
             for name in arguments.jobs
+            if has_tokenizers(JOBS[name], arguments.data, Path(scratch))
         ]
     print(
         ", ".join(

@@ -1,10 +1,12 @@
-"""The contestants of benchmark.py. Each runs in a process of its own: `benchmark_jobs.py NAME FOLDER SIZE`.
+"""The contestants of benchmark.py. Each runs in a process of its own: `benchmark_jobs.py NAME FOLDER INPUT`.
 
 A contestant imports and prepares, then returns the work to time and a way to summarize what it gave.
-FOLDER holds the inputs that benchmark.py wrote, in the form that each library reads best.
+FOLDER holds the inputs that benchmark.py wrote, in the form that each library reads best. INPUT is a
+vocabulary size, or a tokenizer file in FOLDER.
 """
 
 import hashlib
+import importlib
 import json
 import os
 import resource
@@ -116,38 +118,50 @@ def tokenizers_encode(folder: Path, size: int) -> Contestant:
     )
 
 
-def _export(folder: Path, tokenizer_file: str) -> Contestant:
+def bese_export(folder: Path, file: str) -> Contestant:
+    """Every document is validation, so that a sidecar, where there is one, covers the whole corpus."""
     from bese import export, load
+    from bese.formats.shard import find_shards
+
+    if file.endswith(".model"):
+        importlib.import_module("bese.tokenizers.sentence_piece.reading")  # imports are not timed
 
     def text_ids(manifest: Any) -> str:
-        paths = sorted((folder / "out").glob("*.bin"))
+        paths = find_shards(folder / "out", "val")
         ids = np.concatenate([np.fromfile(path, "<u2", offset=1024) for path in paths])
         return digest(ids[ids != manifest["tokenizer"]["bos_id"]])
 
     corpus = folder / "corpus.jsonl"
-    return lambda: export(corpus, load(folder / tokenizer_file), folder / "out", threads=THREADS), text_ids
+    with corpus.open("rb") as lines:
+        documents = sum(1 for _ in lines)
+    return lambda: export(corpus, load(folder / file), folder / "out", documents, THREADS), text_ids
 
 
-def bese_export_gpt2(folder: Path, size: int) -> Contestant:
-    return _export(folder, "gpt2.json")
-
-
-def bese_export_bese(folder: Path, size: int) -> Contestant:
-    return _export(folder, "bese.json")
-
-
-def gigatoken_export(folder: Path, size: int) -> Contestant:
+def gigatoken_export(folder: Path, file: str) -> Contestant:
     import awkward
     from gigatoken import JsonlFileSource, Tokenizer
 
     def export() -> np.ndarray:
         source = JsonlFileSource([str(folder / "corpus.jsonl")], field="text")
-        ids = awkward.to_numpy(awkward.flatten(Tokenizer(str(folder / "gpt2.json")).encode_files(source)))
+        tokenizer = (Tokenizer.from_sentencepiece if file.endswith(".model") else Tokenizer)(
+            str(folder / file)
+        )
+        ids = awkward.to_numpy(awkward.flatten(tokenizer.encode_files(source)))
         ids.astype("<u2").tofile(folder / "out" / "ids.bin")
         return ids
 
     (folder / "out").mkdir()
     return export, digest
+
+
+def sentencepiece_ids(folder: Path, file: str) -> Contestant:
+    """This is the check for a .model, since gigatoken reads `<s>` in a text as BOS."""
+    from sentencepiece import SentencePieceProcessor
+
+    model, texts = SentencePieceProcessor(str(folder / file)), texts_in(folder / "corpus.jsonl")
+    return lambda: [np.array(model.encode(text), np.uint16) for text in texts], lambda rows: digest(
+        np.concatenate(rows)
+    )
 
 
 def peak_megabytes() -> float:
@@ -156,8 +170,8 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def main(name: str, folder: str, size: str) -> None:
-    work, summarize = globals()[name](Path(folder), int(size))
+def main(name: str, folder: str, given: str) -> None:
+    work, summarize = globals()[name](Path(folder), int(given) if given.isdigit() else given)
     started = time.perf_counter()
     result = work()
     seconds, finished = time.perf_counter() - started, time.time()
