@@ -91,13 +91,13 @@ class Download:
     """One file on a web server. `name` stands for its URL in messages."""
 
     def __init__(
-        self, url: str, name: str, headers: Mapping[str, str] | None = None, **client_options: Any
+        self, url: str, name: str, headers: Mapping[str, str] | None = None, proxy: str | None = None
     ) -> None:
         self._url, self._name = url, name
         self._settings = fsspec.filesystem("http")  # It holds the event loop and the user's fsspec options.
         self._headers = {"Accept-Encoding": "identity", **self._settings.kwargs.get("headers", {})}
         self._headers |= headers or {}
-        self._client_options = client_options | self._settings.client_kwargs
+        self._options = {"proxy": proxy} | self._settings.kwargs
 
     def ask_version(self, attempts: int = FIRST_CONTACT_ATTEMPTS) -> Version:
         async def ask() -> Version:
@@ -164,9 +164,9 @@ class Download:
         self, method: str, headers: dict[str, str], attempts: int
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = yarl.URL(wire_form(self._url), encoded=True)
-        options = self._settings.kwargs | {"headers": self._headers | headers}
+        options = self._options | {"headers": self._headers | headers}
         async with (
-            await open_client(**self._client_options) as client,
+            await open_client(**self._settings.client_kwargs) as client,
             client.request(method, url, Backoff(self._name, attempts), **options) as response,
         ):
             yield response

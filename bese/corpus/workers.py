@@ -34,10 +34,8 @@ def start_workers(threads: int | None, scheduler: str | None = None) -> Iterator
             yield Workers(cluster, cluster.count_threads, REMOTE_CHUNK_BYTES, is_cluster=True)
         return
     count = thread_count(threads)
-    # The Python around each chunk holds the GIL, so many threads need larger chunks to keep out of its way.
-    chunk_bytes = CHUNK_BYTES * min(max(count // 4, 1), 3)
     executor = ThreadPoolExecutor(count)
     try:
-        yield Workers(executor, lambda: count, chunk_bytes)
+        yield Workers(executor, lambda: count)
     finally:
         executor.shutdown(cancel_futures=True)

@@ -10,6 +10,8 @@ import io
 import os
 import re
 import shutil
+import urllib.parse
+import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -146,8 +148,8 @@ class Fetcher:
 
     def _download(self, file: RemoteFile, stream: BinaryIO) -> None:
         """Append the rest of the file. The Hub's own client would throw away what it had after a kill."""
-        # With `trust_env` it uses the environment's proxy, as the Hub's client does.
-        download = Download(self._url(file.name), file.name, build_hf_headers(), trust_env=True)
+        url = self._url(file.name)
+        download = Download(url, file.name, build_hf_headers(), _proxy_for(url))
         with (
             progress.task(f"fetching {file.base_name}", file.size) as advance,
             contextlib.closing(download.pieces(stream.tell(), file.size)) as pieces,
@@ -194,6 +196,14 @@ class Fetcher:
         return hub.hf_hub_url(
             self._repository, f"{ROOT}/{name}", repo_type="dataset", revision=self._revision
         )
+
+
+def _proxy_for(url: str) -> str | None:
+    """Return the proxy that the Hub's client uses. aiohttp's `trust_env` would also send .netrc."""
+    parts, proxies = urllib.parse.urlsplit(url), urllib.request.getproxies()
+    return (
+        None if urllib.request.proxy_bypass(parts.netloc) else proxies.get(parts.scheme, proxies.get("all"))
+    )
 
 
 def _explain(error: Exception) -> str:

@@ -165,3 +165,12 @@ def test_the_token_goes_to_the_hub_and_not_to_its_storage(hub, fetch, tmp_path):
 def test_two_downloads_do_not_share_a_folder(hub, fetch, tmp_path):
     with lock_folder(tmp_path / "data"):
         assert "is writing there" in fetch()[2]
+
+
+def test_the_download_goes_through_the_proxy_of_the_environment(hub, fetch, tmp_path, monkeypatch):
+    assert fetch("--dry-run")[0] == 0  # The Hub's client keeps the settings of its first request.
+    with serving({hub.url + path: content for path, content in hub.files.items()}) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert fetch()[0] == 0
+    assert proxy.sent > len(CONTENT) and not ranges_asked(hub) and fetched(tmp_path) == [CONTENT]
