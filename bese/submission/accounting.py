@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import bese
 from bese.errors import InputError
-from bese.formats.dataset import open_dataset
+from bese.formats.dataset import Dataset, open_dataset
 from bese.formats.identity import same_data
 from bese.formats.manifest import find_manifest
 from bese.formats.run import RunSummary
 
-EXPORT_DEFAULTS = {"max_tokens": 0, "special_text": "text"}  # the settings that change the tokens
+# A README leaves out the export's settings that have these values.
+EXPORT_DEFAULTS = {"prefix": "fineweb", "shard_tokens": 100_000_000, "max_tokens": 0, "special_text": "text"}
 
 
 class AccountingError(RuntimeError):
@@ -23,19 +24,22 @@ class Accounting(NamedTuple):
     source_bytes: int | None  # of the validation text; known only with the corpus
 
 
-def verify_shards(
-    runs: list[RunSummary], tokenizer: Path, shards: Path, corpus: list[Path]
-) -> Accounting | None:
-    """Return None for shards with no manifest, unless a corpus asks for their verification."""
+def open_run_shards(runs: list[RunSummary], tokenizer: Path, shards: Path) -> Dataset:
     if not shards.is_dir():
         raise InputError(f"{shards}: the runs' shards are gone. Say where they are now with --data.")
-    fingerprint = open_dataset(shards, tokenizer).fingerprint()
-    if not all(same_data(run.data_fingerprint, fingerprint) for run in runs):
+    dataset = open_dataset(shards, tokenizer)
+    if not all(same_data(run.data_fingerprint, dataset.fingerprint()) for run in runs):
         raise InputError(f"{shards}: these are not the shards that the runs used. Name those with --data.")
-    manifest = find_manifest(shards)
+    return dataset
+
+
+def verify_shards(dataset: Dataset, corpus: list[Path]) -> Accounting | None:
+    """Return None for shards with no manifest, unless a corpus asks for their verification."""
+    shards, manifest = dataset.folder, find_manifest(dataset.folder)
     if not manifest and not corpus:
         return None
-    report = bese.verify(shards, corpus or None, tokenizer=tokenizer)
+    # An export's own copy of the tokenizer says in its name how it was loaded.
+    report = bese.verify(shards, corpus or None, tokenizer=None if manifest else dataset.tokenizer_file)
     facts = report.to_dict()
     if not report.ok:
         causes = " ".join(problem["message"] for problem in facts["problems"])
@@ -43,9 +47,8 @@ def verify_shards(
     validation = facts["splits"]["val"]
     options = {"val_docs": validation["documents"]}
     if manifest:
+        settings = manifest.settings | {"prefix": manifest.prefix} | options
+        options = {name: value for name, value in settings.items() if value != EXPORT_DEFAULTS.get(name)}
         options |= manifest.reader
-        for name, default in EXPORT_DEFAULTS.items():
-            if manifest.settings.get(name, default) != default:
-                options[name] = manifest.settings[name]
     report.differences.clear()  # Their excerpts would put corpus text into the record.
     return Accounting(report.to_markdown(), options, validation["source_bytes"])

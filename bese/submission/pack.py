@@ -1,5 +1,6 @@
 """Turn finished runs into a record folder."""
 
+import dataclasses
 import datetime
 import json
 import os
@@ -17,7 +18,7 @@ from bese.errors import InputError
 from bese.formats.files import read_file
 from bese.formats.identity import same_data
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
-from bese.submission.accounting import verify_shards
+from bese.submission.accounting import open_run_shards, verify_shards
 from bese.submission.check_limits import RECORD_GPUS, TIME_CAP_SECONDS
 from bese.submission.claims import SUBMISSION_NAME
 from bese.submission.folder import OPEN_TRACK, RECORD_TRACK, as_path, as_paths
@@ -57,11 +58,14 @@ def pack_record(
     }
     tokenizer = first_folder / first.tokenizer_file
     shards = as_path("data_path", data_path or first.settings["data_path"])
-    accounting = verify_shards(summaries, tokenizer, shards, as_paths("corpus", corpus))
+    dataset = open_run_shards(summaries, tokenizer, shards)
+    accounting = verify_shards(dataset, as_paths("corpus", corpus))
+    # The name notes a split or a transform that the file cannot hold. Older runs left that note out.
+    summaries[0] = dataclasses.replace(first, tokenizer_file=dataset.tokenizer_copy_name)
     submission["val_source_bytes"] = accounting.source_bytes if accounting else None
 
     files = {
-        tokenizer.name: read_file(tokenizer, "tokenizer"),
+        dataset.tokenizer_copy_name: read_file(tokenizer, "tokenizer"),
         **collect_code(first_folder, first),
         SUBMISSION_NAME: _write_json(submission),
     }

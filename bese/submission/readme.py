@@ -1,5 +1,6 @@
 """Write the README of a record folder."""
 
+import itertools
 import re
 import shlex
 from typing import Any
@@ -105,12 +106,13 @@ def _as_flag(name: str, value: object) -> str:
 
 
 def _quote(value: object) -> str:
-    """Return one word for the shell. `printf` spells what cannot be shown."""
-    text = str(value)
-    if text.isprintable():
-        return shlex.quote(text)
-    octal = "".join(f"\\{byte:03o}" for byte in text.encode(errors="surrogateescape"))
-    return f"\"$(printf '{octal}')\""
+    """Return one word for the shell. `printf` spells each character that a terminal could act on."""
+    words = []
+    for is_plain, characters in itertools.groupby(str(value), lambda one: one.isprintable() or one == "\n"):
+        text = "".join(characters)
+        octal = "".join(f"\\{byte:03o}" for byte in text.encode(errors="surrogateescape"))
+        words.append(shlex.quote(text) if is_plain else f"\"$(printf '{octal}')\"")
+    return "".join(words)
 
 
 def _as_subsection(markdown: str) -> str:

@@ -1,6 +1,5 @@
 import json
 import random
-import re
 import shutil
 import subprocess
 import sys
@@ -16,14 +15,17 @@ from markdown_it import MarkdownIt
 import bese
 from bese.cli.main import cli
 from bese.errors import InputError, visible
+from bese.formats.run import load_run_summary
 from bese.submission import check_record, pack_record
-from tests.gpt.toy import environment, train_tiny, write_dataset
+from tests.gpt.toy import ROOT, environment, train_tiny, write_dataset
+
+FIELD = "page's\n```\n\x1b body"  # The README must get this through Markdown and the shell.
 
 
 def write_corpus(path, seed):
     chance, words = random.Random(seed), ["The", "cat", "sat", "on", "a", "mat.", "Café", "\n"]
     documents = [" ".join(chance.choices(words, k=40)) for _ in range(30)]
-    path.write_text("".join(json.dumps({"page body": text}) + "\n" for text in documents))
+    path.write_text("".join(json.dumps({FIELD: text}) + "\n" for text in documents))
     return documents
 
 
@@ -34,8 +36,8 @@ def entry(tmp_path_factory):
     corpus, shards, record = home / "corpus.jsonl", home / "shards", home / "2026-01-02_Tiny"
     documents = write_corpus(corpus, seed=0)
     tokenizer = bese.train(documents[3:], vocab_size=50, alphabet="bese-lossless")
-    read = bese.ReadOptions(text_field="page body")  # the README must repeat this, and the token budget
-    bese.export(corpus, tokenizer, shards, val_docs=3, max_tokens=2000, read=read)
+    read = bese.ReadOptions(text_field=FIELD)  # the README must repeat this, and the token budget
+    bese.export(corpus, tokenizer, shards, val_docs=3, max_tokens=2000, shard_tokens=900, read=read)
     runs = [train_tiny(home / f"run{seed}", data_path=shards, seed=seed, eval_stride=8) for seed in (1, 2)]
     folders = [run.folder for run in runs]
     pack_record(folders, record, corpus=[corpus], author="An entrant")
@@ -68,18 +70,55 @@ def test_the_record_passes_its_check_and_names_no_local_path(entry):
     assert [path.name for path in entry.record.iterdir() if home in path.read_bytes()] == []
 
 
-def test_the_readmes_commands_give_the_same_score(entry, tmp_path):
-    folder = shutil.copytree(entry.record, tmp_path / "record")
-    commands = "".join(re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text("utf-8"), re.DOTALL))
-    commands = (
-        commands.replace("pip install", "test").replace("CORPUS", '"$CORPUS"').replace("in 1 2;", "in 2;")
-    )
-    env = environment(corpus=entry.corpus, device="cpu", threads=1)
+def follow_readme(record, corpus, folder, blocks=2):
+    """Run the README's blocks of commands in a copy of the record, and return the last line printed."""
+    shutil.copytree(record, folder)
+    tokens = MarkdownIt().parse((folder / "README.md").read_text("utf-8"))
+    commands = "".join([token.content for token in tokens if token.type == "fence"][:blocks])
+    commands = commands.replace("pip install", "test").replace("in 1 2;", "in 2;")
+    commands = commands.replace("bese export CORPUS", 'python -m bese export "$CORPUS"')
+    env = environment(corpus=corpus, device="cpu", threads=1)
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
-    commands = commands.replace("bese export", "python -m bese export")
     done = subprocess.run(["sh", "-ec", commands], cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[-1] == (folder / "train_seed2.log").read_text().splitlines()[-1]
+    return done.stdout.splitlines()[-1]
+
+
+def shard_files(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.bin")}
+
+
+def test_the_readmes_commands_give_the_same_shards_and_score(entry, tmp_path):
+    last_line = follow_readme(entry.record, entry.corpus, tmp_path / "record")
+    assert last_line == (entry.record / "train_seed2.log").read_text().splitlines()[-1]
+    assert shard_files(tmp_path / "record/shards") == shard_files(entry.shards)
+
+
+@pytest.mark.parametrize(
+    ("training", "loading", "has_sidecar"),
+    [
+        ({"transform": "case"}, None, False),
+        ({"transform": "caseops"}, None, True),
+        ({"transform": "caseops", "model": "sp-bpe", "recipe": "challenge"}, "caseops", True),
+        ({"transform": "caseops", "model": "sp-bpe", "recipe": "challenge"}, "none", False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::bese.BeseWarning")
+def test_the_readme_repeats_an_export_with_a_transform(tmp_path, training, loading, has_sidecar):
+    documents = write_corpus(tmp_path / "corpus.jsonl", seed=0)
+    tokenizer = bese.train(documents[3:], vocab_size=290, **training)
+    if loading:
+        tokenizer.save(tmp_path / "trained.model")
+        tokenizer = bese.load(tmp_path / "trained.model", transform=loading)
+    read = bese.ReadOptions(text_field=FIELD)
+    bese.export(tmp_path / "corpus.jsonl", tokenizer, tmp_path / "first", val_docs=3, prefix="own", read=read)
+    run = train_tiny(tmp_path / "run", data_path=tmp_path / "first", iterations=1)
+    record = pack_record([run.folder], tmp_path / "record", corpus=[tmp_path / "corpus.jsonl"], author="A")
+    assert check_record(record).ok
+    follow_readme(record, tmp_path / "corpus.jsonl", tmp_path / "copy", blocks=1)
+    shards = shard_files(tmp_path / "copy/shards")
+    assert shards == shard_files(tmp_path / "first")
+    assert ("own_val_bytes_000000.bin" in shards) == has_sidecar
 
 
 def test_a_plain_export_is_repeated_with_no_other_option(entry, tmp_path):
@@ -200,3 +239,20 @@ def test_shards_that_changed_late_in_the_training_split_are_refused(tmp_path):
     tokens.tofile(moved / shard.name)
     with pytest.raises(InputError, match="not the shards that the runs used"):
         pack_record([run.folder], tmp_path / "refused", author="A", data_path=moved)
+
+
+def test_a_run_of_the_first_release_is_packed_with_its_plain_script(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/gpt/int8", tmp_path / "run")
+    summary = load_run_summary(run)
+    (run / "train_gpt.py").write_bytes(b"#" * summary.code_bytes)
+    (run / "train.log").write_text(f"final val_loss:{summary.score.val_loss} val_bpb:{summary.score.val_bpb}")
+    record = pack_record([run], tmp_path / "record", author="A", data_path=ROOT / "tests/fixtures/gpt/shards")
+    assert check_record(record).has("ok", "claims") and not (record / "train_gpt_source.py").exists()
+
+
+def test_trained_starting_weights_are_declared_and_kept_off_the_record_track(entry, tmp_path):
+    run = train_tiny(tmp_path / "run", data_path=entry.shards, init_from=entry.folders[0], iterations=1)
+    with pytest.raises(InputError, match="INIT_FROM"):
+        pack_record([run.folder], tmp_path / "track_10min_16mb/record", author="A")
+    readme = (pack_record([run.folder], tmp_path / "record", author="A") / "README.md").read_text("utf-8")
+    assert "started from trained weights" in readme and str(entry.folders[0]) not in readme
