@@ -56,7 +56,7 @@ def check_bytes(
     sizes = find_implied_sizes(record, evidence)
     if sizes:
         report.implied_bytes = round(fmean(size.bytes for size in sizes))
-    own_count = _own_count(record, evidence)
+    own_count = _own_count(record, evidence, report)
     source, expected = ("the size given", val_bytes) if val_bytes else (OFFICIAL_SET.name, OFFICIAL_SET.bytes)
     uses_own_set = not val_bytes and _uses_own_set(record, sizes, own_count)
     if uses_own_set and own_count:
@@ -152,9 +152,18 @@ def _has_same_ratio(first: LoggedScore, second: LoggedScore) -> bool:
     )
 
 
-def _own_count(record: RecordFolder, evidence: Evidence) -> float | None:
-    stated = record.claims.number("val_source_bytes")
-    return stated if stated and stated >= 1 else evidence.results[0].run.counts.get("val_bytes")
+def _own_count(record: RecordFolder, evidence: Evidence, report: RecordReport) -> float | None:
+    """Return the size that the folder itself gives its validation text."""
+    run, source_bytes = evidence.results[0].run, record.claims.number("val_source_bytes")
+    counted = run.counts.get("val_bytes")
+    if not source_bytes or source_bytes < 1:
+        return counted
+    # A tokenizer that collapses white space counts fewer bytes than the source has, which flatters nobody.
+    if run.lossy and counted and counted < source_bytes * (1 - OFFICIAL_TOLERANCE):
+        message = f"the lossy tokenizer keeps {counted:,} of the source's {source_bytes:,.0f} bytes"
+        report.add("warning", "bytes", f"{message}, and the score divides by those")
+        return counted
+    return source_bytes
 
 
 def _uses_own_set(record: RecordFolder, sizes: list[ImpliedSize], own_count: float | None) -> bool:

@@ -131,7 +131,9 @@ def _find_code(folder: Path, stated_sizes: set[float | None]) -> list[Path]:
 
     script = max(scripts, key=preference)
     modules = {path.stem: [path] for path in scripts if path.parent == script.parent and path != script}
-    modules |= {path.name: _python_files(path.rglob("*.py")) for path in _subfolders(script.parent)}
+    # A link to a folder can lead anywhere on the disk, so it is not followed.
+    packages = [path for path in _subfolders(script.parent) if not path.is_symlink()]
+    modules |= {path.name: files for path in packages if (files := _python_files(path.rglob("*.py")))}
     shipped, unread = [script], [script]
     while unread:
         for name in _imported_names(unread.pop()):

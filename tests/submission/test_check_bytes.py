@@ -76,3 +76,10 @@ def test_against_names_the_odd_record(tmp_path):
 def test_an_inflated_score_wins_nothing(tmp_path):
     report = check_record(write_on(tmp_path / "a", VAL_BYTES * 1.177), against=1.3)
     assert report.has("unchecked", "significance") and report.p_value is None
+
+
+@pytest.mark.parametrize(("counted", "passes"), [(990_000, True), (1_010_000, False)])
+def test_a_lossy_tokenizer_may_count_fewer_bytes_than_its_source_but_not_more(tmp_path, counted, passes):
+    claims = {"track": "non_record", "val_source_bytes": 1_000_000}
+    extra = f"score_label: LOSSY tokenizer\nval_bytes: {counted}\n"
+    assert check_record(write_on(tmp_path / "a", counted, 400_000, claims, extra)).ok == passes

@@ -94,22 +94,14 @@ def test_the_readmes_commands_give_the_same_shards_and_score(entry, tmp_path):
     assert shard_files(tmp_path / "record/shards") == shard_files(entry.shards)
 
 
-@pytest.mark.parametrize(
-    ("training", "loading", "has_sidecar"),
-    [
-        ({"transform": "case"}, None, False),
-        ({"transform": "caseops"}, None, True),
-        ({"transform": "caseops", "model": "sp-bpe", "recipe": "challenge"}, "caseops", True),
-        ({"transform": "caseops", "model": "sp-bpe", "recipe": "challenge"}, "none", False),
-    ],
-)
-@pytest.mark.filterwarnings("ignore::bese.BeseWarning")
-def test_the_readme_repeats_an_export_with_a_transform(tmp_path, training, loading, has_sidecar):
-    documents = write_corpus(tmp_path / "corpus.jsonl", seed=0)
-    tokenizer = bese.train(documents[3:], vocab_size=290, **training)
-    if loading:
-        tokenizer.save(tmp_path / "trained.model")
-        tokenizer = bese.load(tmp_path / "trained.model", transform=loading)
+@pytest.mark.parametrize("kind", ["our case", "our caseops", "the record's caseops", "the record's none"])
+def test_the_readme_repeats_an_export_with_a_transform(tmp_path, request, kind):
+    documents, transform = write_corpus(tmp_path / "corpus.jsonl", seed=0), kind.split()[-1]
+    if kind.startswith("our"):
+        tokenizer = bese.train(documents[3:], vocab_size=280, transform=transform)
+    else:
+        model = request.getfixturevalue("test_data") / "sentencepiece/fineweb_8192_caseops.model"
+        tokenizer = bese.load(model, transform=transform)
     read = bese.ReadOptions(text_field=FIELD)
     bese.export(tmp_path / "corpus.jsonl", tokenizer, tmp_path / "first", val_docs=3, prefix="own", read=read)
     run = train_tiny(tmp_path / "run", data_path=tmp_path / "first", iterations=1)
@@ -118,7 +110,7 @@ def test_the_readme_repeats_an_export_with_a_transform(tmp_path, training, loadi
     follow_readme(record, tmp_path / "corpus.jsonl", tmp_path / "copy", blocks=1)
     shards = shard_files(tmp_path / "copy/shards")
     assert shards == shard_files(tmp_path / "first")
-    assert ("own_val_bytes_000000.bin" in shards) == has_sidecar
+    assert ("own_val_bytes_000000.bin" in shards) == (transform == "caseops")
 
 
 def test_a_plain_export_is_repeated_with_no_other_option(entry, tmp_path):
