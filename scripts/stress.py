@@ -31,7 +31,7 @@ def measure(*arguments: object) -> None:
 
 def kill_repeatedly(export: list[object], folder: Path, kills: int) -> None:
     """Each kill waits for a random time and a random size, so that they spread over the whole export."""
-    total = sum(path.stat().st_size for path in folder.with_name("whole").iterdir())
+    total = sum(path.stat().st_size for path in folder.with_name("whole").rglob("*"))
     rng = random.Random(0)
     for target in sorted(rng.uniform(0, 0.97 * total) for _ in range(kills)):
         process = start(*export, "-o", folder)
@@ -45,7 +45,7 @@ def kill_repeatedly(export: list[object], folder: Path, kills: int) -> None:
 
 def written(folder: Path) -> int:
     try:
-        return sum(path.stat().st_size for path in folder.glob("*.bin.partial"))
+        return sum(path.stat().st_size for path in folder.rglob("*.partial"))
     except FileNotFoundError:  # the export has just removed one
         return 0
 
@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("tokenizer")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--kills", type=int, default=0)
+    parser.add_argument("--shard-format", default="golf")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         corpus, whole, killed = (Path(scratch, name) for name in ("corpus.jsonl", "whole", "killed"))
@@ -68,12 +69,13 @@ def main() -> None:
             os.fsync(stream.fileno())
         print(f"{corpus.stat().st_size:,} bytes")
         export = ["export", corpus, "--tokenizer", arguments.tokenizer]
+        export += ["--shard-format", arguments.shard_format]
         measure(*export, "-o", whole)
         measure("verify", whole, "--corpus", corpus)
         if arguments.kills:
             kill_repeatedly(export, killed, arguments.kills)
             measure(*export, "-o", killed)
-            names = {path.name for folder in (whole, killed) for path in folder.iterdir()}
+            names = {path.relative_to(top) for top in (whole, killed) for path in top.rglob("*.*")}
             _, different, missing = filecmp.cmpfiles(whole, killed, names, shallow=False)
             if different or missing:
                 sys.exit(f"after the kills, these differ: {different + missing}")

@@ -8,21 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import sentencepiece
 
 from bese.errors import InputError
-from bese.formats.byte_table import CASEOPS_MARKERS, SENTENCEPIECE_SPACE, ByteTable, load_byte_table
-from bese.formats.files import parse_json_object
+from bese.formats.bare_shards import caseops_ids, find_sidecars, is_transformed, read_foreign_tokenizer
+from bese.formats.byte_table import ByteTable, load_byte_table
 from bese.formats.identity import file_sha256, join_checksums
 from bese.formats.manifest import is_export, load_manifest
-from bese.formats.published_bese import CONTROL_IDS, is_published_bese, parse_published_bese
 from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard, sidecar_of
 
 CHALLENGE_TOKENIZER = "./data/tokenizers/fineweb_1024_bpe.model"
-ROUND_TRIP_PROBE = " Two  spaces,\ta tab,\r\nthe \ufb01 ligature, \u2581 and \U0001f600.\n\n"
 READABLE_FORMATS = ("golf", "llmc")  # The others do not open their documents with BOS.
 NO_TRANSFORM_NAME = "tokenizer.transform-none.model"  # `bese.load` reads that choice from the name.
-MOST_LITERAL_MARKERS = 0.001  # of the tokens
 BYTE_COUNT_CHUNK = 1 << 22
 
 
@@ -160,9 +156,9 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
     copy_name = tokenizer.file
     if sidecars:
         label += ", with byte counts from sidecar files"
-    elif markers := _caseops_ids(folder / tokenizer.file):
+    elif markers := caseops_ids(folder / tokenizer.file):
         copy_name = NO_TRANSFORM_NAME
-        if _is_transformed(shards["val"], markers):
+        if is_transformed(shards["val"], markers):
             label += ", with CaseOps markers COUNTED AS TEXT"
     return Dataset(
         folder,
@@ -185,7 +181,7 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
         found = f"shards of several datasets ({', '.join(sorted(prefixes))})" if prefixes else "no shards"
         raise InputError(f"{folder}: it holds {found}. Set DATA_PATH to one dataset's golf or llmc shards.")
     try:
-        table, bos_id, lossless = _read_foreign_tokenizer(tokenizer_file.read_bytes())
+        table, bos_id, lossless = read_foreign_tokenizer(tokenizer_file.read_bytes())
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(
@@ -194,11 +190,11 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
         ) from None
     label = f"{'LOSSY' if lossless is False else 'unverified'} tokenizer ({tokenizer_file.name})"
     copy_name = f"tokenizer{tokenizer_file.suffix}"
-    if sidecars := _find_sidecars(shards["val"]):
+    if sidecars := find_sidecars(shards["val"]):
         label += ", with unverified byte counts from sidecar files"
-    elif markers := _caseops_ids(tokenizer_file):
+    elif markers := caseops_ids(tokenizer_file):
         copy_name = NO_TRANSFORM_NAME
-        if _is_transformed(shards["val"], markers):
+        if is_transformed(shards["val"], markers):
             raise InputError(
                 f"{sidecar_of(shards['val'][0])}: it is missing, so the CaseOps markers would count as "
                 "text. Copy it, or run `bese export`."
@@ -206,50 +202,3 @@ def _open_bare_shards(folder: Path, tokenizer_file: Path) -> Dataset:
     return Dataset(
         folder, shards, table, tokenizer_file, copy_name, bos_id, lossless, label, sidecars=sidecars
     )
-
-
-def _caseops_ids(tokenizer_file: Path) -> list[int]:
-    """Return the ids of the CaseOps markers, if this is a SentencePiece model that has them."""
-    try:
-        model = sentencepiece.SentencePieceProcessor(model_proto=tokenizer_file.read_bytes())
-    except RuntimeError:
-        return []
-    ids = [model.piece_to_id(marker) for marker in CASEOPS_MARKERS]
-    return [] if model.unk_id() in ids else ids
-
-
-def _is_transformed(val_shards: list[Path], markers: list[int]) -> bool:
-    """Real text holds a literal marker now and then, and text under CaseOps holds one every few words."""
-    tokens = map_shard(val_shards[0])[:BYTE_COUNT_CHUNK] if val_shards else np.zeros(0)
-    return bool(np.isin(tokens, markers).sum() > MOST_LITERAL_MARKERS * len(tokens))
-
-
-def _find_sidecars(val_shards: list[Path]) -> list[Path]:
-    sidecars = [sidecar_of(path) for path in val_shards]
-    if not any(path.exists() for path in sidecars):
-        return []
-    for shard, sidecar in zip(val_shards, sidecars, strict=True):
-        if count_shard_tokens(sidecar) != count_shard_tokens(shard):
-            raise InputError(f"{sidecar}: it needs one count for each token of {shard.name}. Write it again.")
-    return sidecars
-
-
-def _read_foreign_tokenizer(content: bytes) -> tuple[ByteTable, int | None, bool | None]:
-    """Return the byte table and BOS, with False if the tokenizer is seen to lose text and None otherwise."""
-    model = sentencepiece.SentencePieceProcessor()
-    try:
-        model.LoadFromSerializedProto(content)
-    except RuntimeError:
-        try:
-            record = parse_json_object(content)
-        except ValueError as error:
-            raise ValueError(f"it is no SentencePiece model, and {error}") from None
-        if not is_published_bese(record):
-            raise ValueError("it is JSON, but not a published BESE file") from None
-        return parse_published_bese(record).byte_table(), CONTROL_IDS[1], False
-    escapes_spaces = SENTENCEPIECE_SPACE in model.normalize("a b")
-    if escapes_spaces and model.is_unknown(model.piece_to_id(SENTENCEPIECE_SPACE)):
-        raise ValueError("it has no piece for a lone space, so spaces would count 3 bytes and flatter scores")
-    survives = model.decode(model.encode(ROUND_TRIP_PROBE)) == ROUND_TRIP_PROBE
-    bos_id = model.bos_id() if model.bos_id() >= 0 else None
-    return ByteTable.from_sentencepiece(model), bos_id, None if survives else False

@@ -119,7 +119,7 @@ def _checks(report: Report) -> Iterator[str]:
     yield f"Tokenizer: {report.tokenizer or 'not loaded'}."
     if report.correction_factor is not None:
         yield f"Correction: multiply a claimed score by {report.correction_factor:.6f}."
-    yield f"One BOS for each document: {outcome('bos_count', 'missing_bos')}."
+    yield f"Each document has its BOS or EOS: {outcome('bos_count', 'missing_bos')}."
     yield f"All ids are in range: {outcome('id_range', 'id_out_of_range')}."
     if report.validation_token_fingerprint:
         yield f"Validation documents in the training shards: {_leak(report.validation_in_training)}."

@@ -16,6 +16,7 @@ from bpe_fast.batch import PADDING, Batch
 from bpe_fast.intrinsics import get
 from bpe_fast.jit import kernel
 
+PROBE_TOKENS = 1 << 16
 SHARD_ROW = np.dtype(
     [
         ("start", "i8"),  # in the split's tokens
@@ -99,6 +100,18 @@ def decode_documents(claim: SplitClaim, ids: np.ndarray, offsets: np.ndarray) ->
     if not set(marks.ids) <= set(claim.tokenizer.specials.controls.values()):  # Controls decode to nothing.
         ids, offsets = marks.strip(ids, offsets)
     return claim.tokenizer.decode_documents(in_range(ids, claim.tokenizer.vocab_size), offsets)
+
+
+def first_documents(claim: SplitClaim) -> tuple[np.ndarray, np.ndarray]:
+    """Return the documents, without their marks, within the split's first PROBE_TOKENS."""
+    stream = claim.stream
+    ids, starts = stream.read(0, PROBE_TOKENS), np.zeros(1, np.int64)
+    if stream.index and len(ids):
+        ends = next(stream.index.document_ends(next(file for file in stream.files if file.tokens)))
+        starts = np.append(starts, ends[ends < len(ids)])
+    elif claim.has_documents and len(ids):
+        starts = stream.document_starts(0, ids)
+    return stream.marks.strip(ids, np.append(starts, len(ids)))
 
 
 def _occurrences(token: int | None, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:

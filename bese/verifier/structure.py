@@ -6,10 +6,9 @@ from bese.display import count_of
 from bese.formats.manifest import Manifest
 from bese.formats.marks import Marks
 from bese.verifier.report import Report
-from bese.verifier.shard_digests import in_range
+from bese.verifier.shard_digests import first_documents, in_range
 from bese.verifier.tally import Tally
 
-PROBE_TOKENS = 1 << 16
 USUAL_SLACK = 0.05  # another encoder for the same vocabulary may differ by about 0.01
 MOST_UNKNOWNS = 0.01  # Each <unk> cuts the probe's text, which changes the ids beside it.
 
@@ -78,7 +77,7 @@ def check_encoding(tally: Tally, report: Report) -> None:
     tokenizer = tally.claim.tokenizer
     if not tokenizer or tokenizer.loss.defect or (not tokenizer.lossless and tokenizer.loss.keeps_positions):
         return
-    ids, offsets = _first_documents(tally)
+    ids, offsets = first_documents(tally.claim)
     unknowns = np.flatnonzero(ids == tokenizer.specials.unk)
     if len(ids) < 1000 or len(unknowns) > MOST_UNKNOWNS * len(ids):
         return
@@ -96,15 +95,3 @@ def check_encoding(tally: Tally, report: Report) -> None:
             f"of the first {len(ids):,} {tally.name} tokens, {share:.0%} are not what this tokenizer writes "
             "for the text that they decode to. Another tokenizer made these shards.",
         )
-
-
-def _first_documents(tally: Tally) -> tuple[np.ndarray, np.ndarray]:
-    """Return the documents, without their marks, within the split's first PROBE_TOKENS."""
-    stream = tally.claim.stream
-    ids, starts = stream.read(0, PROBE_TOKENS), np.zeros(1, np.int64)
-    if stream.index and len(ids):
-        ends = next(stream.index.document_ends(next(file for file in stream.files if file.tokens)))
-        starts = np.append(starts, ends[ends < len(ids)])
-    elif tally.claim.has_documents and len(ids):
-        starts = stream.document_starts(0, ids)
-    return stream.marks.strip(ids, np.append(starts, len(ids)))

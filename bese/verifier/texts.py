@@ -7,8 +7,11 @@ from bese.verifier.comparison import Comparison
 from bese.verifier.findings import Loss
 from bese.verifier.losses import LOSS_KINDS, estimate_lost_bits
 from bese.verifier.report import Report
+from bese.verifier.shard_digests import first_documents, in_range
 from bese.verifier.tally import Tally
 from bpe_fast import Batch
+
+LONG_TEXT_BYTES = 5000
 
 
 def is_transformed(tally: Tally) -> bool:
@@ -68,6 +71,23 @@ def check_round_trip(claims: Claims, comparison: Comparison, report: Report) -> 
         bits = estimate_lost_bits(sample, tokenizer.normalize(sample), tokenizer.loss.keeps_positions)
         lost = dict(zip(LOSS_KINDS, (val.losses + train.losses).tolist(), strict=True))
         report.loss = Loss(lost, bits / max(sample.size, 1), sample.size)
+
+
+def note_case_folding(tally: Tally, report: Report) -> None:
+    """With no source, a long text with no capital is the only sign of case folding."""
+    tokenizer = tally.claim.tokenizer
+    if tokenizer and _folds_case(tokenizer):
+        report.notes.append(
+            "The tokenizer applies case folding, so the model never has to predict a capital."
+        )
+    elif tokenizer:
+        ids, offsets = first_documents(tally.claim)
+        text = b"".join(tokenizer.decode_documents(in_range(ids, tokenizer.vocab_size), offsets).to_list())
+        if len(text) >= LONG_TEXT_BYTES and text.islower():
+            report.notes.append(
+                f"The first {len(text):,} bytes of {tally.name} hold no capital, as after case folding. "
+                "Only the source can show whether case was lost."
+            )
 
 
 def _folds_case(tokenizer: Tokenizer) -> bool:

@@ -58,3 +58,26 @@ def test_a_damaged_or_missing_shard_is_named(tokenizer, documents, tmp_path, dam
     shard.write_bytes(damage(content[:-2] + b"\5\0")) if damage else shard.unlink()
     with pytest.raises(bese.InputError, match=shard.name):
         read_corpus(tmp_path)
+
+
+def test_a_shard_that_is_replaced_while_it_is_read(tokenizer, documents, tmp_path):
+    for name, texts in ("first", documents), ("second", documents[::-1]):
+        bese.export(texts, tokenizer, tmp_path / name)
+    chunks = Corpus(tmp_path / "first").chunks(1000)
+    next(chunks).load(Notes())
+    (tmp_path / "second/fineweb_train_000000.bin").replace(tmp_path / "first/fineweb_train_000000.bin")
+    with pytest.raises(bese.InputError, match="changed while"):
+        next(chunks).load(Notes())
+
+
+def test_a_text_beside_another_programs_train_bin_is_still_the_corpus(tmp_path):
+    (tmp_path / "input.txt").write_text("To be")
+    (tmp_path / "train.bin").write_bytes(bytes(10))
+    assert read_corpus(tmp_path) == [b"To be"]
+
+
+@pytest.mark.parametrize("shard_format", ["nanogpt", "megatron", "datatrove"])
+def test_an_export_inside_its_corpus_is_no_part_of_it(tokenizer, tmp_path, shard_format):
+    (tmp_path / "input.txt").write_text("To be")
+    bese.export(tmp_path, tokenizer, tmp_path / "shards", shard_format=shard_format)
+    assert read_corpus(tmp_path) == read_corpus(tmp_path, format="txt") == [b"To be"]

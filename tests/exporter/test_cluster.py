@@ -10,6 +10,7 @@ import pytest
 import bese
 from bese.corpus import workers
 from bese.exporter.writer import Writer
+from tests.exporter.trainers import tree
 from tests.support import files_in, prose, write_jsonl
 
 
@@ -58,6 +59,15 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_shards(cluster, tokenizer
     assert len(added) > 15 and doomed.wait() == -9
     assert files_in(tmp_path / "remote") == files_in(tmp_path / "local")
     assert bese.verify(tmp_path / "remote", corpus, scheduler=address) == expected
+
+    caseops = bese.train(prose(40), 300, transform="caseops")  # It needs a sidecar, and datatrove an index.
+    for name, scheduler in ("here", None), ("there", address):
+        options = {"shard_tokens": 200_000, "shard_format": "datatrove", "scheduler": scheduler}
+        bese.export(corpus, caseops, tmp_path / name, 500, **options)
+    assert tree(tmp_path / "there") == tree(tmp_path / "here")
+    assert bese.verify(tmp_path / "there", corpus, scheduler=address) == bese.verify(
+        tmp_path / "here", corpus
+    )
 
     corpus.write_bytes(corpus.read_bytes() + b"broken\n")
     with pytest.raises(bese.InputError, match=r"a.jsonl, line 5001"):

@@ -1,13 +1,18 @@
 import fcntl
 import json
+import multiprocessing
 import os
+import signal
 import struct
+import warnings
 import zlib
 
 import pytest
 
 import bese
 from tests.support import files_in, prose, read_split, with_bos, write_jsonl, write_shard
+
+pytestmark = pytest.mark.filterwarnings("ignore:the last .* shard")
 
 
 @pytest.mark.parametrize("shard_tokens", [1, 64, 10**8])
@@ -102,6 +107,39 @@ def test_a_folder_has_one_writer(tokenizer, tmp_path):
     with pytest.raises(bese.InputError, match="is writing there"):
         bese.export("text", tokenizer, tmp_path, overwrite=True)
     os.close(descriptor)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_the_caller_forked_does_not_keep_the_lock(tokenizer, tmp_path):
+    children = []
+
+    def documents():
+        yield "one"
+        children.append(multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True))
+        children[0].start()
+        yield "two"
+
+    bese.export(documents(), tokenizer, tmp_path)
+    try:
+        assert bese.export("three", tokenizer, tmp_path, overwrite=True)["splits"]["train"]["documents"] == 1
+        assert children[0].is_alive()
+    finally:
+        children[0].kill()
+        children[0].join()
+
+
+def test_the_challenges_script_is_warned_of_only_where_it_would_miscount(documents, tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        runs_of_spaces = bese.train([text.replace("  ", "    ") for text in documents], 330, model="sp-bpe")
+        plain = bese.train([" ".join(text.split()) for text in documents], 330, model="sp-bpe")
+    for tokenizer, text, cause in (
+        (runs_of_spaces, "a", "three bytes"),
+        (plain, " the", "begins 1 validation"),
+    ):
+        with pytest.warns(bese.BeseWarning, match=f"challenge's script would miscount.*{cause}"):
+            bese.export([text], tokenizer, tmp_path, 1, overwrite=True)
+    with warnings.catch_warnings(action="error"):
+        bese.export(["the  nation"], plain, tmp_path, 1, overwrite=True)
 
 
 @pytest.mark.parametrize("content", [b"", b'{"text": "fine"}\n{"text": \n'])

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import random
+import shutil
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -26,6 +27,7 @@ from tests.support import prose, read_corpus, write_shard
 from tests.verifier.entry import codes
 
 FORMATS = ["golf", "llmc", "nanogpt", "megatron", "datatrove"]
+FROZEN = Path(__file__).parents[1] / "fixtures"
 
 pytestmark = pytest.mark.filterwarnings("ignore:the last .* shard", "ignore:--shard-tokens has no effect")
 
@@ -226,6 +228,19 @@ def test_a_short_last_shard_is_warned_of_with_a_size_that_avoids_it(
         bese.export(corpus, tokenizer, tmp_path, 1, shard_tokens=shard_tokens)
     with warnings.catch_warnings(action="error"):
         bese.export(corpus, tokenizer, tmp_path, 1, shard_tokens=remedy, overwrite=True)
+
+
+@pytest.mark.parametrize("name", [*FORMATS[1:], "caseops"])
+def test_a_frozen_export_with_a_version_2_manifest(tmp_path, name):
+    """Never regenerate these fixtures."""
+    frozen, corpus = FROZEN / "exports_v2" / name, FROZEN / "corpus.jsonl"
+    report = bese.verify(frozen, corpus, strict=True)
+    assert (report.ok, report.lossless, report.splits["val"].counted_bytes) == (True, True, 250)
+    folder = shutil.copytree(frozen, tmp_path / "out")
+    (folder / "manifest.json").rename(folder / "manifest.json.partial")
+    options = {} if name == "caseops" else {"shard_format": name, "eos": True}
+    bese.export(corpus, frozen / "tokenizer.json", folder, 1, **options)
+    assert trainers.tree(folder) == trainers.tree(frozen)
 
 
 def test_the_command_writes_and_describes_a_format(tokenizer, corpus, tmp_path, command):

@@ -118,6 +118,7 @@ def test_case_folding_is_named(model, fineweb, tmp_path):
     write_shard(tmp_path / VAL, [token for text in texts for token in (1, *library.encode(text.casefold()))])
     report = bese.verify(tmp_path, texts, tokenizer=model)
     assert "case folding" in message(report, "wrong_text") and report.lossless is False
+    assert "as after case folding" in bese.verify(tmp_path, tokenizer=model).to_text()
 
 
 @pytest.mark.parametrize(("shard_format", "eos"), [("golf", True), ("llmc", False), ("megatron", False)])
