@@ -7,6 +7,7 @@ import click
 from bese.errors import visible
 from bese.submission import AccountingError, Leaderboard, check_record, check_records, pack_record
 from bese.submission.folder import holds_records
+from bese.submission.shipped_code import repack_script
 
 PATH = click.Path(path_type=Path)
 
@@ -35,6 +36,14 @@ def pack(run_dirs: tuple[Path, ...], output: Path, **options: Any) -> None:
     report = check_record(output)
     click.echo(f"Wrote {visible(output)}\n\n{report.to_text()}")
     raise SystemExit(0 if report.ok else 1)
+
+
+@command.command("repack")
+@click.argument("folder", metavar="DIR", type=PATH)
+def repack(folder: Path) -> None:
+    """Pack an edited train_gpt_source.py into the train_gpt.py beside it."""
+    script = repack_script(folder)
+    click.echo(f"Wrote {visible(script)}: {script.stat().st_size:,} bytes")
 
 
 @command.command("check")

@@ -4,10 +4,10 @@ import importlib.metadata
 import re
 from pathlib import Path
 
-from bese.bundler.packed import SOURCE_NAME, is_packed, is_source_of, unpack_script
+from bese.bundler.packed import SOURCE_NAME, is_packed, is_source_of, pack_script, unpack_script
 from bese.bundler.source import LIBRARIES, build_source, find_libraries, find_model_source
 from bese.errors import InputError, warn
-from bese.formats.files import read_file
+from bese.formats.files import read_file, write_atomically
 from bese.formats.run import RUN_NAME, SCRIPT_NAME, RunSummary
 
 PIN = re.compile(r"\w[\w.-]*==\w[\w.!-]*", re.ASCII)
@@ -29,6 +29,23 @@ def collect_code(folder: Path, run: RunSummary) -> dict[str, bytes]:
     if not all(PIN.fullmatch(pin) for pin in pins):
         raise InputError(f"{folder / RUN_NAME}: its library versions are damaged. Copy the run again.")
     return files | {"requirements.txt": "".join(f"{pin}\n" for pin in pins).encode()}
+
+
+def repack_script(folder: Path) -> Path:
+    """Pack the folder's edited readable source into its train_gpt.py, and return that file's path."""
+    source, script = read_file(folder / SOURCE_NAME, "source"), folder / SCRIPT_NAME
+    if (folder / RUN_NAME).exists():
+        raise InputError(
+            f"{folder}: a run must keep the script that ran. Copy {SOURCE_NAME} elsewhere first."
+        )
+    if script.exists() and not is_packed(read_file(script, "script")):
+        raise InputError(f"{script}: bese did not pack this file, so it is not replaced. Move it away first.")
+    try:
+        packed = pack_script(source)
+    except InputError as error:
+        raise InputError(f"{folder / SOURCE_NAME}: {error}") from None
+    write_atomically(script, packed)
+    return script
 
 
 def _find_source(folder: Path, script: bytes, model_source: str) -> bytes:

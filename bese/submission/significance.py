@@ -1,4 +1,4 @@
-"""Whether one set of runs beats another by a margin: a one-sided t-test."""
+"""Test whether one set of runs beats another by a margin, with a one-sided t-test."""
 
 import math
 from statistics import fmean, variance
@@ -7,7 +7,10 @@ import numpy as np
 
 
 def t_upper_tail(t: float, degrees: float) -> float:
-    """P(T > t) for Student's t: with t = sqrt(degrees) * tan(x), the density is cos(x) ** (degrees - 1)."""
+    """Return P(T > t) for Student's t distribution.
+
+    With t = sqrt(degrees) * tan(x), the density is proportional to cos(x) ** (degrees - 1) on a finite range.
+    """
     nodes, weights = np.polynomial.legendre.leggauss(200)
     half_span = (math.pi / 2 - math.atan(t / math.sqrt(degrees))) / 2
     area = half_span * weights @ np.cos(math.pi / 2 - half_span * (1 - nodes)) ** (degrees - 1)
@@ -17,9 +20,9 @@ def t_upper_tail(t: float, degrees: float) -> float:
 
 
 def p_value_of_win(scores: list[float], rival: list[float], margin: float) -> float:
-    """The p-value for "`scores` is lower than `rival` by more than `margin`". Needs two scores or more.
+    """Return the p-value for "`scores` is lower than `rival` by more than `margin`".
 
-    Welch's test, which becomes the one-sample test when the rival is a single figure.
+    This is Welch's test, or the one-sample test if the rival is one figure. It needs two scores or more.
     """
     samples = [sample for sample in (scores, rival) if len(sample) > 1]
     squared_errors = [variance(sample) / len(sample) for sample in samples]
