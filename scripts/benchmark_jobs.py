@@ -59,7 +59,7 @@ def _peer_merges(trained: Any) -> list[list[str]]:
 
 def _as_bytes(token: str | bytes) -> bytes:
     """gigabpe spells bytes as GPT-2's files do."""
-    from bese.tokenizers.hugging_face import BYTE_CHARACTERS
+    from bese.tokenizers.published.vocabulary import BYTE_CHARACTERS
 
     return token if isinstance(token, bytes) else bytes(map(BYTE_CHARACTERS.index, token))
 

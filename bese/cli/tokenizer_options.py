@@ -10,7 +10,9 @@ from bpe_fast.split import SPLITS
 SPLIT = click.Choice(list(SPLITS))
 TRANSFORM = click.Choice(list(TRANSFORMS))
 
-file_split_option = click.option("--split", type=SPLIT, help="For a .tiktoken file. Default: gpt2.")
+file_split_option = click.option(
+    "--split", type=SPLIT, help="For a rank file. Default: a published file's own, or gpt2."
+)
 file_transform_option = click.option(
     "--transform", type=TRANSFORM, help="For a .model file. Default: caseops if it reserves those markers."
 )

@@ -1,6 +1,6 @@
 """Every tokenizer is three stages: transforms, a splitter and a model.
 
-Read stages.py first, then base.py, which runs them. `transforms` and `models` hold our own stages, and
+Read stages.py first, then pipeline.py, which runs them. `transforms` and `models` hold our own stages, and
 `bpe_fast.split` the splitters. loading.py opens a file; each reader of a foreign file only builds stages.
 """
 

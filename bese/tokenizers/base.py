@@ -1,12 +1,11 @@
-"""`Tokenizer` runs the three stages, and handles what they all share: special text, batches and files."""
+"""`Tokenizer` holds the three stages, and handles what they all share: special text, batches and files."""
 
 import dataclasses
 import functools
-import itertools
 import json
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +15,18 @@ from bese.formats.byte_table import ByteTable
 from bese.formats.files import write_atomically
 from bese.tokenizers.batching import IdCollector, as_batch, as_bytes, as_ids, group_texts, keep_freed_memory
 from bese.tokenizers.loss import Loss
+from bese.tokenizers.missing_bytes import count_bytes
+from bese.tokenizers.pipeline import Pipeline, invert
 from bese.tokenizers.provenance import Provenance
-from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded, encode_around, special_pattern
-from bese.tokenizers.stages import AlignedTransform, TokenModel, Transform
-from bpe_fast.batch import Batch, Scratch
+from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded
+from bese.tokenizers.stages import TokenModel, Transform
+from bpe_fast.batch import Batch
 from bpe_fast.model import id_dtype
-from bpe_fast.split import split_batch
-from bpe_fast.threads import Lender, share_work
+from bpe_fast.threads import share_work
 
 FILE_FORMAT = "bese-tokenizer"
 FILE_VERSION = 2
 SINCE_VERSION_2 = ("transform", "cross_words_after", "whole_characters")  # a file without these is version 1
-SECTION_BYTES = 1 << 20  # of text goes through the stages at a time, which bounds each thread's memory
 
 
 class Tokenizer:
@@ -38,6 +37,7 @@ class Tokenizer:
 
     provenance: Provenance | None = None
     foreign_file: bytes | None = None  # another program's file, which is saved as it came
+    has_first_ids = False  # whether a foreign file has the special ids that bese 0.1 gave it
     file_suffix = ".json"  # with a note of any choice that the file itself cannot hold
 
     def __init__(self, model: TokenModel, transforms: Sequence[Transform] = ()) -> None:
@@ -54,7 +54,7 @@ class Tokenizer:
             + f", {self.vocab_size:,} ids"
             + ", MISCOUNTS spaces" * (Loss.MISCOUNTS_SPACES in self.loss)
         )
-        self._scratches = Lender(Scratch)
+        self.missing_bytes = model.missing_bytes
 
     @property
     def special_tokens(self) -> dict[str, int]:
@@ -113,17 +113,17 @@ class Tokenizer:
 
     def encode_documents(self, batch: Batch, special_text: str = "text") -> Encoded:
         """Return each document as BOS, then its tokens."""
-        return self._encode_with_policy(batch, self.bos_id, special_text, self.specials.counted)
+        return self._pipeline_for(batch, special_text, in_documents=True).encode(batch, self.bos_id)
 
     def decode_documents(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
         """Return the texts of ids that are in range."""
         literals = self.specials.literals if self.transforms else {}
         places = np.flatnonzero(np.isin(ids, list(literals))) if literals else offsets[:0]
         if len(places) == 0:
-            return self._invert(self.model.decode(ids, offsets))
+            return invert(self.transforms, self.model.decode(ids, offsets))
         # The text of a special token never went through the transforms.
         cuts = np.union1d(offsets, np.concatenate([places, places + 1]))
-        parts = self._invert(self.model.decode(ids, cuts)).to_list()
+        parts = invert(self.transforms, self.model.decode(ids, cuts)).to_list()
         for part, token in zip(np.searchsorted(cuts, places).tolist(), ids[places].tolist(), strict=True):
             parts[part] = literals[token]
         joined = Batch.of(parts)
@@ -131,20 +131,12 @@ class Tokenizer:
 
     def normalize(self, batch: Batch) -> Batch:
         """Return what the tokenizer declares that it keeps of each text."""
-        if self.lossless:
-            return batch
-        return self._invert(self.model.keep(self._apply(batch, Scratch())))
+        return batch if self.lossless else self._plain.keep(batch)
 
     def normalize_around_specials(self, batch: Batch) -> Batch | None:
         """Return the same where special text becomes its token, or None if that would make no difference."""
-        if not self.specials.counted:
-            return None
-        cut_texts = list(map(special_pattern(self.specials.counted).split, batch.to_list()))
-        if max(map(len, cut_texts), default=1) == 1:
-            return None
-        for parts in cut_texts:
-            parts[::2] = self.normalize(Batch.of(parts[::2])).to_list()
-        return Batch.of([b"".join(parts) for parts in cut_texts])
+        pipeline = self._with_counted_specials
+        return pipeline.keep(batch) if pipeline.find_special_text(batch) else None
 
     def byte_table(self) -> ByteTable:
         """Return the bytes of each id. Unless `table_counts_source`, markers count as if they were text."""
@@ -165,21 +157,9 @@ class Tokenizer:
     def source_lengths(
         self, batch: Batch, ids: np.ndarray, offsets: np.ndarray, special_text: str = "text"
     ) -> np.ndarray:
-        """Return the source bytes of each id that `encode_documents` gave, where no table can count them.
-
-        A token spans the source from where its first byte came from to where the next token's did.
-        """
-        if special_text != "token" or not self.specials.counted:
-            return self._spans(batch, ids, offsets)
-
-        def measure(stretches: Batch) -> Encoded:
-            ids, offsets = self._encode(stretches, self.bos_id)
-            return np.delete(self._spans(stretches, ids, offsets), offsets[:-1]), offsets - np.arange(
-                len(offsets)
-            )
-
-        lengths = {text: len(text.encode()) for text in self.specials.counted}
-        return encode_around(lengths, special_text, batch, 0, measure)[0]
+        """Return the source bytes of each id that `encode_documents` gave, where no table can count them."""
+        pipeline = self._with_counted_specials if special_text == "token" else self._plain
+        return pipeline.source_lengths(batch, ids, offsets, self.bos_id)
 
     @functools.cached_property
     def file_content(self) -> bytes:
@@ -209,50 +189,37 @@ class Tokenizer:
             "".join(marker for stage in counted for marker in stage.markers).encode()
         )
 
-    def _apply(self, batch: Batch, scratch: Scratch) -> Batch:
-        for stage in self.transforms:
-            batch = stage.apply(batch, scratch)
-        return batch
+    @functools.cached_property
+    def _plain(self) -> Pipeline:
+        return Pipeline(self.model, self.transforms, {})
 
-    def _invert(self, batch: Batch) -> Batch:
-        for stage in reversed(self.transforms):
-            batch = stage.invert(batch)
-        return batch
+    @functools.cached_property
+    def _with_counted_specials(self) -> Pipeline:
+        return Pipeline(self.model, self.transforms, self.model.matchable(self.specials.counted))
 
-    def _encode(self, batch: Batch, bos: int | None) -> Encoded:
-        with self._scratches.borrow() as scratch:
+    @functools.cached_property
+    def _with_all_specials(self) -> Pipeline:
+        return Pipeline(self.model, self.transforms, self.model.matchable(self.special_tokens))
 
-            def run_stages(section: Batch) -> Encoded:
-                texts = self._apply(section, scratch)
-                return self.model.encode(texts, split_batch(texts, self.split, scratch), bos)
-
-            return _by_sections(run_stages, batch)
-
-    def _spans(self, batch: Batch, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        alignments = []
-        for stage in self.transforms:
-            assert isinstance(stage, AlignedTransform)
-            batch, origins = stage.align(batch)
-            alignments.append(origins)
-        lengths = self.model.token_lengths(batch, ids).astype(np.int64)
-        lengths[offsets[:-1]] = 1  # BOS steps over the place that ends the text before it
-        ends = np.cumsum(lengths) - 1
-        for origins in reversed(alignments):
-            ends = origins[ends]
-        spans = np.diff(ends, prepend=0)
-        spans[offsets[:-1]] = 0
-        return spans
-
-    def _encode_with_policy(
-        self, batch: Batch, bos: int | None, policy: str, tokens: dict[str, int]
-    ) -> Encoded:
+    def _pipeline_for(self, batch: Batch, policy: str, in_documents: bool) -> Pipeline:
+        """Return the pipeline that follows a policy for special text. Under "error", check the batch."""
         check_choice("policy for special text", policy, SPECIAL_POLICIES)
-        if policy == "text" or not tokens:
-            return self._encode(batch, bos)
-        return encode_around(tokens, policy, batch, bos, lambda stretches: self._encode(stretches, None))
+        if policy == "text":
+            return self._plain
+        pipeline = self._with_counted_specials if in_documents else self._with_all_specials
+        if policy == "token":
+            return pipeline
+        pipeline.refuse_special_text(batch)
+        return self._plain
 
     def _encode_checked(self, batch: Batch, policy: str) -> Encoded:
-        ids, offsets = self._encode_with_policy(batch, None, policy, self.special_tokens)
+        ids, offsets = self._pipeline_for(batch, policy, in_documents=False).encode(batch, None)
+        if dropped := count_bytes(batch, self.missing_bytes):
+            example = next(byte for byte in self.missing_bytes if count_bytes(batch, bytes([byte])))
+            warn(
+                f"{dropped:,} bytes, such as 0x{example:02X}, have no token in this vocabulary. They were "
+                "dropped, as its own library drops them. Use another tokenizer to keep them."
+            )
         if Loss.UNKNOWN_BYTES in self.loss and (unknown := np.flatnonzero(ids == self.specials.unk)).size:
             text = int(np.searchsorted(offsets, unknown[0], "right")) - 1
             place = len(self.decode_bytes(ids[offsets[text] : unknown[0]]))
@@ -262,12 +229,3 @@ class Tokenizer:
                 "became <unk> and cannot be decoded. Train on text that holds them, or use --model bpe."
             )
         return ids, offsets
-
-
-def _by_sections(encode: Callable[[Batch], Encoded], batch: Batch) -> Encoded:
-    if batch.size < 3 * SECTION_BYTES // 2:
-        return encode(batch)
-    parts = list(map(encode, batch.sections(SECTION_BYTES)))
-    starts = itertools.accumulate((len(ids) for ids, _ in parts), initial=0)
-    offsets = [start + offsets[1:] for start, (_, offsets) in zip(starts, parts, strict=False)]
-    return np.concatenate([ids for ids, _ in parts]), np.concatenate([[0], *offsets])

@@ -6,10 +6,9 @@ import numpy as np
 
 from bese.errors import InputError, warn
 from bese.tokenizers.base import Tokenizer
-from bese.tokenizers.hugging_face import write_hugging_face
 from bese.tokenizers.models.bpe import BpeModel
+from bese.tokenizers.published.writing import write_rank_file, write_tokenizer_json
 from bese.tokenizers.sentence_piece.writing import write_sentence_piece
-from bese.tokenizers.tiktoken_file import write_tiktoken
 
 MAX_VOCABULARY_BYTES = 2**27  # these formats spell out every token
 
@@ -21,10 +20,12 @@ def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
             return _write_lut(tokenizer, source_name)
         if target == "sentencepiece":
             return write_sentence_piece(tokenizer)
+        if target == "hf" and tokenizer.model.added is not None:
+            return tokenizer.file_content  # it is a tokenizer.json already
         model = _plain_bpe(tokenizer)
         if target == "hf":
-            return write_hugging_face(model)
-        content = write_tiktoken(model)
+            return write_tokenizer_json(model)
+        content = write_rank_file(model)
     except ValueError as error:
         remedy = "" if target == "sentencepiece" else " Use the file as it is."
         raise InputError(f"{source_name}: cannot convert it to {target}: {error}.{remedy}") from None
@@ -45,6 +46,10 @@ def _plain_bpe(tokenizer: Tokenizer) -> BpeModel:
         )
     if tokenizer.transforms:
         raise ValueError("that format cannot express its transform")
+    if model.missing_bytes:
+        raise ValueError(f"that format needs all 256 bytes, and it lacks {len(model.missing_bytes)}")
+    if not all(token.special for token in model.added or ()):
+        raise ValueError("that format cannot express added tokens that are not special")
     if model.bpe.cross_words_after is not None:
         raise ValueError("that format cannot express merges that cross words")
     if model.whole_characters and model.character_steps():

@@ -10,6 +10,7 @@ class Loss(enum.Flag):
     UNKNOWN_BYTES = enum.auto()  # each byte outside the vocabulary becomes an <unk> that counts one byte
     DROPS_UNKNOWNS = enum.auto()  # text outside the vocabulary becomes an <unk> that counts nothing
     MISCOUNTS_SPACES = enum.auto()  # a lone space has no token
+    MISSING_BYTES = enum.auto()  # the vocabulary lacks some bytes, which are dropped and leave no token
 
     @property
     def keeps_positions(self) -> bool:

@@ -1,14 +1,10 @@
-"""Control and special tokens, and what becomes of text that spells one."""
+"""The control and special tokens of a tokenizer."""
 
 import itertools
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-
-from bese.errors import InputError
-from bpe_fast import Batch
 
 CONTROL_NAMES = ("<pad>", "<bos>", "<eos>", "<unk>")
 SPECIAL_POLICIES = ("text", "token", "error")
@@ -35,6 +31,23 @@ class Specials:
         tokens = dict(zip(texts, itertools.count(first_id)))
         return cls(bos, eos, pad, unk, dict(zip(CONTROL_NAMES, control_ids, strict=True)), tokens)
 
+    @classmethod
+    def published(
+        cls,
+        special_ids: dict[str, int],
+        controls: dict[str, int],
+        bos: int,
+        eos: int | None = None,
+        pad: int | None = None,
+        unk: int | None = None,
+    ) -> "Specials":
+        """A published file's EOS, padding and unknown token become controls, since they stand for no text."""
+        marks = {
+            text: token for text, token in special_ids.items() if token in (eos, pad, unk) and token != bos
+        }
+        tokens = {text: token for text, token in special_ids.items() if text not in marks}
+        return cls(bos, eos, pad, unk, controls | marks, tokens)
+
     @property
     def ids(self) -> dict[str, int]:
         return self.controls | self.tokens
@@ -60,37 +73,6 @@ def check_special_texts(texts: Sequence[object]) -> None:
             raise ValueError(f"{text} is already a control token")
     if len(set(texts)) < len(texts):
         raise ValueError("a special token is given twice")
-
-
-def special_pattern(texts: Iterable[str]) -> re.Pattern[bytes]:
-    """Its `split` gives stretches of ordinary text, with the special texts between them."""
-    longest_first = sorted((text.encode() for text in texts), key=len, reverse=True)
-    return re.compile(b"(" + b"|".join(map(re.escape, longest_first)) + b")")
-
-
-def encode_around(
-    tokens: Mapping[str, int], policy: str, batch: Batch, bos: int | None, encode: Callable[[Batch], Encoded]
-) -> Encoded:
-    """Encode the stretches between the texts of `tokens`, and put their ids in between."""
-    ids_by_text = {text.encode(): token for text, token in tokens.items()}
-    pattern = special_pattern(tokens)
-    stretches: list[bytes] = []
-    leaders: list[int | None] = []  # the id that goes before each stretch
-    firsts = [0]  # each text's first stretch
-    for text in batch.to_list():
-        parts = pattern.split(text)
-        if len(parts) > 1 and policy == "error":
-            raise InputError(
-                f"the text holds the special token {parts[1].decode()!r} at byte {len(parts[0])}. "
-                "Remove it, or allow it with --special-text text or token."
-            )
-        stretches += parts[::2]
-        leaders += [bos, *(ids_by_text[part] for part in parts[1::2])]
-        firsts.append(len(stretches))
-    ids, offsets = encode(Batch.of(stretches))
-    led = np.array([leader is not None for leader in leaders], bool)
-    ids = np.insert(ids, offsets[:-1][led], [leader for leader in leaders if leader is not None])
-    return ids, (offsets + np.concatenate(([0], np.cumsum(led))))[firsts]
 
 
 def with_bos(ids: np.ndarray, offsets: np.ndarray, bos: int | None) -> Encoded:

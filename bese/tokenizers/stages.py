@@ -4,11 +4,13 @@ source bytes -> transforms -> splitter -> model -> ids
 """
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 
 from bese.formats.byte_table import ByteTable
+from bese.tokenizers.added_tokens import NO_TOKEN, AddedToken
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.specials import Encoded, Specials
 from bpe_fast.batch import PADDING, Batch, Scratch
@@ -21,6 +23,7 @@ class Transform(ABC):
 
     name = ""  # as `--transform` and tokenizer files know it
     loss = Loss.NONE
+    normalizes = False  # True puts it before the added tokens that are looked for in normalized text
     markers: tuple[str, ...] = ()  # the characters that it inserts
     table_counts_source = True  # False unless each marker is one byte that never stands for text
 
@@ -68,6 +71,8 @@ class TokenModel(ABC):
     split = "none"  # the splitter that it was trained behind
     loss = Loss.NONE
     challenge_miscount = ""  # how the challenge's script would miscount its bytes
+    missing_bytes = b""  # the byte values that it drops, because it has no token for them
+    added: tuple[AddedToken, ...] | None = None  # a tokenizer.json lists the only texts that may be tokens
 
     @abstractmethod
     def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
@@ -92,6 +97,25 @@ class TokenModel(ABC):
     @property
     def merges(self) -> list[tuple[int, int]]:
         return []
+
+    def matchable(self, special_ids: dict[str, int]) -> dict[str, int]:
+        """Return those of the special and control tokens that a text can spell."""
+        if self.added is None:
+            return special_ids
+        return {token.text: token.id for token in self.added if token.special and token.text in special_ids}
+
+    def tokens_to_cut(self, allowed: Mapping[str, int]) -> list[AddedToken]:
+        """Return the tokens that are cut out of the text first, given the special texts that are allowed."""
+        if self.added is None:
+            return [AddedToken(text, token) for text, token in allowed.items()]
+        return [
+            token._replace(id=NO_TOKEN) if token.special and token.text not in allowed else token
+            for token in self.added
+        ]
+
+    def allowing(self, allowed: Mapping[str, int]) -> Self:
+        """A model that matches special texts by itself returns a copy that matches the allowed ones."""
+        return self
 
     def keep(self, batch: Batch) -> Batch:
         """Return what the model declares that it keeps of each text."""

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import bese
 from bese.alphabets import ALPHABETS
-from bese.tokenizers.tiktoken_file import TIKTOKEN_PATTERNS
 from bpe_fast import Batch, Spelling, reference, train, trainer
+from bpe_fast.split import SPLITS
 from tests.support import ALPHABET_NAMES, SPLIT_NAMES, corpora
 
 
@@ -58,7 +58,7 @@ def test_a_symbol_outside_the_alphabet_is_refused():
 @pytest.mark.parametrize("split", ["gpt2", "cl100k"])
 def test_merges_equal_rustbpes(split, web):
     peer = rustbpe.Tokenizer()
-    peer.train_from_iterator(iter(web), 4092, pattern=TIKTOKEN_PATTERNS[split])
+    peer.train_from_iterator(iter(web), 4092, pattern=SPLITS[split].pattern)
     expected = [bytes(token) for token, _ in sorted(peer.get_mergeable_ranks(), key=lambda entry: entry[1])]
     ours = bese.train(web, 4096, split=split)
     assert [ours.decode_bytes([token]) for token in range(4, 4096)] == expected

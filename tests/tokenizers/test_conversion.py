@@ -12,7 +12,7 @@ import tiktoken
 
 import bese
 from bese.tokenizers.conversion import convert
-from bese.tokenizers.tiktoken_file import TIKTOKEN_PATTERNS
+from bpe_fast.split import SPLITS
 from tests.support import prose, read_split, unpack
 
 EDGES = ["1234567 \n", "a \n \n", "  \n x", "it'S<bos> <|endoftext|>", ""]
@@ -63,9 +63,7 @@ def test_tiktoken_gives_the_same_ids(corpus, tmp_path, split):
     ranks = {
         base64.b64decode(token): int(rank) for token, rank in map(bytes.split, file.read_bytes().splitlines())
     }
-    peer = tiktoken.Encoding(
-        "ours", pat_str=TIKTOKEN_PATTERNS[split], mergeable_ranks=ranks, special_tokens={}
-    )
+    peer = tiktoken.Encoding("ours", pat_str=SPLITS[split].pattern, mergeable_ranks=ranks, special_tokens={})
     expected, loaded = peer.encode_ordinary_batch(corpus, num_threads=2), bese.load(file, split=split)
     assert unpack(*ours.encode_batch(corpus)) == unpack(*loaded.encode_batch(corpus)) == expected
     bese.export(corpus[:50], loaded, tmp_path / "shards")
@@ -81,26 +79,6 @@ def test_gpt2_keeps_its_ids_and_opens_each_document(corpus, tmp_path):
         token for ids in library_ids(file, texts, "1.0") for token in (50256, *ids)
     ]
     assert bese.verify(tmp_path, texts).lossless
-
-
-@pytest.mark.parametrize(
-    ("edit", "feature"),
-    [
-        (lambda record: record.update(normalizer={"type": "NFC"}), "normalizer .NFC"),
-        (lambda record: record["model"].update(dropout=0.1), "dropout"),
-        (lambda record: record["model"].update(type="Unigram"), "Unigram"),
-        (lambda record: record["model"].update(ignore_merges=True), "ignore_merges"),
-        (lambda record: record["model"]["merges"].reverse(), "earlier tokens"),
-        (lambda record: record["pre_tokenizer"].update(add_prefix_space=True), "add_prefix_space"),
-        (lambda record: record.update(pre_tokenizer={"type": "Metaspace"}), "Metaspace"),
-    ],
-)
-def test_an_unsupported_feature_is_refused_by_name(tokenizer, tmp_path, edit, feature):
-    record = json.loads(convert(tokenizer, "hf", "ours"))
-    edit(record)
-    (tmp_path / "tokenizer.json").write_text(json.dumps(record))
-    with pytest.raises(bese.InputError, match=feature):
-        bese.load(tmp_path / "tokenizer.json")
 
 
 @pytest.mark.parametrize(

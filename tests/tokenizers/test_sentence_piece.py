@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import bese
 from bese.formats.byte_table import ByteTable
 from bese.tokenizers.conversion import convert
-from bese.tokenizers.loading import parse_tokenizer
+from bese.tokenizers.parsing import parse_tokenizer
 from bese.tokenizers.sentence_piece.vocabulary import NORMAL, UNUSED, ModelProto
 from bpe_fast import Batch
 from tests.support import prose, read_jsonl, unpack

@@ -1,7 +1,7 @@
 """BPE over any alphabet, with our own ids or a foreign file's."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -32,12 +32,17 @@ class BpeModel(TokenModel):
     kind = "bpe"
 
     def __init__(
-        self, alphabet: Alphabet, bpe: Model, specials: Specials, whole_characters: bool = False
+        self,
+        alphabet: Alphabet,
+        bpe: Model,
+        specials: Specials,
+        whole_characters: bool = False,
+        added_texts: Mapping[int, str] | None = None,
     ) -> None:
-        """Raise ValueError with the cause if the parts do not fit."""
+        """Raise ValueError if the parts do not fit. `added_texts` are further ids that stand for text."""
         self.alphabet, self.bpe, self.specials, self.split = alphabet, bpe, specials, bpe.split
-        self.whole_characters = whole_characters
-        self.vocab_size = max(bpe.id_count - 1, *specials.ids.values()) + 1
+        self.whole_characters, self._added_texts = whole_characters, added_texts or {}
+        self.vocab_size = max(bpe.id_count - 1, *specials.ids.values(), *self._added_texts) + 1
         if self.vocab_size > MAX_TOKENS:
             raise ValueError(f"it has {self.vocab_size:,} ids, and the limit is {MAX_TOKENS:,}")
         if whole_characters and alphabet.name != "bytes":
@@ -99,6 +104,8 @@ class BpeModel(TokenModel):
         lengths = self._totals(symbol_bytes)
         for text, token in self.specials.counted.items():
             lengths[token] = len(text.encode())
+        for token, text in self._added_texts.items():
+            lengths[token] = len(text.encode())
         return ByteTable.from_lengths(lengths, {*self.specials.controls.values(), self.specials.bos})
 
     def token_bytes(self, longest: int = MAX_TOKEN_SYMBOLS) -> dict[int, bytes]:
@@ -122,6 +129,8 @@ class BpeModel(TokenModel):
             pieces[token] = self.alphabet.describe(start) + (f"⟨{hidden:,} more symbols⟩" if hidden else "")
         for piece, token in self.bpe.whole_pieces.items():
             pieces[token] = self.alphabet.describe(piece)
+        for token, text in self._added_texts.items():
+            pieces[token] = text
         return pieces
 
     def record(self) -> dict[str, Any]:
@@ -138,7 +147,10 @@ class BpeModel(TokenModel):
 
     @functools.cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self.bpe, self.vocab_size, self.alphabet.readings, self.specials.literals)
+        literals = self.specials.literals | {
+            token: text.encode() for token, text in self._added_texts.items()
+        }
+        return Decoder(self.bpe, self.vocab_size, self.alphabet.readings, literals)
 
     @functools.cached_property
     def _steps_as_bytes(self) -> Fallback:
@@ -157,6 +169,11 @@ class BpeModel(TokenModel):
 
 def foreign_bpe(bpe: Model, specials: Specials) -> BpeModel:
     """Return the model of a BPE over raw bytes that keeps a file's ids."""
+    check_special_ids(bpe, specials)
+    return BpeModel(FOREIGN_BYTES, bpe, specials)
+
+
+def check_special_ids(bpe: Model, specials: Specials) -> None:
     special_ids = list(specials.ids.values())
     if (
         min(special_ids) < 0
@@ -165,4 +182,3 @@ def foreign_bpe(bpe: Model, specials: Specials) -> BpeModel:
         or np.isin(special_ids, bpe.ids).any()
     ):
         raise ValueError("a special token's id is negative, or is also another token's")
-    return BpeModel(FOREIGN_BYTES, bpe, specials)

@@ -1,5 +1,5 @@
 """Other programs' tokenizers. A reader translates a file into the stages, or refuses it by name.
 
-Read rank_file.py first, which is the simplest reader. hugging_face.py reads tokenizer.json, and library.py
-runs the files that our kernels cannot. added_tokens.py and nfc.py are stages that only such files need.
+Read rank_file.py first, which is the simplest reader; tekken.py builds on it. tokenizer_json.py reads Hugging
+Face's files into the stages of byte_level.py, and gives any other such file to library.py.
 """

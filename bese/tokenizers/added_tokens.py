@@ -4,7 +4,7 @@ The leftmost token matches first, and the longest of those that start there.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ class AddedToken(NamedTuple):
     lstrip: bool = False  # it swallows the white space before it
     rstrip: bool = False  # it swallows the white space after it
     single_word: bool = False  # it matches only with no word character beside it
+    normalized: bool = False  # it is looked for after the normalizer, not before
+    special: bool = False  # it matches only if special text is to become tokens
 
 
 class Stretches(NamedTuple):
@@ -41,6 +43,12 @@ class Stretches(NamedTuple):
         out, out_offsets = np.empty(len(ids) + len(self.leaders), ids.dtype), np.zeros_like(self.firsts)
         _weave(self.leaders, self.firsts, NO_TOKEN if bos is None else bos, ids, offsets, out, out_offsets)
         return out[: out_offsets[-1]], out_offsets
+
+    def join(self, texts: Batch, literals: Mapping[int, bytes]) -> Batch:
+        """Given a text for each stretch, return the whole texts, with the `literals` of their tokens."""
+        parts = zip(self.leaders.tolist(), texts.to_list(), strict=True)
+        joined = Batch.of([text if leader == NO_TOKEN else literals[leader] + text for leader, text in parts])
+        return Batch(joined.data, joined.offsets[self.firsts])
 
 
 class _Tables(NamedTuple):
@@ -65,7 +73,7 @@ class TokenMatcher:
             seconds.setdefault(text[0], set()).update(text[1:2] or (0, 255))
         self._tables = _Tables(
             make_trie(texts, range(len(texts))),
-            np.array([token[1:] for token in tokens], np.int64).reshape(-1, 4),
+            np.array([token[1:5] for token in tokens], np.int64).reshape(-1, 4),
             np.array([(first, min(some), max(some)) for first, some in seconds.items()], np.uint8).reshape(
                 -1, 3
             ),

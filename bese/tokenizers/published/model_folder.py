@@ -1,0 +1,174 @@
+"""A Hugging Face model folder, or a vocab.json with its merges.txt, becomes one tokenizer.json.
+
+That one file is what an export copies, and Hugging Face's library still reads it.
+"""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from bese.formats.files import parse_json_object, read_file, text_encoding, typed_field
+from bese.tokenizers.published.vocabulary import FLAGS, ROLE_NAMES, ROLES_FIELD, find_roles, read_vocabulary
+from bese.tokenizers.published.writing import added_token, byte_level_record
+
+# The first of these that a folder holds is its tokenizer.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "vocab.json",
+    "encoder.json",
+    "tekken.json",
+    "tokenizer.model",
+    "spiece.model",
+    "*.tiktoken",
+)
+# vocab.json and merges.txt leave the rest to the class that tokenizer_config.json names.
+GPT2_CLASSES = ("GPT2", "Roberta", "Bart", "Longformer", "Whisper", "CodeGen", "Deberta", "LED")
+
+
+def find_tokenizer_file(folder: Path) -> Path:
+    """Raise ValueError if the folder has no tokenizer, or several that are equally likely."""
+    for pattern in TOKENIZER_FILES:
+        found = sorted(folder.glob(pattern))
+        if len(found) > 1:
+            raise ValueError(f"the folder holds both {found[0].name} and {found[1].name}")
+        if found:
+            return found[0]
+    raise ValueError(f"the folder holds none of {', '.join(TOKENIZER_FILES)}")
+
+
+def apply_settings(record: dict[str, Any], folder: Path) -> bytes | None:
+    """Return the tokenizer.json with what the files beside it say, or None if they change nothing."""
+    read_vocabulary(record)  # this refuses a damaged file before it is edited
+    settings = _read_settings(folder)
+    changes = [
+        _add_tokens(record, settings),
+        _set_prefix_space(record, settings),
+        _name_roles(record, settings),
+    ]
+    return _to_json(record) if any(changes) else None
+
+
+def merges_beside(file: Path) -> Path | None:
+    """Return where the merges are, if `file` is named as a vocabulary is. OpenAI's GPT-2 has other names."""
+    if file.name == "encoder.json":
+        return file.with_name("vocab.bpe")
+    return (
+        file.with_name(file.name.replace("vocab.json", "merges.txt"))
+        if file.name.endswith("vocab.json")
+        else None
+    )
+
+
+def join_vocab_and_merges(vocab: dict[str, Any], merges_file: Path) -> bytes:
+    settings = _read_settings(merges_file.parent)
+    kind = str(settings.get("tokenizer_class") or "GPT2").removesuffix("Fast").removesuffix("Tokenizer")
+    if kind not in (*GPT2_CLASSES, "Qwen2"):
+        raise ValueError(
+            f"a vocab.json for {settings['tokenizer_class']} is not supported without tokenizer.json"
+        )
+    if "Ġ" not in vocab or any(name.endswith("</w>") and len(name) == 5 for name in vocab):
+        raise ValueError("a vocab.json that is not byte-level is not supported without tokenizer.json")
+    if not merges_file.is_file():
+        raise ValueError(f"a vocabulary needs its {merges_file.name} beside it")
+    content = read_file(merges_file, "merge list")
+    lines = (line.strip() for line in content.decode(text_encoding(content)).splitlines())
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    record = byte_level_record(vocab, merges, "qwen2" if kind == "Qwen2" else "gpt2")
+    if kind == "Qwen2":
+        record["normalizer"] = {"type": "NFC"}
+    _add_tokens(record, settings)
+    # Without settings, the classes take the usual names for their special tokens.
+    usual = {name for names in ROLE_NAMES.values() for name in names} | {"<unk>", "<mask>"}
+    if "<s>" in vocab and "<mask>" in vocab:
+        usual.remove("<|endoftext|>")  # RoBERTa inherited this entry from GPT-2, and does not use it
+    usual -= {added["content"] for added in record["added_tokens"]} | {
+        merge.replace(" ", "") for merge in merges
+    }
+    record["added_tokens"] += [
+        added_token(name, vocab[name], special=True, lstrip=name == "<mask>")
+        for name in sorted(usual & vocab.keys())
+    ]
+    _set_prefix_space(record, settings)
+    _name_roles(record, settings)
+    return _to_json(record)
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """Return tokenizer_config.json, with what only the other files say filled in."""
+    model, names, added, settings = (
+        _read_json(folder / f"{name}.json")
+        for name in ("config", "special_tokens_map", "added_tokens", "tokenizer_config")
+    )
+    role_ids = {key: model[key] for role in ROLE_NAMES if (key := f"{role}_token_id") in model}
+    listed = {
+        token: {"content": text, "normalized": True} for text, token in added.items() if type(token) is int
+    }
+    return role_ids | names | {"added_tokens_decoder": listed} | settings
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return parse_json_object(read_file(path, "file")) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"{path.name} is damaged: {error}") from None
+
+
+def _text_of(token: Any) -> Any:
+    """Settings give a token as its text, or as an object with flags."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _add_tokens(record: dict[str, Any], settings: dict[str, Any]) -> bool:
+    """Add the tokens that only the settings list. A token that has a role is special."""
+    entries = {entry["content"]: entry for entry in record.get("added_tokens") or []}
+    before = copy.deepcopy(entries)
+    listed = typed_field(settings, "added_tokens_decoder", dict)
+    for token in sorted(listed, key=int):
+        text = typed_field(listed[token], "content", str)
+        entries.setdefault(text, added_token(text, int(token), **_flags_of(listed[token])))
+
+    named = [settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    if isinstance(more := settings.get("additional_special_tokens"), list):
+        named += more
+    for token in named:
+        if isinstance(text := _text_of(token), str) and text:
+            entries.setdefault(text, added_token(text, 0, **_flags_of(token)))["special"] = True
+    record["added_tokens"] = list(entries.values())
+    for token in read_vocabulary(record).added:
+        if token.text not in before:
+            entries[token.text]["id"] = token.id
+    return entries != before
+
+
+def _flags_of(token: Any) -> dict[str, bool]:
+    return {flag: bool(token[flag]) for flag in FLAGS if isinstance(token, dict) and flag in token}
+
+
+def _set_prefix_space(record: dict[str, Any], settings: dict[str, Any]) -> bool:
+    """As in transformers, the setting overrules a pre-tokenizer that is one ByteLevel step."""
+    step, wanted = record.get("pre_tokenizer"), settings.get("add_prefix_space")
+    if not isinstance(step, dict) or not isinstance(wanted, bool) or step.get("type") != "ByteLevel":
+        return False
+    before, step["add_prefix_space"] = step.get("add_prefix_space"), wanted
+    return before != wanted
+
+
+def _name_roles(record: dict[str, Any], settings: dict[str, Any]) -> bool:
+    special_ids, roles = read_vocabulary(record).special_ids, {}
+    found = find_roles(record, special_ids)
+    for role in ROLE_NAMES:
+        numbered = (name for name, token in special_ids.items() if token == settings.get(f"{role}_token_id"))
+        name = _text_of(settings.get(f"{role}_token")) or next(numbered, None)
+        if isinstance(name, str) and special_ids[name] != found.get(role):
+            roles[f"{role}_token"] = name
+    if not roles:
+        return False
+    # Version 2.0 has a field for these. Version 1.0 allows a new field only inside the model.
+    holder = record if record.get("version") == "2.0" else record["model"]
+    holder[ROLES_FIELD] = (holder.get(ROLES_FIELD) or {}) | roles
+    return True
+
+
+def _to_json(record: dict[str, Any]) -> bytes:
+    return json.dumps(record, ensure_ascii=False).encode()

@@ -1,0 +1,65 @@
+"""tiktoken's files, which give each token a rank. A token's rank is also its id.
+
+A piece that is a token becomes that token. In any other piece, the neighbours whose joined bytes have the
+lowest rank join first.
+"""
+
+import itertools
+
+import numpy as np
+
+from bese.tokenizers.base import Tokenizer
+from bese.tokenizers.models.bpe import foreign_bpe
+from bese.tokenizers.published.known_ranks import KnownRanks
+from bese.tokenizers.published.rank_lines import parse_rank_lines
+from bese.tokenizers.specials import CONTROL_NAMES, Specials
+from bpe_fast import Batch, Model
+from bpe_fast.batch import PADDING
+from bpe_fast.model import MAX_TOKENS
+from bpe_fast.ranked import model_from_ranks
+
+MAX_TOKEN_BYTES = 2048
+
+
+def parse_rank_file(content: bytes, split: str, known: KnownRanks | None) -> Tokenizer:
+    """Raise ValueError with the cause. In an unknown file, our control tokens take the lowest free ids."""
+    tokens, ranks = parse_rank_lines(content)
+    bpe = ranked_bpe(tokens, ranks, split)
+    if known:
+        ids = {f"<|{name}|>": token for name, token in known.special_ids.items()}
+        specials = Specials.published(ids, {}, known.special_ids[known.bos], known.special_ids[known.eos])
+    else:
+        free_ids = np.setdiff1d(np.arange(len(ranks) + len(CONTROL_NAMES)), ranks)
+        specials = Specials.standard(free_ids[: len(CONTROL_NAMES)].tolist())
+    return Tokenizer(foreign_bpe(bpe, specials))
+
+
+def ranked_bpe(tokens: Batch, ids: np.ndarray, split: str) -> Model:
+    """Return the model in which the token with the lower id joins first."""
+    lengths = np.diff(tokens.offsets)
+    if lengths.max() > MAX_TOKEN_BYTES:
+        raise ValueError(
+            f"token {ids[lengths.argmax()]} is longer than the limit of {MAX_TOKEN_BYTES:,} bytes"
+        )
+    if ids.max() >= MAX_TOKENS:
+        raise ValueError(f"it has the id {ids.max():,}, and the limit is {MAX_TOKENS - 1:,}")
+    if (counts := np.bincount(ids)).max() > 1:
+        raise ValueError(f"two lines have the rank {counts.argmax()}")
+    _check_distinct(tokens, ids)
+
+    is_byte, is_merged = lengths == 1, lengths > 1
+    byte_ids = np.full(256, -1)
+    byte_ids[tokens.data[tokens.offsets[:-1][is_byte]]] = ids[is_byte]
+    if (byte_ids < 0).any():
+        raise ValueError(f"it lacks {(byte_ids < 0).sum()} of the 256 bytes")
+    data = np.pad(tokens.data[: tokens.size][np.repeat(is_merged, lengths)], (0, PADDING))
+    merged = Batch(data, np.pad(np.cumsum(lengths[is_merged]), (1, 0)))
+    return model_from_ranks(merged, ids[is_merged], ids[is_merged], byte_ids, split, whole_pieces=True)
+
+
+def _check_distinct(tokens: Batch, ids: np.ndarray) -> None:
+    texts = tokens.to_list()
+    if len(set(texts)) < len(texts):
+        ordered = sorted(zip(texts, ids.tolist(), strict=True))
+        first, second = next((a[1], b[1]) for a, b in itertools.pairwise(ordered) if a[0] == b[0])
+        raise ValueError(f"ranks {first} and {second} have the same token")

@@ -1,0 +1,152 @@
+"""Hugging Face's tokenizer.json, in versions 1.0 and 2.0.
+
+A byte-level BPE is translated into our stages. Whatever they cannot express goes to library.py, so that no
+field is ignored. Truncation, padding and the post-processor shape a model's input, and not the ids of a text:
+the post-processor only tells us BOS and EOS.
+"""
+
+import itertools
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from bese.tokenizers.base import Tokenizer
+from bese.tokenizers.published.byte_level import NFC, ByteLevelModel, PrefixSpace
+from bese.tokenizers.published.library import LibraryModel
+from bese.tokenizers.published.merge_list import parse_merge_list
+from bese.tokenizers.published.vocabulary import (
+    BYTE_CHARACTERS,
+    NeedsLibrary,
+    Vocabulary,
+    model_type,
+    read_vocabulary,
+    specials_of,
+    steps_of,
+    token_bytes,
+)
+from bese.tokenizers.specials import CONTROL_NAMES
+from bese.tokenizers.stages import Transform
+from bpe_fast import Batch, Model
+from bpe_fast.batch import Scratch
+from bpe_fast.split import split_batch
+from bpe_fast.split.table import split_with_pattern
+
+FILE_FIELDS = {
+    *("version", "truncation", "padding", "added_tokens", "role_to_token", "normalizer", "piece_normalizer"),
+    *("pre_tokenizer", "model", "post_processor", "decoder"),
+}
+# fuse_unk, unk_token and byte_fallback bear only on the bytes that a vocabulary lacks.
+MODEL_FIELDS = {
+    *("type", "vocab", "merges", "ignore_merges", "byte_level", "role_to_token"),
+    *("fuse_unk", "unk_token", "byte_fallback"),
+}
+KEEPS_MATCHES = (("Isolated", False), ("Isolated", True), ("Removed", True))  # a Split's behavior and invert
+
+
+def parse_tokenizer_json(record: dict[str, Any]) -> Tokenizer:
+    """Raise ValueError with the cause."""
+    vocabulary = read_vocabulary(record)
+    try:
+        return _parse_byte_level(record, vocabulary)
+    except NeedsLibrary as feature:
+        return Tokenizer(LibraryModel(record, vocabulary, str(feature)))
+
+
+def _parse_byte_level(record: dict[str, Any], vocabulary: Vocabulary) -> Tokenizer:
+    model = record["model"]
+    _check_fields(record, model)
+    normalizers = [step["type"] for step in steps_of(record.get("normalizer"), "normalizers")]
+    if set(normalizers) - {"NFC"}:
+        raise NeedsLibrary(f"the normalizer {', '.join(normalizers)}")
+    split, has_prefix_space = _parse_pre_tokenizer(record)
+    missing = bytes(byte for byte, name in enumerate(BYTE_CHARACTERS) if name not in vocabulary.model_ids)
+    for name in "unk_token", "byte_fallback", "ignore_merges":
+        if missing and model.get(name):
+            raise NeedsLibrary(f"{name} in a vocabulary that lacks some bytes")
+
+    bpe = parse_merge_list(model, split)
+    unmerged = _unmerged_tokens(vocabulary.model_ids, bpe)
+    if model.get("ignore_merges"):
+        bpe.whole_pieces = _whole_pieces(unmerged, split, vocabulary)
+        unmerged = {
+            name: token for name, token in unmerged.items() if token_bytes(name) not in bpe.whole_pieces
+        }
+    for token in vocabulary.added:
+        is_also_made = token.text in vocabulary.model_ids and unmerged.pop(token.text, None) is None
+        if is_also_made and (token.special or token_bytes(token.text) != token.text.encode()):
+            raise NeedsLibrary(f"the added token {token.text!r:.60}, which its model also makes")
+    specials = specials_of(record, vocabulary, unmerged)
+    transforms: list[Transform] = [NFC()] if normalizers else []
+    if normalizers and not all(unicodedata.is_normalized("NFC", token.text) for token in vocabulary.added):
+        raise NeedsLibrary("an added token that is not in NFC")
+    if has_prefix_space:
+        transforms.append(PrefixSpace())
+    return Tokenizer(ByteLevelModel(bpe, specials, vocabulary.added, missing), transforms)
+
+
+def _check_fields(record: dict[str, Any], model: dict[str, Any]) -> None:
+    if model_type(model) != "BPE":
+        raise NeedsLibrary(f"the model type {model_type(model)}")
+    if record.get("version", "1.0") not in ("1.0", "2.0"):
+        raise NeedsLibrary(f"version {record['version']} of the format")
+    for part, known in (record, FILE_FIELDS), (model, MODEL_FIELDS):
+        for name in sorted(part.keys() - known):
+            if part[name]:
+                raise NeedsLibrary(f"the field {name}")
+    decoders = [step["type"] for step in steps_of(record.get("decoder"), "decoders")]
+    if decoders not in ([], ["ByteLevel"]):
+        raise NeedsLibrary(f"the decoder {', '.join(decoders)}")
+
+
+def _parse_pre_tokenizer(record: dict[str, Any]) -> tuple[str, bool]:
+    """Return the split, and whether a text gets a space in front."""
+    steps = steps_of(record.get("pre_tokenizer"), "pretokenizers")
+    names = ", ".join(step["type"] for step in steps)
+    spacing = [step["type"] for step in steps_of(record.get("piece_normalizer"), "piece_normalizers")]
+    if spacing not in ([], ["PrefixSpace"]):
+        raise NeedsLibrary(f"the piece_normalizer {', '.join(spacing)}")
+    has_prefix_space, last_cuts = bool(spacing), []
+    if steps and steps[-1]["type"] == "ByteLevel":
+        byte_level = steps.pop()
+        has_prefix_space |= bool(byte_level.get("add_prefix_space"))
+        last_cuts = ["gpt2"] if byte_level.get("use_regex", True) else []
+        if has_prefix_space and steps:
+            raise NeedsLibrary("add_prefix_space after another pre-tokenizer")
+    elif not record["model"].get("byte_level"):
+        raise NeedsLibrary("a BPE that is not byte-level")
+    match [*map(_cuts_of, steps), *last_cuts]:
+        case []:
+            return "none", has_prefix_space
+        case ["digits", "gpt2"]:
+            return "smollm", has_prefix_space
+        case [str(split)] if split != "digits":
+            return split, has_prefix_space
+    raise NeedsLibrary(f"the pre-tokenizer {names}, whose split is none of ours")
+
+
+def _cuts_of(step: dict[str, Any]) -> str | None:
+    """Each of our patterns matches all of a text, so keeping only the matches equals isolating them."""
+    match step:
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "Split", "pattern": {"Regex": str(pattern) | {"pattern": str(pattern)}}}:
+            if (step.get("behavior", "Isolated"), bool(step.get("invert"))) in KEEPS_MATCHES:
+                return split_with_pattern(pattern)
+    return None
+
+
+def _unmerged_tokens(vocab: dict[str, int], bpe: Model) -> dict[str, int]:
+    ids = np.fromiter(vocab.values(), np.int64, len(vocab))
+    return dict(sorted(itertools.compress(vocab.items(), np.isin(ids, bpe.ids, invert=True).tolist())))
+
+
+def _whole_pieces(unmerged: dict[str, int], split: str, vocabulary: Vocabulary) -> dict[bytes, int]:
+    """Special and control tokens are in the vocabulary too, but a piece cannot be one that the split cuts."""
+    marks = {*vocabulary.special_ids, *CONTROL_NAMES}
+    pieces = {}
+    for name, token in unmerged.items():
+        text = token_bytes(name)
+        if text and (name not in marks or split_batch(Batch.of([text]), split, Scratch()).texts == 1):
+            pieces[text] = token
+    return pieces
