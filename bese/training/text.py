@@ -15,8 +15,8 @@ from bese.corpus.hashing import OverlapCounter, hash_documents
 from bese.corpus.reading import Corpus, Pass
 from bese.corpus.workers import Workers
 from bese.errors import InputError
+from bese.tokenizers.added_tokens import AddedToken, TokenMatcher
 from bese.tokenizers.provenance import KEPT_HASHES, DocumentSet, Provenance
-from bese.tokenizers.published.added_tokens import AddedToken, TokenMatcher
 from bese.tokenizers.transforms import TRANSFORMS
 from bese.training.settings import Settings
 from bpe_fast.batch import PADDING, Batch, Scratch
