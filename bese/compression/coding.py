@@ -1,123 +1,115 @@
-"""The compressed file: a header, the range coder's 32-bit words, and a CRC-32 of all that."""
+"""Compress a text with a run, and restore it. The text is one document, which starts after a BOS."""
 
-import contextlib
-import hashlib
-import struct
-import zlib
-from typing import Any, NamedTuple
+import json
+from contextlib import suppress
+from dataclasses import asdict, replace
 
 import numpy as np
 
-from bese import progress
-from bese.compression.predictor import Predictor
-from bese.errors import InputError
-from bese.extras import require
-from bese.gpt import SavedRun
+from bese.compression.container import VERSION, Header, join_file, short_digest, split_file
+from bese.compression.prediction import choose_lanes, code_tokens, stays_in_float64, ttt_drift
+from bese.compression.range_coder import TOLERANCE, Decoder, Encoder
+from bese.compression.version1 import VERSION_1_MODEL_SETTINGS, decompress_version_1
+from bese.errors import InputError, warn
+from bese.gpt import Config, LanguageModel, SavedRun
+from bese.gpt.scoring_settings import EVAL_MODES
 from bese.tokenizers import Tokenizer, load
 from bpe_fast import Batch
 
-MAGIC, VERSION = b"BESZ", 1
-HEADER = struct.Struct("<4sBIQ8s8s")
-CHECKSUM = struct.Struct("<I")
-MOST_TOKENS_IN_A_WORD = 2**22  # the coder leaves every other id a little probability, so no token is free
-# What shapes the model, and is not in its weights.
-MODEL_SETTINGS = ("num_heads", "num_kv_heads", "rope_base", "logit_softcap", "train_seq_len")
+TTT_SETTINGS = ("ttt_chunk", "ttt_rank", "ttt_scale", "ttt_lr", "ttt_beta2", "ttt_weight_decay")
 
 
-class Header(NamedTuple):
-    magic: bytes
-    version: int
-    stride: int
-    tokens: int
-    model_digest: bytes
-    text_digest: bytes
-
-
-def compress(run: SavedRun, text: bytes, stride: int | None = None) -> bytes:
-    """The text is one document. `stride` is the evaluator's, and by default the run's own."""
-    stream, tokenizer = require("constriction", extra="gpt").stream, load(run.tokenizer_path)
-    stride = run.config.eval_stride if stride is None else stride
-    if stride > run.config.train_seq_len:
-        raise InputError(
-            f"a stride of {stride} is longer than the context. Give 0 to {run.config.train_seq_len}."
-        )
-    ids = _encode_exactly(run, tokenizer, text)
-    encoder, predictor = stream.queue.RangeEncoder(), Predictor(run, stride)
-    with progress.task("compressing", len(ids) - 1, "tokens") as advance:
-        for done in range(1, len(ids)):
-            encoder.encode(ids[done], _model(stream, predictor.after(ids[done - 1])))
-            advance(done)
-    header = Header(MAGIC, VERSION, stride, len(ids) - 1, _model_digest(run, tokenizer), _digest(text))
-    content = HEADER.pack(*header) + encoder.get_compressed().astype("<u4").tobytes()
-    return content + CHECKSUM.pack(zlib.crc32(content))
+def compress(run: SavedRun, text: bytes, stride: int | None = None, mode: str | None = None) -> bytes:
+    """`stride` and `mode` are the evaluator's, and by default the run's own."""
+    config = _coding_config(run, mode, stride)
+    tokens, encoder = encode_exactly(run, text), Encoder()
+    lanes = choose_lanes(len(tokens) - 1, config)
+    with run.model_in_float64() as model:
+        _warn_unless_portable(run, model, config, tokens)
+        try:
+            code_tokens(model, config, tokens, lanes, encoder.code, "compressing")
+        except FloatingPointError:
+            raise InputError(
+                f"{run.folder}: its model gave logits that are not finite. Give another run or mode."
+            ) from None
+    digests = _model_digest(run, config), short_digest(text)
+    header = Header(
+        VERSION, config.eval_stride, len(tokens) - 1, *digests, EVAL_MODES.index(config.eval_mode), lanes
+    )
+    return join_file(header, encoder.words())
 
 
 def decompress(run: SavedRun, content: bytes, name: str) -> bytes:
-    stream, tokenizer = require("constriction", extra="gpt").stream, load(run.tokenizer_path)
-    header, words = _parse(content, name)
-    if header.model_digest != _model_digest(run, tokenizer):
-        raise InputError(
-            f"{name}: another model or tokenizer than {run.folder}'s compressed it. Give that run."
+    """Return the text only if it has the hash that was stored. `name` is for the error messages."""
+    header, words = split_file(content, name)
+    if header.version == 1:
+        return decompress_version_1(run.folder, header, words, name)
+    mode = EVAL_MODES[header.mode]
+    if header.model_digest != _model_digest(run, _coding_config(run, mode, 0)):
+        raise InputError(f"{name}: another model than {run.folder}'s compressed it. Give that run.")
+    config, tokenizer = _coding_config(run, mode, header.stride), _load_tokenizer(run)
+    tokens = np.zeros(header.tokens + 1, np.int64)
+    tokens[0] = tokenizer.bos_id
+    # The decoder raises AssertionError when the words are no code under its probabilities.
+    with run.model_in_float64() as model, suppress(AssertionError, FloatingPointError):
+        code_tokens(model, config, tokens, header.lanes, Decoder(words).code, "decompressing")
+        text = tokenizer.decode_bytes(tokens[1:])
+        if short_digest(text) == header.text_digest:
+            return text
+    raise InputError(
+        f"{name}: it does not decode to the text that was compressed, so nothing was written. The tokenizer "
+        "or the model's arithmetic differs here. Copy the run again, or use the machine that wrote it."
+    )
+
+
+def encode_exactly(run: SavedRun, text: bytes) -> np.ndarray:
+    """Return BOS and the text's ids. Refuse a text that those ids would not give back."""
+    tokenizer = _load_tokenizer(run)
+    ids = tokenizer.encode_documents(Batch.of([text]))[0].astype(np.int64)
+    restored = tokenizer.decode_bytes(ids[1:])
+    if restored != text:
+        at = next(
+            (at for at in range(len(restored)) if text[at : at + 1] != restored[at : at + 1]), len(restored)
         )
-    decoder, predictor = stream.queue.RangeDecoder(words), Predictor(run, header.stride)
-    ids, text = [tokenizer.bos_id], None
-    with (
-        progress.task("decompressing", header.tokens, "tokens") as advance,
-        contextlib.suppress(AssertionError),
-    ):
-        for done in range(header.tokens):  # the decoder asserts that the words are a code at all
-            ids.append(int(decoder.decode(_model(stream, predictor.after(ids[-1])))))
-            advance(done)
-        text = tokenizer.decode_bytes(ids[1:])
-    if text is None or _digest(text) != header.text_digest:
         raise InputError(
-            f"{name}: it does not decode to the text that was compressed, so nothing was written. Copy it "
-            "again."
+            f"{run.folder}: its tokenizer ({tokenizer.description}) is lossy on this file: at byte {at:,}, "
+            f"{text[at : at + 8]!r} would come back as {restored[at : at + 8]!r}. Use a run with a lossless "
+            "tokenizer, or compress the text that `bese encode` and `bese decode` leave."
         )
-    return text
+    return ids
 
 
-def _model(stream: Any, chances: np.ndarray) -> Any:
-    return stream.model.Categorical(chances, perfect=False)
+def _warn_unless_portable(run: SavedRun, model: LanguageModel, config: Config, tokens: np.ndarray) -> None:
+    """Another machine can decode the file only if its logits come within TOLERANCE of this machine's."""
+    if not stays_in_float64(model):
+        cause = "its model computes partly in float32 or less"
+    elif config.eval_mode == "ttt" and ttt_drift(model, config, tokens) > TOLERANCE / 100:
+        cause = f"on this text, TTT_LR={config.ttt_lr} makes rounding errors grow"
+    else:
+        return
+    warn(
+        f"{run.folder}: {cause}, so the file may decode only with this processor, torch version and number "
+        "of threads. Keep the original."
+    )
 
 
-def _encode_exactly(run: SavedRun, tokenizer: Tokenizer, text: bytes) -> list[int]:
+def _load_tokenizer(run: SavedRun) -> Tokenizer:
+    tokenizer = load(run.tokenizer_path, transform=run.tokenizer_transform)
     if tokenizer.vocab_size != run.config.vocab_size:
         raise InputError(
             f"{run.tokenizer_path}: it is not the tokenizer of this run's model. Copy the run again."
         )
-    if tokenizer.lossless or tokenizer.loses_only_unknowns:
-        ids = tokenizer.encode_documents(Batch.of([text]))[0].tolist()
-        if tokenizer.decode_bytes(ids[1:]) == text:
-            return ids
-    raise InputError(
-        f"{run.folder}: its tokenizer ({tokenizer.description}) is lossy, so the file could not be restored. "
-        "Use a run with a lossless one, such as bese-lossless."
-    )
+    return tokenizer
 
 
-def _parse(content: bytes, name: str) -> tuple[Header, np.ndarray]:
-    if not content.startswith(MAGIC):
-        raise InputError(f"{name}: `bese compress` did not write it. Give a file that it wrote.")
-    body, words = content[: -CHECKSUM.size], content[HEADER.size : -CHECKSUM.size]
-    if len(body) < HEADER.size or len(words) % 4 or content[len(body) :] != CHECKSUM.pack(zlib.crc32(body)):
-        raise InputError(f"{name}: it is damaged or cut short: its checksum is wrong. Copy it again.")
-    header = Header(*HEADER.unpack_from(body))
-    if header.version != VERSION:
-        raise InputError(
-            f"{name}: it has format version {header.version}, and this bese reads {VERSION}. Upgrade bese."
-        )
-    if header.tokens > MOST_TOKENS_IN_A_WORD * (len(words) // 4):
-        raise InputError(
-            f"{name}: it is damaged: it is too short for {header.tokens:,} tokens. Copy it again."
-        )
-    return header, np.frombuffer(words, "<u4").astype(np.uint32)
+def _coding_config(run: SavedRun, mode: str | None, stride: int | None) -> Config:
+    mode, stride = run.mode_and_stride(mode, stride)
+    return replace(run.config, eval_mode=mode, eval_stride=stride)
 
 
-def _model_digest(run: SavedRun, tokenizer: Tokenizer) -> bytes:
-    settings = repr([getattr(run.config, name) for name in MODEL_SETTINGS])
-    return _digest(f"{run.summary.artifact_sha256}{settings}".encode() + tokenizer.file_content)
-
-
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:8]
+def _model_digest(run: SavedRun, config: Config) -> bytes:
+    """Digest what decides the logits. A setting that a later release adds must not change the result."""
+    names = VERSION_1_MODEL_SETTINGS + (TTT_SETTINGS if config.eval_mode == "ttt" else ())
+    settings = dict(run.summary.model) | {name: asdict(config)[name] for name in names}
+    described = [run.summary.artifact_sha256, run.summary.model_file_sha256, settings]
+    return short_digest(json.dumps(described, sort_keys=True).encode())

@@ -68,9 +68,9 @@ class Evaluator:
                 self.score, summed_loss, config.eval_stride, documents=config.eval_mode == "documents"
             )
         adapters = Adapters(model, config, self.runtime.compiles)
-        if self.runtime.compiles:  # These made-up documents go through every shape of pass.
-            made_up = np.zeros(2 * config.train_seq_len + 2, np.int64)
-            self._adapt_to([made_up, made_up[: config.train_seq_len + 1]], adapters, self._new_totals())
+        if self.runtime.compiles:  # The compiler builds its graph on a made-up document.
+            made_up = np.zeros(2 * min(config.ttt_chunk, config.train_seq_len) + 1, np.int64)
+            self._adapt_to([made_up] * config.ttt_batch_documents, adapters, self._new_totals())
         return partial(self.score_ttt, adapters)
 
     @torch.no_grad()

@@ -18,7 +18,6 @@ from bese.gpt.gptq import collect_hessians
 from bese.gpt.journal import Journal
 from bese.gpt.loader import TrainingBatches
 from bese.gpt.loop import require_finite
-from bese.gpt.planning import describe_artifact_plan  # noqa: F401
 from bese.gpt.quantization import artifact_budget, codec_name, compressor_name, quantize
 from bese.gpt.runtime import Runtime
 

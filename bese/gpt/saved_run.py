@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bese.errors import InputError
+from bese.errors import InputError, check_count, warn
 from bese.formats.byte_table import ByteTable, load_byte_table
 from bese.formats.dataset import count_target_bytes, open_dataset
 from bese.formats.run import RUN_TABLE_NAME, RunSummary, Score, load_run_summary
@@ -34,6 +34,11 @@ class SavedRun:
     _runtime: Runtime
     _model_source: str = ""  # the text of the run's MODEL_FILE
 
+    @property
+    def tokenizer_transform(self) -> str | None:
+        """Give this to `bese.load` as `transform`. A run of format version 1 knew of no CaseOps."""
+        return None if self.summary.model else "none"
+
     def score(
         self,
         ids: Sequence[int] | np.ndarray,
@@ -47,6 +52,11 @@ class SavedRun:
         The bytes are counted by the run's table. Give `text_bytes` where no table can count them (CaseOps).
         """
         tokens = self._checked(ids)
+        check_count("text_bytes", text_bytes, least=0)
+        if text_bytes is None and "sidecar" in self.summary.label:
+            warn(
+                f"{self.folder}: its byte table may miscount the text, so give `text_bytes` for a true score."
+            )
         if text_bytes is None or len(tokens) == 1:
             text_bytes = count_target_bytes(tokens, self.byte_table)
         config = self._scoring_config(mode, stride, bos_id=int(tokens[0]))

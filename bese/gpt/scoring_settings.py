@@ -17,7 +17,7 @@ class ScoringSettings:
     embed_bits: int = setting(8, "bits an embedding or head weight", least=4, below=9)
     artifact_bytes: int = setting(0, "bytes that the weights fill; -1 for all that the cap leaves", least=-1)
     embed_step: float = setting(
-        0.4, "in that budget, an embedding's step over an MLP's", least=0.01, below=100
+        0.3, "in that budget, an embedding's step over an MLP's", least=0.01, below=100
     )
     calibration_tokens: int = setting(65536, "training tokens that GPTQ reads", least=1)
     calibration_seconds: float = setting(8.0, "time kept for that, up to a tenth of the cap")
@@ -49,5 +49,5 @@ RECORD_SCORING = {
 }
 SCORING_PRESETS: dict[str, dict[str, Any]] = {
     "record": RECORD_SCORING | {"artifact_bytes": -1, "embed_step": 0.6, "calibration_tokens": 768 * 2048},
-    "record-small": RECORD_SCORING | {"calibration_tokens": 32768, "ttt_rank": 8, "ttt_lr": 1e-3},
+    "record-small": RECORD_SCORING | {"calibration_tokens": 32768, "ttt_rank": 16, "ttt_lr": 3e-3},
 }

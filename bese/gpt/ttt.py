@@ -26,7 +26,7 @@ class Adapters:
     """
 
     def __init__(self, model: LanguageModel, config: Config, compiles: bool = False) -> None:
-        self.model, self.config, self.compiles = model, config, compiles
+        self.model, self.config = model, config
         weights = next(model.parameters())
         random = np.random.RandomState(0)  # NumPy promises that this generator's numbers will never change.
         parts = []
@@ -44,7 +44,7 @@ class Adapters:
         self.sizes = [len(part) for part in parts]
         self.initial = torch.from_numpy(np.concatenate(parts)).to(weights)
         self.unused: list[Tensor] = []
-        self.losses = torch.compile(self._losses, fullgraph=True) if compiles else self._losses
+        self.compiled: Any = compiles and torch.compile(self._losses, fullgraph=True)
 
     @contextmanager
     def attached(self, documents: int) -> Iterator[None]:
@@ -66,11 +66,10 @@ class Adapters:
         """
         config, rows = self.config, len(ids)
         values, squares = self.values[:rows].detach().requires_grad_(), self.squares[:rows]
-        if self.compiles:  # One graph then serves all numbers of documents and all lengths of context.
-            ids, targets = (part.clone(memory_format=torch.contiguous_format) for part in (ids, targets))
-            for tensor, dimensions in (values, [0]), (ids, [0, 1]), (targets, [0]):
-                torch._dynamo.maybe_mark_dynamic(tensor, dimensions)
-        losses = self.losses(values, ids, targets)
+        # A first chunk has no context, and its shape would need a graph of its own.
+        losses = (self._compiled_losses if self.compiled and self.steps else self._losses)(
+            values, ids, targets
+        )
         (gradient,) = torch.autograd.grad(losses.mean(1).sum(), values)
         self.steps += 1
         squares.mul_(config.ttt_beta2).addcmul_(gradient, gradient, value=1 - config.ttt_beta2)
@@ -78,6 +77,14 @@ class Adapters:
         decay = 1 - config.ttt_lr * config.ttt_weight_decay
         values.detach().mul_(decay).addcdiv_(gradient, spread, value=-config.ttt_lr)  # There is no momentum.
         return losses.detach()
+
+    def _compiled_losses(self, *inputs: Tensor) -> Tensor:
+        """One graph serves all numbers of rows and all lengths. It needs two rows, so a lone row is doubled."""
+        rows = len(inputs[0])
+        values, ids, targets = (part.repeat(1 + (rows == 1), 1) for part in inputs)
+        for tensor, dimensions in (values, [0]), (ids, [0, 1]), (targets, [0]):
+            torch._dynamo.maybe_mark_dynamic(tensor, dimensions)
+        return self.compiled(values, ids, targets)[:rows]
 
     def _losses(self, values: Tensor, ids: Tensor, targets: Tensor) -> Tensor:
         return token_losses(self._predict(values, ids, targets.size(1), None), targets)

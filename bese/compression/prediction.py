@@ -1,0 +1,121 @@
+"""Ask a run's own model for each token's logits, in the windows in which the evaluator would score it.
+
+Compressing and decompressing run the same loop, and it hands the model no token before that token is coded.
+A model that looks ahead therefore gains nothing here.
+
+One token at a time is slow in torch, so a long text is cut into lanes, which advance side by side as the rows
+of a batch. A lane's first token is coded with no context. Test-time training learns from the text in order,
+so it always has one lane.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from bese import progress
+from bese.gpt import Config, LanguageModel
+from bese.gpt.evaluation import sliding_windows, ttt_windows
+from bese.gpt.ttt import Adapters
+
+MOST_LANES = 16
+LEAST_LANE_TOKENS = 2048  # The token that opens a lane then adds less than a hundredth of a bit to each.
+LEAST_SLIDING_LANE_WINDOWS = 16  # A lane's first window lacks the context that a sliding window would have.
+
+Code = Callable[[np.ndarray, np.ndarray], None]  # It takes logits, and writes or reads an id for each row.
+
+
+def choose_lanes(targets: int, config: Config) -> int:
+    if config.eval_mode == "ttt":
+        return 1
+    windows = LEAST_SLIDING_LANE_WINDOWS if config.eval_stride else 1
+    return max(1, min(MOST_LANES, targets // max(LEAST_LANE_TOKENS, windows * config.train_seq_len)))
+
+
+@torch.no_grad()
+def code_tokens(
+    model: LanguageModel, config: Config, tokens: np.ndarray, lanes: int, code: Code, label: str
+) -> None:
+    """Pass every token but the first through `code`. A decoder fills `tokens` as it goes."""
+    targets, length = len(tokens) - 1, config.train_seq_len
+    if not targets:
+        return
+    # Each lane holds whole windows, so that plain windows are exactly the evaluator's.
+    lane_targets = -(-targets // (lanes * length)) * length
+    starts = np.arange(0, targets, lane_targets)
+
+    def code_at(places: np.ndarray, logits: np.ndarray) -> None:
+        ids = tokens[places]
+        code(logits, ids)
+        tokens[places] = ids
+
+    def read(start: int, stop: int) -> Tensor:
+        """Return these positions of every lane. The last lane may end early, and then repeats a token."""
+        return torch.from_numpy(tokens[np.minimum(starts[:, None] + np.arange(start, stop), targets)])
+
+    if len(starts) > 1:
+        code_at(starts[1:], np.zeros((len(starts) - 1, config.vocab_size)))
+    with ExitStack() as stack:
+        advance, done = stack.enter_context(progress.task(label, targets, "tokens")), len(starts) - 1
+        adapters = Adapters(model, config) if config.eval_mode == "ttt" else None
+        if adapters:
+            stack.enter_context(adapters.attached(documents=1))
+            windows = ttt_windows(targets, config)
+        else:
+            windows = sliding_windows(lane_targets, length, config.eval_stride)
+        for start, first, stop in windows:
+            cache: dict[str, Any] = {}
+            for position in range(first, min(stop, lane_targets, targets)):
+                ids = read(start if position == first else position, position + 1)
+                logits = (adapters or model).predict(ids, 1, cache)[:, 0].numpy()
+                places = starts + position + 1
+                # A lane's last target may be the token that opened the next lane, which is already known.
+                uncoded = (places <= targets) & ~np.isin(places, starts)
+                if uncoded.any():
+                    code_at(places[uncoded], logits[uncoded])
+                done += int(uncoded.sum())
+                advance(done)
+            if adapters and stop < targets:
+                adapters.score_then_learn(read(start, stop), read(first + 1, stop + 1))
+
+
+def ttt_drift(model: LanguageModel, config: Config, tokens: np.ndarray) -> float:
+    """Return how far the losses part, in nats, when the adapters start one rounding error apart.
+
+    Another machine's rounding errors would grow alike. They stay near 1e-14 unless the rate is so high that
+    the learning is chaotic.
+    """
+    adapters, twice, drift = Adapters(model, config), torch.from_numpy(tokens).expand(2, -1), 0.0
+    with adapters.attached(documents=2), progress.task("checking", len(tokens) - 1, "tokens") as advance:
+        adapters.values[1] *= 1 + 2**-52
+        for start, first, stop in ttt_windows(len(tokens) - 1, config):
+            stop = min(stop, len(tokens) - 1)
+            losses = adapters.score_then_learn(twice[:, start:stop], twice[:, first + 1 : stop + 1])
+            drift = max(drift, float((losses[0] - losses[1]).abs().max()))
+            advance(stop)
+    return drift
+
+
+def stays_in_float64(model: LanguageModel) -> bool:
+    """Tell whether a forward pass uses no narrower float. A MODEL_FILE that calls `.float()` does use one."""
+    with _FloatTypeRecorder() as recorder, torch.no_grad():
+        model.predict(torch.zeros(1, 1, dtype=torch.int64), 1, {})
+    return recorder.types <= {torch.float64}
+
+
+class _FloatTypeRecorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.types: set[torch.dtype] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        self.types |= {
+            value.dtype
+            for value in (*args, result)
+            if isinstance(value, Tensor) and value.is_floating_point()
+        }
+        return result
