@@ -36,8 +36,8 @@ class SavedRun:
 
     @property
     def tokenizer_transform(self) -> str | None:
-        """Give this to `bese.load` as `transform`. A run of format version 1 knew of no CaseOps."""
-        return None if self.summary.model else "none"
+        """Give this to `bese.load` as `transform`. Version 1 knew CaseOps only from sidecars."""
+        return None if self.summary.model or "sidecar" in self.summary.label else "none"
 
     def score(
         self,

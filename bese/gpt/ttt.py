@@ -79,7 +79,7 @@ class Adapters:
         return losses.detach()
 
     def _compiled_losses(self, *inputs: Tensor) -> Tensor:
-        """One graph serves all numbers of rows and all lengths. It needs two rows, so a lone row is doubled."""
+        """One graph serves all lengths and numbers of rows. It needs two rows, so a lone row is doubled."""
         rows = len(inputs[0])
         values, ids, targets = (part.repeat(1 + (rows == 1), 1) for part in inputs)
         for tensor, dimensions in (values, [0]), (ids, [0, 1]), (targets, [0]):
