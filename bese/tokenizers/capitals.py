@@ -40,11 +40,5 @@ def capitals_under_one_marker(data: np.ndarray, start: int, at: int, stop: int) 
     return 1 if end < stop and is_small(get(data, end)) else end - at
 
 
-@helper
-def has_room(out: Batch, size: int) -> bool:
-    """Return whether `size` bytes fit, with room for a block to be copied after them."""
-    return size + 2 * PADDING <= len(out.data)
-
-
 def empty_like(batch: Batch) -> Batch:
     return Batch(np.empty(batch.size + PADDING, np.uint8), np.zeros_like(batch.offsets))

@@ -95,8 +95,8 @@ class SentencePieceModel(TokenModel):
 
     def token_lengths(self, batch: Batch, ids: np.ndarray) -> np.ndarray:
         if self.loss:
-            return LibraryEngine(self.vocabulary, ids.dtype).token_lengths(batch)
-        return self._texts.lengths[ids]
+            return self._library.token_lengths(batch)
+        return self._texts.lengths.take(ids)
 
     def true_lengths(self, ids: np.ndarray, counted: np.ndarray) -> np.ndarray:
         """Three byte pieces that spell U+2581 stand for one space, or after BOS for the dummy."""
@@ -121,7 +121,11 @@ class SentencePieceModel(TokenModel):
         # An unused piece merges and is then split again, which only the library does.
         if vocabulary.proto.trainer_spec.model_type == BPE and UNUSED not in vocabulary.types:
             return KernelEngine(vocabulary, self.specials.bos, dtype)
-        return LibraryEngine(vocabulary, dtype)
+        return self._library
+
+    @functools.cached_property
+    def _library(self) -> LibraryEngine:
+        return LibraryEngine(self.vocabulary, id_dtype(self.vocab_size))
 
     @functools.cached_property
     def _texts(self) -> TokenTexts:

@@ -11,7 +11,6 @@ import numpy as np
 
 from bese.errors import InputError
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
-from bese.tokenizers.capitals import has_room
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.sentence_piece.character_map import (
     CharacterMap,
@@ -19,7 +18,7 @@ from bese.tokenizers.sentence_piece.character_map import (
     parse_character_map,
     short_keys,
 )
-from bese.tokenizers.stages import AlignedTransform
+from bese.tokenizers.alignment import AlignedTransform, has_room, note_copied_block
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put
 from bpe_fast.jit import helper, kernel
@@ -89,15 +88,12 @@ class Normalizer(AlignedTransform):
 class Denormalizer(Normalizer):
     """A model may have a second map, which the library applies to what it decodes."""
 
-    def apply(self, batch: Batch, scratch: Scratch) -> Batch:
-        return batch
-
-    def align(self, batch: Batch) -> tuple[Batch, np.ndarray]:
-        return batch, np.arange(batch.size + batch.texts)
+    def align(self, batch: Batch, scratch: Scratch, with_origins: bool = True) -> tuple[Batch, np.ndarray]:
+        return batch, np.arange((batch.size + batch.texts) * with_origins, dtype=np.uint32)
 
     def invert(self, batch: Batch) -> Batch:
         texts = Batch.of([text.decode(errors="replace").encode() for text in batch.to_list()])
-        return super().apply(texts, Scratch())
+        return super().align(texts, Scratch(), with_origins=False)[0]
 
 
 def _longest_run(flags: np.ndarray) -> tuple[int, int]:
@@ -169,9 +165,7 @@ def _normalize(rules: _Rules, batch: Batch, out: Batch, origins: np.ndarray) -> 
                 copied, dropped = _plain_bytes(rules, data, at, after_space)
                 copied = min(copied, stop - at)
                 copy_bytes(out.data, size, data, at, 64)
-                if len(origins):
-                    for step in range(copied):
-                        put(origins, size + text + step, at + text + step)
+                note_copied_block(origins, size + text, at + text)
                 if copied:
                     after_space = rules.removes_spaces & (get(data, at + copied - 1) == SPACE)
                 at, size = min(at + copied + dropped, stop), size + copied

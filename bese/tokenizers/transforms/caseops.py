@@ -16,11 +16,10 @@ from bese.tokenizers.capitals import (
     capitals_from,
     capitals_under_one_marker,
     empty_like,
-    has_room,
     is_small,
     starts_word,
 )
-from bese.tokenizers.stages import AlignedTransform
+from bese.tokenizers.alignment import AlignedTransform, has_room, note_copied_block
 from bpe_fast.batch import Batch
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put, store_word
 from bpe_fast.jit import helper, kernel
@@ -69,9 +68,7 @@ def _mark_capitals(batch: Batch, out: Batch, origins: np.ndarray) -> bool:
             special = capitals_from(data, at) | bytes_between(data, at, FIRST_BYTE, FIRST_BYTE)
             length, marker = min(lowest_bit(special), stop - at), 0
             copy_bytes(out.data, size, data, at, 64)
-            if len(origins):
-                for step in range(length):
-                    put(origins, size + text + step, at + text + step)
+            note_copied_block(origins, size + text, at + text)
             at, size = at + length, size + length
             if length == 64 or at == stop:
                 continue
