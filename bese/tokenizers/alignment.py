@@ -1,7 +1,7 @@
 """Which source bytes each token stands for, behind transforms that no byte table can undo.
 
-Byte `at` of a batch is at place `at + text`, which leaves one place for the end of each text. A transform notes
-for each place of its output the origin: the place in its input that the byte came from.
+Byte `at` of a batch is at place `at + text`, which leaves one place for the end of each text. A transform
+notes for each place of its output the origin: the place in its input that the byte came from.
 """
 
 from abc import abstractmethod
@@ -86,7 +86,9 @@ def note_copied_block(origins: np.ndarray, place: int, origin: int) -> None:
 
 
 @kernel
-def _measure(alignments: tuple[np.ndarray, ...], lengths: np.ndarray, offsets: np.ndarray, spans: np.ndarray) -> None:
+def _measure(
+    alignments: tuple[np.ndarray, ...], lengths: np.ndarray, offsets: np.ndarray, spans: np.ndarray
+) -> None:
     place = -1
     for text in range(len(offsets) - 1):
         place += 1  # the end of the text before

@@ -12,8 +12,9 @@ import numpy as np
 
 from bese.errors import InputError
 from bese.tokenizers.added_tokens import NO_TOKEN, AddedToken, Stretches, TokenMatcher
+from bese.tokenizers.alignment import source_spans
 from bese.tokenizers.specials import Encoded
-from bese.tokenizers.stages import AlignedTransform, TokenModel, Transform
+from bese.tokenizers.stages import TokenModel, Transform
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.split import split_batch
 from bpe_fast.threads import Lender
@@ -99,20 +100,8 @@ class Pipeline:
         return ids, offsets
 
     def _spans(self, batch: Batch, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """A token spans the source from where its first byte came from to where the next token's did."""
-        alignments = []
-        for stage in self._transforms:
-            assert isinstance(stage, AlignedTransform)
-            batch, origins = stage.align(batch)
-            alignments.append(origins)
-        lengths = self._model.token_lengths(batch, ids).astype(np.int64)
-        lengths[offsets[:-1]] = 1  # BOS steps over the place that ends the text before it
-        ends = np.cumsum(lengths) - 1
-        for origins in reversed(alignments):
-            ends = origins[ends]
-        spans = np.diff(ends, prepend=0)
-        spans[offsets[:-1]] = 0
-        return spans
+        with self._scratches.borrow() as scratch:
+            return source_spans(self._transforms, self._model, batch, ids, offsets, scratch)
 
 
 def invert(transforms: Sequence[Transform], batch: Batch) -> Batch:

@@ -13,9 +13,7 @@ from bese.formats.byte_table import ByteTable
 from bese.tokenizers.added_tokens import NO_TOKEN, AddedToken
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.specials import Encoded, Specials
-from bpe_fast.batch import PADDING, Batch, Scratch
-
-NO_ORIGINS = np.empty(0, np.int64)
+from bpe_fast.batch import Batch, Scratch
 
 
 class Transform(ABC):
@@ -34,32 +32,6 @@ class Transform(ABC):
     @abstractmethod
     def invert(self, batch: Batch) -> Batch:
         """Undo `apply`, as far as `loss` allows. The texts may be any bytes, such as a model's samples."""
-
-
-class AlignedTransform(Transform):
-    """A transform that can say which source bytes each of its own stands for."""
-
-    @abstractmethod
-    def rewrite(self, batch: Batch, out: Batch, origins: np.ndarray) -> bool:
-        """Fill `out`, and `origins` unless that is empty. Return False if `out.data` is too short."""
-
-    def apply(self, batch: Batch, scratch: Scratch) -> Batch:
-        room = batch.size + batch.size // 2 + batch.texts + 4 * PADDING
-        while True:
-            out = Batch(scratch.array(type(self).__name__, room, np.uint8), np.zeros_like(batch.offsets))
-            if self.rewrite(batch, out, NO_ORIGINS):
-                return out
-            room = 2 * len(out.data)
-
-    def align(self, batch: Batch) -> tuple[Batch, np.ndarray]:
-        """Return the rewritten texts, and for each of their places the place in `batch` where it starts.
-
-        Byte `at` of the batch is at place `at + text`. That leaves one place for the end of each text.
-        """
-        out = self.apply(batch, Scratch())
-        origins = np.empty(len(out.data) + out.texts, np.int64)
-        self.rewrite(batch, out, origins)
-        return out, origins
 
 
 class TokenModel(ABC):

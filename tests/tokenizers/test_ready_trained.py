@@ -11,8 +11,12 @@ def test_it_keeps_fineweb_in_fewer_tokens_than_the_challenges(test_data, fineweb
     ids, offsets = ours.encode_batch(texts)
     assert list(map(ours.decode, unpack(ids, offsets))) == texts
     assert (ours.vocab_size, ours.byte_table().base_bytes[ids].sum()) == (8192, 1_489_515)
-    assert len(ids) < len(bese.load(test_data / "sentencepiece/fineweb_8192_bpe.model").encode_batch(texts)[0])
+    assert len(ids) < len(
+        bese.load(test_data / "sentencepiece/fineweb_8192_bpe.model").encode_batch(texts)[0]
+    )
 
 
 def test_its_command_makes_it_again(web):
-    assert bese.train(web, 8192, transform="case", cross_words_after=6144).file_content == LOSSLESS.read_bytes()
+    assert (
+        bese.train(web, 8192, transform="case", cross_words_after=6144).file_content == LOSSLESS.read_bytes()
+    )

@@ -11,6 +11,7 @@ import numpy as np
 
 from bese.errors import InputError
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
+from bese.tokenizers.alignment import AlignedTransform, has_room, note_copied_block
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.sentence_piece.character_map import (
     CharacterMap,
@@ -18,7 +19,6 @@ from bese.tokenizers.sentence_piece.character_map import (
     parse_character_map,
     short_keys,
 )
-from bese.tokenizers.alignment import AlignedTransform, has_room, note_copied_block
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put
 from bpe_fast.jit import helper, kernel

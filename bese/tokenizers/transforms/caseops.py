@@ -11,6 +11,7 @@ a capital gets U+E001 if it is the first letter, and U+E003 if not. A marker in 
 import numpy as np
 
 from bese.formats.byte_table import CASEOPS_MARKERS
+from bese.tokenizers.alignment import AlignedTransform, has_room, note_copied_block
 from bese.tokenizers.capitals import (
     LOWER,
     capitals_from,
@@ -19,7 +20,6 @@ from bese.tokenizers.capitals import (
     is_small,
     starts_word,
 )
-from bese.tokenizers.alignment import AlignedTransform, has_room, note_copied_block
 from bpe_fast.batch import Batch
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put, store_word
 from bpe_fast.jit import helper, kernel
