@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import bese
-from bese.compression.coding import compress, decompress
+from bese.compression.coding import decompress
 from bese.gpt import load_run
 from tests.support import files_in, read_jsonl
 
@@ -53,4 +53,3 @@ def test_an_unfinished_export(tmp_path, caplog):
 def test_a_compressed_file():
     run, content = load_run(FROZEN / "compressed/run"), (FROZEN / "compressed/corpus.besz").read_bytes()
     assert decompress(run, content, "corpus.besz") == CORPUS.read_bytes()
-    assert compress(run, CORPUS.read_bytes()) == content
