@@ -63,10 +63,13 @@ def _match(pattern: str) -> Iterator[str]:
         yield from glob.glob(pattern) if "\0" not in pattern else ()  # noqa: PTH207 (It may be absolute.)
         return
     at = parts.index("**")
-    rest = "/".join(parts[at + 1 :]) if at + 1 < len(parts) else "*"
-    for top in _match("/".join(parts[:at]) + "/") if at else ["."]:
+    tops = _match("/".join(parts[:at]) + "/") if at else ["."]
+    if at == len(parts) - 1:  # `data/**` means the folder.
+        yield from tops if at else _match("*")
+        return
+    for top in tops:
         for folder, _ in _Walk().folders_in(Path(top)):
-            yield from _match(f"{glob.escape(str(folder))}/{rest}")
+            yield from _match("/".join([glob.escape(str(folder)), *parts[at + 1 :]]))
 
 
 class _Walk:

@@ -11,7 +11,9 @@ from bese.formats.files import parse_json_object, typed_field
 from bese.formats.shard import UNFINISHED_SUFFIX
 
 PAPERWORK = r"""(?x)
-    _?(read[-_ ]?me|licen[cs]e|copying|copyright|notice|changelog|citation|dataset[-_ ]?card|datasheet)
+    (.*[^a-z])?read[-_]?me([^a-z].*)?\.(txt|text|md|rst|html)
+    | [\d_]*(read[-_ ]?me|licen[cs]e|copying|copyright|notice|changelog|citation|authors|contributing|credits
+        | terms[-_ ]of[-_ ]use|data(set)?[-_ ]?card|datasheet)
         ([-_.][a-z]{2,3}([-_][a-z]{2})?|-apache)?(\.txt|\.text|\.md|\.rst|\.cff|\.html)?
     | ((md5|sha\d+)(sums?)?|checksums?|manifest|requirements|robots)(\.txt)?
     | .*\.(md5|sha\d+|crc)

@@ -52,7 +52,8 @@ def _holds_names(corpus: Any) -> bool:
     if isinstance(corpus, KeysView):  # The keys of `dict.fromkeys(texts)` or of a Counter are texts.
         mapping = getattr(corpus, "mapping", None) or getattr(corpus, "_mapping", {})
         return not all(value is None or type(value) is int for value in mapping.values())
-    return type(corpus).__name__ == "Index" and _comes_from(corpus, "pandas")
+    is_index = type(corpus).__name__ == "Index" and _comes_from(corpus, "pandas")
+    return is_index and len(corpus) < ITEMS_CHECKED  # A long index holds texts, not a frame's columns.
 
 
 def _lines_of(file: Any, options: ReadOptions) -> Iterator[Any]:

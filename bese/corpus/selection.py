@@ -67,6 +67,9 @@ class Selector:
         for reason, others in left_out.items():
             if others:
                 logger.info(visible(f"{source}: left out {reason}: {_some_of(file.name for file in others)}"))
+        texts = [file.name for file in files if format_by_suffix(file.name) == "txt"]
+        if self._options.format == "auto" and 0 < len(texts) < len(files):  # These may be notes.
+            logger.info(visible(f"{source}: beside its other files, reading as text: {_some_of(texts)}"))
         files, copies = self._without_copies(files)
         if copies:
             warn(f"{source}: left out what the corpus already has: {_some_of(copies)}.")

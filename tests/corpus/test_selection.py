@@ -106,6 +106,8 @@ def test_different_files_with_like_names_are_all_kept(file):
     [
         "README.txt",
         "readme.zh-CN.txt",
+        "00 dataset_README (1).txt",
+        "AUTHORS.txt",
         "LICENSE.TXT",
         "md5sums.txt",
         "dataset_info.json",
@@ -142,3 +144,11 @@ def test_a_web_of_links_is_walked_once(tmp_path, source, recwarn):
             (tmp_path / f"{depth:02}" / name).symlink_to(tmp_path / f"{(depth + 1) % 30:02}")
     write_jsonl(tmp_path / "29/a.jsonl", DOCUMENTS)
     assert read_corpus(tmp_path / source) == EXPECTED
+
+
+def test_two_stars_after_a_folder_mean_the_folder(file, caplog):
+    file.with_name("notes.md").write_text("left out")
+    file.with_name("notes.txt").write_text("read")
+    with caplog.at_level("INFO"):
+        assert read_corpus(file.parent / "**") == [*EXPECTED, b"read"]
+    assert "reading as text: " in caplog.text
