@@ -1,9 +1,22 @@
-"""Train the challenge's baseline GPT on shards, and score it in bits per byte. Needs torch.
+"""Train a GPT on shards, quantize it, and score it in bits per byte. This package needs torch.
 
-result = train(make_config(data_path="shards", out_dir="runs/first"))
-run = load_run(result.folder)
+    result = train(make_config(data_path="shards", out_dir="runs/first"))
+    run = load_run(result.folder)
+
+Read training.py first: it calls the stages in order. Then read the part that you want to change:
+
+- settings: config.py, techniques.py and presets.py
+- the model: contract.py, model.py and attention.py, with kernels.py for the GPU and model_file.py for your own
+- training: loop.py, learner.py, optimizers.py and schedule.py
+- quantizing and scoring: finishing.py, quantization.py and evaluation.py
 """
 
+from bese.gpt.artifact import load_artifact, pack_artifact
+from bese.gpt.gptq import collect_hessians
+from bese.gpt.model_file import build_model
+from bese.gpt.optimizers import WeightAverage
+from bese.gpt.quantization import quantize
+from bese.gpt.weights_file import load_weights
 from bese.gpt.bigram import bigram_bpb
 from bese.gpt.config import Config, make_config
 from bese.gpt.contract import LanguageModel, Linear, Role, TiedHead, rms_norm
@@ -24,7 +37,7 @@ __all__ = [
     "TiedHead",
     "TrainingResult",
     "bigram_bpb",
-    "load_run",
+    "load_run", "WeightAverage", "build_model", "collect_hessians", "load_artifact", "load_weights", "pack_artifact", "quantize",
     "make_config",
     "rms_norm",
     "train",

@@ -1,4 +1,4 @@
-"""The score to beat: a model that only counts which token follows which."""
+"""Score a model that only counts which token follows which. Any working GPT should beat it."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ PAIR_CHUNK = 1 << 24
 
 
 def bigram_bpb(data_path: str | os.PathLike, tokenizer_path: str | os.PathLike | None = None) -> float:
-    """Bits per byte on the validation shards, from the pairs counted in the training shards.
+    """Return the bits per byte on the validation shards, from the pairs counted in the training shards.
 
     P(b | a) = (count(a, b) + unigram(b) * w) / (count(a) + w), where the unigram is add-one smoothed and w is
     the number of different tokens seen after a, or 1 (Witten-Bell smoothing, which has nothing to tune).

@@ -1,4 +1,4 @@
-"""Settings from the environment and from flags; failures as one message and an exit status."""
+"""Read the settings from the environment and from flags, and turn a failure into one message and a status."""
 
 import argparse
 import os
@@ -6,8 +6,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
-
-import torch
 
 from bese.errors import InputError, visible
 from bese.formats.run import MODEL_FILE_NAME
@@ -47,7 +45,7 @@ def print_plan(config: Config, code_bytes: int, model_source: str) -> None:
     if not config.vocab_size or config.data_path != Config.data_path or Path(config.data_path).exists():
         config, dataset = open_configured_dataset(config)
         print(*describe_epochs(config, dataset.count_tokens("train")), sep="\n")
-    model = build_model(config, torch.float32, model_source)
+    model = build_model(config, source=model_source)
     print(f"model_params:{sum(weights.numel() for weights in model.parameters())}")
     print(*describe_artifact_plan(config, model, code_bytes), sep="\n")
 

@@ -1,4 +1,4 @@
-"""The run's folder, its log and its metrics. Only rank 0 writes."""
+"""Write the run's folder, its log and its metrics. Only rank 0 writes."""
 
 import json
 from collections.abc import Callable

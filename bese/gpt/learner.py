@@ -1,4 +1,4 @@
-"""The model with its optimizers, and one step of training that never makes the host wait for the GPU."""
+"""Take one step of training, without ever making the host wait for the GPU."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from bese.gpt.schedule import momentum_at
 
 
 class StepReport:
-    """A step's loss and rank 0's clock, on their way to the host. They are the same on every rank."""
+    """This carries a step's loss and rank 0's clock to the host. They are the same on every rank."""
 
     def __init__(self, values: Tensor) -> None:
         self.values = values.to("cpu", non_blocking=True, copy=True)
@@ -29,6 +29,8 @@ class StepReport:
 
 
 class Learner:
+    """This holds the model, its gradients, its optimizers and the average of its weights."""
+
     def __init__(self, config: Config, runtime: Runtime, model: LanguageModel | None = None) -> None:
         self.config, self.runtime = config, runtime
         self.model = (build_model(config, runtime.dtype) if model is None else model).to(runtime.device)

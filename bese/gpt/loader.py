@@ -1,4 +1,4 @@
-"""Training batches. A batch depends on the step's number alone, so resuming needs no loader state."""
+"""Read the training batches. A batch depends only on its step, so resuming needs no loader state."""
 
 from bisect import bisect_right
 from collections.abc import Generator
@@ -20,7 +20,7 @@ MOST_OPEN_SHARDS = 128  # Each mapped shard holds a file descriptor, and a proce
 
 
 class TokenRing:
-    """The shards end to end, with the first following the last."""
+    """This reads the shards as one endless stream, in which the first follows the last."""
 
     def __init__(self, shards: list[Path]) -> None:
         self.shard = lru_cache(MOST_OPEN_SHARDS)(lambda number: map_shard(shards[number]).view(np.ndarray))

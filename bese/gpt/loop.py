@@ -1,4 +1,4 @@
-"""The training loop: the schedule, the clock, and what happens between steps."""
+"""The training loop keeps the clock, and logs, validates and saves checkpoints between the steps."""
 
 import copy
 import math
@@ -53,7 +53,7 @@ class TrainingLoop:
     journal: Journal
     experiment: dict[str, Any]
     step: int = 0
-    banked_seconds: float = 0.0  # training time up to the last pause
+    banked_seconds: float = 0.0  # This is the training time up to the last pause.
     step_seconds: float = 0.0
     recent_step_seconds: float = 0.0  # Steps get slower once the layers loop, so the mean is not enough.
     looped: bool = False

@@ -44,7 +44,7 @@ def source_digest(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest() if source else ""
 
 
-def build_model(config: Config, dtype: torch.dtype, source: str = "") -> LanguageModel:
+def build_model(config: Config, dtype: torch.dtype = torch.float32, source: str = "") -> LanguageModel:
     """Return a new model on the CPU. Its weights depend only on the seed, so all ranks start alike."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)

@@ -1,4 +1,4 @@
-"""The device, the precision, and this process's place among the ranks."""
+"""Choose the device and the precision, and find this process's place among the ranks."""
 
 import importlib
 import os
@@ -62,7 +62,7 @@ class Runtime:
         """Pinned memory is copied to the GPU while the host goes on."""
         if not self.on_cuda:
             return tensor
-        with torch.cuda.device(self.device):  # a new thread would otherwise open a context on GPU 0
+        with torch.cuda.device(self.device):  # A new thread would otherwise open a context on GPU 0.
             return tensor.pin_memory()
 
     def wait_for_device(self) -> None:
@@ -102,7 +102,7 @@ def join_ranks(config: Config) -> Iterator[Runtime]:
     else:
         distributed.init_process_group("gloo")
     yield runtime
-    # Only after success: a rank that failed must exit, so that torchrun stops those that wait for it.
+    # This is reached only after success. A rank that failed must exit, so that torchrun stops the others.
     distributed.destroy_process_group()
 
 
@@ -120,5 +120,5 @@ def _has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 works too, but is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")  # private, so they may go away
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")  # These are private, so they may go away.
     return any(getattr(torch.cpu, probe, lambda: False)() for probe in probes)

@@ -157,7 +157,7 @@ def _final_model(loop: TrainingLoop, dataset: Dataset, source: str) -> tuple[Lan
         allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         log(f"peak memory allocated: {allocated >> 20} MiB reserved: {reserved >> 20} MiB")
     if runtime.rank == 0:
-        save_weights(loop.journal.folder / WEIGHTS_NAME, model, probe_model(model))
+        save_weights(loop.journal.folder / WEIGHTS_NAME, model)
     return model, score
 
 

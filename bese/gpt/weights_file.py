@@ -1,6 +1,7 @@
 """A run's float weights, and INIT_FROM, which starts a new run from them or from a .safetensors file."""
 
 import io
+import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,9 @@ from torch import Tensor
 
 from bese.errors import InputError
 from bese.formats.files import atomic_writer, read_file
-from bese.formats.run import RunSummary, load_run_summary
+from bese.formats.run import load_run_summary
 from bese.gpt.artifact import load_artifact, load_tensor_record
 from bese.gpt.contract import LanguageModel
-from bese.gpt.model_checks import matches_probe
 
 WEIGHTS_NAME = "final_model.pt"
 WEIGHTS_FORMAT = "bese-weights"
@@ -47,30 +47,34 @@ def load_tensor_file(
     return record
 
 
-def save_weights(path: Path, model: LanguageModel, probe: list[float]) -> None:
+def save_weights(path: Path, model: LanguageModel) -> None:
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    record = {"format": WEIGHTS_FORMAT, "version": WEIGHTS_VERSION, "weights": weights, "probe": probe}
-    save_tensor_file(path, record)
+    save_tensor_file(path, {"format": WEIGHTS_FORMAT, "version": WEIGHTS_VERSION, "weights": weights})
+
+
+def load_weights(path: str | os.PathLike) -> dict[str, Tensor]:
+    """Return the weights of a .safetensors file or of a run. A run with no float weights gives its artifact's."""
+    path = Path(path)
+    if not path.is_dir():
+        return _read_safetensors(path)
+    summary = load_run_summary(path)
+    if (path / WEIGHTS_NAME).exists():
+        remedy = "Copy it again."
+        return load_tensor_file(path / WEIGHTS_NAME, "weights", WEIGHTS_FORMAT, WEIGHTS_VERSION, remedy)["weights"]
+    return load_artifact(path / summary.artifact_file)
 
 
 def load_initial_weights(model: LanguageModel, path: Path) -> list[str]:
     """Put the weights that INIT_FROM names into the model, and return lines for the log."""
-    if not path.is_dir():
-        fit_weights(model, _read_safetensors(path), path)
-        return [f"init_from:{path.name}"]
-    summary: RunSummary = load_run_summary(path)
-    if (path / WEIGHTS_NAME).exists():
-        record = load_tensor_file(path / WEIGHTS_NAME, "weights", WEIGHTS_FORMAT, WEIGHTS_VERSION, "Copy it.")
-        weights, probe, lines = record["weights"], record["probe"], [f"init_from:{path.name}"]
-    else:
-        weights, probe = load_artifact(path / summary.artifact_file), summary.probe
-        lines = [f"init_from:{path.name}, which has no {WEIGHTS_NAME}, so these are its quantized weights"]
-    if summary.model_file and not model.config.model_file:
-        raise InputError(f"{path}: it has its own model. Set MODEL_FILE={path / summary.model_file} as well.")
-    fit_weights(model, weights, path)
-    if probe and not matches_probe(model, list(probe)):
-        lines.append(f"WARNING: this model's code or settings are not those that trained {path.name}.")
-    return lines
+    line = f"init_from:{path.name}"
+    if path.is_dir():
+        own_model = load_run_summary(path).model_file
+        if own_model and not model.config.model_file:
+            raise InputError(f"{path}: it has its own model. Set MODEL_FILE={path / own_model} as well.")
+        if not (path / WEIGHTS_NAME).exists():
+            line += f", which has no {WEIGHTS_NAME}, so these are its quantized weights"
+    fit_weights(model, load_weights(path), path)
+    return [line]
 
 
 def fit_weights(model: LanguageModel, weights: dict[str, Tensor], source: Path) -> None:

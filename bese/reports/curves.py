@@ -1,4 +1,4 @@
-"""Loss curves, from the metrics that runs write."""
+"""Draw loss curves from the metrics that runs write."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The table and the picture of every finished run in an experiment's folder."""
+"""Write the table and the picture of every finished run in an experiment's folder."""
 
 import json
 from dataclasses import asdict, dataclass

@@ -39,6 +39,9 @@ def test_with_a_gpu_the_defaults_are_the_challenges(monkeypatch):
         ({"eval_stride": 1025}, "EVAL_STRIDE=1025 must be at most"),
         ({"resume": 1}, "names no run"),
         ({"resume": 1, "overwrite": 1, "run_id": "a"}, "without OVERWRITE"),
+        ({"rope_dims": 66}, "ROPE_DIMS=66"),
+        ({"parallel_layers": 10}, "PARALLEL_LAYERS=10 must be at most"),
+        ({"loop_passes": 2, "loop_last_layer": 7, "parallel_layers": 2}, "LOOP_LAST_LAYER=7"),
         ({"layers": 3}, "nearest is num_layers"),
     ],
 )
@@ -47,7 +50,7 @@ def test_a_wrong_setting_is_refused(settings, message):
         make_config(preset="baseline", **settings)
 
 
-@pytest.mark.parametrize("preset", ["small", "baseline"])
+@pytest.mark.parametrize("preset", ["small", "baseline", "record", "record-small"])
 @pytest.mark.parametrize("settings", [{}, {"iterations": 20000, "num_layers": 9, "shuffle": False}])
 def test_the_recipe_repeats_the_experiment(preset, settings):
     config = make_config(preset=preset, **settings)
@@ -56,5 +59,16 @@ def test_the_recipe_repeats_the_experiment(preset, settings):
 
 
 def test_the_manual_names_every_setting():
-    manual = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    manual = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/*ing.md"))
     assert [spec.name for spec in fields(Config) if not re.search(rf"`{spec.name.upper()}\b", manual)] == []
+
+
+def test_a_choice_may_be_typed_in_capitals():
+    assert make_config(preset="Record", quantizer=" GPTQ", kernels="False", run_id="a") == make_config(
+        preset="record", kernels="0", run_id="a"
+    )
+
+
+def test_the_released_settings_keep_their_positions():
+    config = Config("shards", "", "a", "runs/a", 7, "small", 1024, 5)
+    assert (config.data_path, config.seed, config.num_layers) == ("shards", 7, 5)

@@ -49,3 +49,19 @@ def test_an_experiment_goes_on_where_it_stopped(command, tmp_path, monkeypatch):
     assert (out / "results.png").exists()
     assert "another recipe" in run("bytes", "3", "--set", "iterations=5")[2]
     assert "corpus that differs" in run("bytes", "3", text=write_jsonl(tmp_path / "b.jsonl", prose(31)))[2]
+
+
+def test_presets_are_compared_at_equal_time(command, tmp_path):
+    corpus, out = write_jsonl(tmp_path / "a.jsonl", prose(30)), tmp_path / "out"
+    bese.train(corpus, 270, val_docs=3).save(tmp_path / "bytes.json")
+    arguments = ["experiment", corpus, "--tokenizer", tmp_path / "bytes.json", "--val-docs", 3, "-o", out]
+    arguments += ["--gpt-preset", "small", "--gpt-preset", "record-small", "--seeds", 1]
+    for setting in "model_dim=32", "train_batch_tokens=128", "calibration_tokens=128":
+        arguments += ["--set", setting]
+    status, table, _ = command(*arguments, "--seconds", 0.5)
+    assert status == 0 and "bytes (small)" in table and "bytes (record-small)" in table
+    for name, preset, warmdown in ("seed1", "small", 0.5), ("record-small-seed1", "record-small", 0.85):
+        settings = json.loads((out / "bytes" / name / "run.json").read_text())["settings"]
+        assert (settings["preset"], settings["warmdown_frac"]) == (preset, warmdown)
+        assert "stopping_early: wallclock_cap" in (out / "bytes" / name / "train.log").read_text()
+    assert "another recipe" in command(*arguments, "--seconds", 1)[2]
