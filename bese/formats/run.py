@@ -1,4 +1,4 @@
-"""Read and write the files of a training run. `run.json` is written last, so its presence means "finished"."""
+"""Read and write a run's files. `run.json` is written last, so its presence means "finished"."""
 
 import json
 import math

@@ -66,13 +66,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: Window) -> Tensor:
         window.past.append((store, end))
         k, v = store[:, :, :, :end]
     if window.mask is None:
-        causal = q.size(2) == k.size(2)  # One new query after a cached past sees every key.
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=bool(causal), enable_gqa=True)
+        causal = window.past is None or q.size(2) > 1  # One new query after a cached past sees every key.
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
     elif isinstance(window.mask, Tensor):  # The GPU's kernel for masks cannot share key heads.
         k, v = (part.repeat_interleave(q.size(1) // part.size(1), dim=1) for part in (k, v))
         y = functional.scaled_dot_product_attention(q, k, v, window.mask)
     else:
-        y = flex_attention(q, k, v, block_mask=window.mask, enable_gqa=True)  # type: ignore[assignment]
+        y = flex_attention(q, k, v, block_mask=window.mask, enable_gqa=True)
     return y.transpose(1, 2)
 
 

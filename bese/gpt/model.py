@@ -42,7 +42,7 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """One layer. Its two methods return what attention and the MLP add to the residual stream."""
+    """One layer. Its `update` methods return what attention and the MLP add to the residual stream."""
 
     def __init__(self, config: Config, layer: int) -> None:
         super().__init__()
@@ -53,6 +53,10 @@ class Block(nn.Module):
         self.mlp_scale = nn.Parameter(torch.ones(width))
         self.resid_mix = nn.Parameter(torch.stack((torch.ones(width), torch.zeros(width))))
         self.norm_scale = (layer + 1) ** -0.5 if config.norm_scale else 1.0
+
+    def start_orthogonal(self) -> None:
+        for matrix in self.attn.c_q, self.attn.c_k, self.attn.c_v, self.mlp.fc:
+            nn.init.orthogonal_(matrix.weight)
 
     def mix(self, x: Tensor, embedded: Tensor) -> Tensor:
         shares = self.resid_mix.to(x.dtype)
@@ -75,6 +79,7 @@ class Block(nn.Module):
 class GPT(LanguageModel):
     """A U-shaped transformer: each visit of the second half also sees the output of its mirror image."""
 
+    blocks: Any  # It is a list of Blocks, which nn.ModuleList cannot tell a type checker.
     rotary: Tensor
 
     def __init__(self, config: Config, compute_dtype: torch.dtype = torch.float32) -> None:
@@ -84,7 +89,7 @@ class GPT(LanguageModel):
         skips = len(layer_visits(config, looped=True)) // 2
         self.tok_emb = nn.Embedding(config.vocab_size, width)
         self.skip_weights = nn.Parameter(torch.ones(skips, width))
-        self.blocks: Any = nn.ModuleList(Block(config, layer) for layer in range(layers))
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(layers))
         self.lm_head: TiedHead | Linear
         if config.tie_embeddings:
             nn.init.normal_(self.tok_emb.weight, std=config.tied_embed_init_std)
@@ -99,9 +104,9 @@ class GPT(LanguageModel):
         if config.parallel_layers:  # The record keeps a row for every layer, though only the last use theirs.
             self.parallel_post_lambdas = nn.Parameter(torch.ones(layers, 2, 2))
             self.parallel_resid_lambdas = nn.Parameter(torch.full((layers, 2), 1.1))
-        for block in self.blocks if config.orthogonal_init else ():
-            for matrix in block.attn.c_q, block.attn.c_k, block.attn.c_v, block.mlp.fc:
-                nn.init.orthogonal_(matrix.weight)
+        if config.orthogonal_init:
+            for block in self.blocks:
+                block.start_orthogonal()
         self.register_buffer("rotary", rotary_tables(config, config.train_seq_len), persistent=False)
 
     def logits(self, ids: Tensor) -> Tensor:

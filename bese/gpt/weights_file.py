@@ -53,14 +53,16 @@ def save_weights(path: Path, model: LanguageModel) -> None:
 
 
 def load_weights(path: str | os.PathLike) -> dict[str, Tensor]:
-    """Return the weights of a .safetensors file or of a run. A run with no float weights gives its artifact's."""
+    """Return the weights of a .safetensors file or a run. A run without floats gives its artifact's."""
     path = Path(path)
     if not path.is_dir():
         return _read_safetensors(path)
     summary = load_run_summary(path)
     if (path / WEIGHTS_NAME).exists():
         remedy = "Copy it again."
-        return load_tensor_file(path / WEIGHTS_NAME, "weights", WEIGHTS_FORMAT, WEIGHTS_VERSION, remedy)["weights"]
+        return load_tensor_file(path / WEIGHTS_NAME, "weights", WEIGHTS_FORMAT, WEIGHTS_VERSION, remedy)[
+            "weights"
+        ]
     return load_artifact(path / summary.artifact_file)
 
 

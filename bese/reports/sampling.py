@@ -1,4 +1,4 @@
-"""Text from a saved run."""
+"""Write text with a saved run."""
 
 from itertools import groupby
 
@@ -18,7 +18,7 @@ def sample_text(
     seed: int = 0,
 ) -> str:
     """Return the prompt as the tokenizer keeps it, and its continuation. A blank line parts documents."""
-    tokenizer = bese.load(run.tokenizer_path)
+    tokenizer = bese.load(run.tokenizer_path, transform=run.tokenizer_transform)
     ids = [tokenizer.bos_id, *tokenizer.encode(prompt)]
     ids += run.generate(ids, tokens, temperature=temperature, top_k=top_k, seed=seed)
     stretches = groupby(ids, key=lambda token: token == tokenizer.bos_id)
