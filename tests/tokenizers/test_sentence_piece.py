@@ -20,6 +20,7 @@ from bpe_fast import Batch
 from tests.support import prose, read_jsonl, unpack
 
 PARTS = [
+    *["\ue001", "\ue002", "\ue003"],
     *[
         "a",
         "b",
@@ -57,6 +58,7 @@ def random_model(rng, model_type):
     symbols = rng.sample(
         ["<sep>", "xy", "x", "▁a", "語", "語誰", "b a", "\n", "ﬁ", "▁▁"], rng.choice([0, 0, 1, 4])
     )
+    symbols = ["\ue001", "\ue002"] if rng.random() < 0.2 else symbols
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["a b", *(random_text(rng, seen) for _ in range(60))]),
         model_writer=content,
@@ -138,6 +140,13 @@ def test_a_models_second_map_is_applied_to_what_it_decodes(tmp_path):
     ours = parse_tokenizer(content.getvalue(), "none")
     library = sentencepiece.SentencePieceProcessor(model_proto=content.getvalue())
     assert ours.decode(ours.encode("a nation")) == library.decode(library.encode("a nation")) == "AA nAAtion"
+
+
+def test_a_model_with_no_unknown_piece_is_refused():
+    proto = ModelProto.FromString(random_model(random.Random(0), "bpe"))
+    proto.pieces[0].type = NORMAL
+    with pytest.raises(ValueError, match=r"unknown text|not a whole"):
+        parse_tokenizer(proto.SerializeToString(), "none")
 
 
 def test_bad_utf8_is_refused_where_the_library_would_replace_it(test_data):

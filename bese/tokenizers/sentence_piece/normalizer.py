@@ -20,7 +20,7 @@ from bese.tokenizers.sentence_piece.character_map import (
     short_keys,
 )
 from bpe_fast.batch import Batch, Scratch
-from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put
+from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put, shift_right
 from bpe_fast.jit import helper, kernel
 from bpe_fast.trie import Trie, longest_match, make_trie
 from bpe_fast.utf8 import decode_character
@@ -41,6 +41,7 @@ class _Rules(NamedTuple):
     plain: tuple[int, int]  # a range of ASCII that stays as it is, unless a byte of `combining` follows
     combining: tuple[int, int]
     space_is_plain: bool
+    markers: tuple[int, int, int, int]  # see `_marker_bytes`
 
 
 class Normalizer(AlignedTransform):
@@ -62,6 +63,7 @@ class Normalizer(AlignedTransform):
             plain=_longest_run(plain & (np.arange(128) != SPACE)),
             combining=(int(combining.min(initial=255)), int(combining.max()) if len(combining) else 255),
             space_is_plain=bool(plain[SPACE]),
+            markers=_marker_bytes(symbols),
         )
         changes = spec.add_dummy_prefix or spec.remove_extra_whitespaces or spec.escape_whitespaces
         self.loss = Loss.NORMALIZES if changes or spec.precompiled_charsmap else Loss.NONE
@@ -106,6 +108,20 @@ def _longest_run(flags: np.ndarray) -> tuple[int, int]:
     return first, stop - 1
 
 
+def _marker_bytes(symbols: Sequence[bytes]) -> tuple[int, int, int, int]:
+    """CaseOps has a user-defined symbol every few words, so those are copied in blocks too.
+
+    If the symbols are such a run of three-byte characters, return their first two bytes and the range of the
+    third. Otherwise return bytes that UTF-8 lacks.
+    """
+    points = sorted(ord(text) if len(text) == 1 else 0 for text in map(bytes.decode, symbols))
+    if points and points[0] and points == [*range(points[0], points[0] + len(points))]:
+        first, last = min(symbols), max(symbols)
+        if len(first) == 3 and first[:2] == last[:2]:
+            return first[0], first[1], first[2], last[2]
+    return 0xFF, 0xFF, 0xFF, 0xFF
+
+
 @helper
 def _step(rules: _Rules, data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
     """Return the end of the step and the place of its replacement, or -1. A bad byte makes no step."""
@@ -135,12 +151,19 @@ def _skip_leading_spaces(rules: _Rules, data: np.ndarray, at: int, stop: int) ->
 
 
 @helper
-def _plain_bytes(rules: _Rules, data: np.ndarray, at: int, after_space: bool) -> tuple[int, int]:
+def _plain_bytes(rules: _Rules, data: np.ndarray, at: int, stop: int, after_space: bool) -> tuple[int, int]:
     """Return how many of the next 64 bytes can be copied, and how many spaces after those can be dropped."""
     alone = ~bytes_between(data, at + 1, rules.combining[0], rules.combining[1])
     spaces = bytes_between(data, at, SPACE, SPACE) & alone if rules.space_is_plain else 0
     extra = spaces & (spaces << 1 | after_space) if rules.removes_spaces else 0
     plain = bytes_between(data, at, rules.plain[0], rules.plain[1]) & alone | spaces
+    first, second, low, high = rules.markers
+    if first < 0xFF and stop - at >= 64:
+        markers = bytes_between(data, at, first, first) & shift_right(
+            bytes_between(data, at, second, second), 1
+        )
+        markers &= shift_right(bytes_between(data, at, low, high), 2)
+        plain |= markers | markers << 1 | markers << 2
     copied = lowest_bit(~plain | extra)
     return copied, lowest_bit(~extra & -1 << copied) - copied if copied < 64 else 0
 
@@ -162,7 +185,7 @@ def _normalize(rules: _Rules, batch: Batch, out: Batch, origins: np.ndarray) -> 
             if not has_room(out, size + 64):
                 return NO_ROOM
             if get(data, at) < 0x80:
-                copied, dropped = _plain_bytes(rules, data, at, after_space)
+                copied, dropped = _plain_bytes(rules, data, at, stop, after_space)
                 copied = min(copied, stop - at)
                 copy_bytes(out.data, size, data, at, 64)
                 note_copied_block(origins, size + text, at + text)

@@ -28,6 +28,8 @@ class Vocabulary:
         except (RuntimeError, ValueError, TypeError, DecodeError):
             raise ValueError("it is not a whole SentencePiece model") from None
         self.types = np.array([piece.type for piece in self.proto.pieces])
+        if UNKNOWN not in self.types or self.library.unk_id() < 0:
+            raise ValueError("it has no piece for unknown text")
         self.escapes: bool = self.proto.normalizer_spec.escape_whitespaces
         self.space = SENTENCEPIECE_SPACE if self.escapes else " "  # as the pieces write it
         self.pieces = [name.replace(self.space, " ") for name in self.names]
