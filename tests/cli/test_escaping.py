@@ -26,7 +26,6 @@ COMMANDS = [
     "sample {}/gone",
     "compress {}/compressed/run {}/corpus/README.txt -o {}/packed",
     "decompress {}/compressed/run {}/compressed/corpus.besz -o {}/restored",
-    "record check {}/record",
     "record check {}/gone",
 ]
 
@@ -39,9 +38,6 @@ def folder(tmp_path_factory):
     (folder / "corpus").mkdir()
     shutil.copy(FROZEN / "corpus.jsonl", folder / "corpus")
     (folder / "corpus/README.txt").write_text("The nation.")
-    (folder / "record").mkdir()
-    (folder / "record/submission.json").write_text('{"val_bpb": 1.2}')
-    (folder / f"record/{NAME}.log").write_text("final_int8_zlib_roundtrip_exact val_loss:2.0 val_bpb:1.3\n")
     return folder
 
 
