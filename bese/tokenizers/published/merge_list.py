@@ -4,33 +4,36 @@ Loading counts towards an export's time, so no step here is a Python loop over a
 """
 
 import itertools
-import operator
 from typing import Any
 
 import numpy as np
 
 from bese.formats.files import typed_field
-from bese.tokenizers.published.vocabulary import BYTE_CHARACTERS, NeedsLibrary, token_bytes
+from bese.tokenizers.published.token_index import TokenIndex
+from bese.tokenizers.published.vocabulary import BYTE_CHARACTERS, NeedsLibrary, Vocabulary, token_bytes
 from bpe_fast import Batch, Model, Spelling
 from bpe_fast.ranked import model_from_ranks
 
 
-def parse_merge_list(model: dict[str, Any], split: str) -> Model:
+def parse_merge_list(model: dict[str, Any], vocabulary: Vocabulary, split: str) -> Model:
     """With `ignore_merges`, the model leaves out each token that merging its own bytes does not give.
 
     If the vocabulary lacks some bytes, the model has fewer base symbols, and must never be given those bytes.
     """
-    vocab = model["vocab"]
-    parts = _merged_parts(typed_field(model, "merges", list))
-    made = list(map(operator.add, parts[::2], parts[1::2]))
+    vocab = vocabulary.model_ids
     present = [byte for byte, name in enumerate(BYTE_CHARACTERS) if name in vocab]
     if not present:
         raise NeedsLibrary("a vocabulary with no bytes")
-    byte_ids = _ids_of(vocab, [BYTE_CHARACTERS[byte] for byte in present])
-    made_ids, pairs = _ids_of(vocab, made), _ids_of(vocab, parts).reshape(-1, 2)
+    byte_ids = np.array([vocab[BYTE_CHARACTERS[byte]] for byte in present])
+    parts, index = (
+        _merged_parts(typed_field(model, "merges", list)),
+        TokenIndex(Batch.of([*map(str.encode, vocab)])),
+    )
+    pairs = vocabulary.id_array[_places_of(parts, index)].reshape(-1, 2)
+    made_ids = vocabulary.id_array[_places_of(Batch(parts.data, parts.offsets[::2].copy()), index)]
 
     ids = np.concatenate([byte_ids, made_ids])
-    numbers = np.full(max(vocab.values()) + 1, len(ids))  # each id's place in the merge order
+    numbers = np.full(vocabulary.id_array.max() + 1, len(ids))  # each id's place in the merge order
     numbers[ids] = np.arange(len(ids))
     is_in_order = (numbers[pairs] < np.arange(len(byte_ids), len(ids))[:, None]).all()
     is_in_order &= np.array_equal(numbers[ids], np.arange(len(ids)))
@@ -40,11 +43,11 @@ def parse_merge_list(model: dict[str, Any], split: str) -> Model:
         return Model(numbers[pairs], spelling, split, ids)
     if len(present) < 256:
         raise NeedsLibrary("merges out of order in a vocabulary that lacks some bytes")
-    return _by_rank(made, made_ids, pairs, byte_ids, split)
+    return _by_rank(vocab, made_ids, pairs, byte_ids, split)
 
 
 def _by_rank(
-    made: list[str], made_ids: np.ndarray, pairs: np.ndarray, byte_ids: np.ndarray, split: str
+    vocab: dict[str, int], made_ids: np.ndarray, pairs: np.ndarray, byte_ids: np.ndarray, split: str
 ) -> Model:
     """Files that were converted from ranks, such as Llama 3's, list every pair that spells a token.
 
@@ -52,9 +55,9 @@ def _by_rank(
     that we give their tokens, then joining by rank gives the library's ids.
     """
     firsts = np.sort(np.unique(made_ids, return_index=True)[1])
-    names = list(map(made.__getitem__, firsts.tolist()))
+    names = list(map(dict(zip(vocab.values(), vocab, strict=True)).__getitem__, made_ids[firsts].tolist()))
     text = token_bytes("".join(names))
-    if text is None or min(map(len, names), default=2) < 2:
+    if text is None:
         raise NeedsLibrary("merges of tokens that are not bytes")
     tokens = Batch(Batch.of([text]).data, np.array([0, *itertools.accumulate(map(len, names))]))
     bpe = model_from_ranks(tokens, firsts, made_ids[firsts], byte_ids, split)
@@ -68,22 +71,24 @@ def _by_rank(
     return bpe
 
 
-def _ids_of(vocab: dict[str, int], names: list[str]) -> np.ndarray:
-    try:
-        return np.fromiter(map(vocab.__getitem__, names), np.int64, len(names))
-    except KeyError as error:
-        raise ValueError(
-            f"a merge joins or makes {error.args[0]!r:.60}, which is not in the vocabulary"
-        ) from None
+def _places_of(names: Batch, index: TokenIndex) -> np.ndarray:
+    places = index.find(names)
+    if (places < 0).any():
+        name = names.text(int(places.argmin())).decode()
+        raise ValueError(f"a merge joins or makes {name!r:.60}, which is not in the vocabulary")
+    return places
 
 
-def _merged_parts(merges: list[Any]) -> list[str]:
-    """Return left, right, left, right and so on. Older files write a merge as one string."""
+def _merged_parts(merges: list[Any]) -> Batch:
+    """Return left, right, left, right and so on. Older files write a merge as one string, with a space."""
     kinds = set(map(type, merges))
-    if kinds == {str} and set(map(str.count, merges, itertools.repeat(" "))) == {1}:
-        return " ".join(merges).split(" ")
-    if kinds <= {list} and set(map(len, merges)) <= {2}:
-        parts = list(itertools.chain.from_iterable(merges))
-        if set(map(type, parts)) <= {str}:
-            return parts
-    raise ValueError("each merge must be two tokens")
+    try:
+        text = "\n".join([*(map(" ".join, merges) if kinds == {list} else merges), ""]).encode()
+    except TypeError:
+        raise ValueError("each merge must be two tokens") from None
+    data = np.frombuffer(text, np.uint8)
+    ends = np.flatnonzero(data <= ord(" "))  # no byte-level name holds such a character
+    if data[ends].tobytes() != b" \n" * len(merges):
+        raise NeedsLibrary("a merge that is not two byte-level tokens")
+    offsets = np.pad(ends - np.arange(len(ends)), (1, 0))
+    return Batch(Batch.of([text.translate(None, b" \n")]).data, offsets)

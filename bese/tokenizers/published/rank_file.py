@@ -4,14 +4,13 @@ A piece that is a token becomes that token. In any other piece, the neighbours w
 lowest rank join first.
 """
 
-import itertools
-
 import numpy as np
 
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.models.bpe import foreign_bpe
 from bese.tokenizers.published.known_ranks import KnownRanks
 from bese.tokenizers.published.rank_lines import parse_rank_lines
+from bese.tokenizers.published.token_index import TokenIndex
 from bese.tokenizers.specials import CONTROL_NAMES, Specials
 from bpe_fast import Batch, Model
 from bpe_fast.batch import PADDING
@@ -45,7 +44,10 @@ def ranked_bpe(tokens: Batch, ids: np.ndarray, split: str) -> Model:
         raise ValueError(f"it has the id {ids.max():,}, and the limit is {MAX_TOKENS - 1:,}")
     if (counts := np.bincount(ids)).max() > 1:
         raise ValueError(f"two lines have the rank {counts.argmax()}")
-    _check_distinct(tokens, ids)
+    first_ids = ids[TokenIndex(tokens).firsts]
+    if (first_ids != ids).any():
+        line = (first_ids != ids).argmax()
+        raise ValueError(f"ranks {first_ids[line]} and {ids[line]} have the same token")
 
     is_byte, is_merged = lengths == 1, lengths > 1
     byte_ids = np.full(256, -1)
@@ -55,11 +57,3 @@ def ranked_bpe(tokens: Batch, ids: np.ndarray, split: str) -> Model:
     data = np.pad(tokens.data[: tokens.size][np.repeat(is_merged, lengths)], (0, PADDING))
     merged = Batch(data, np.pad(np.cumsum(lengths[is_merged]), (1, 0)))
     return model_from_ranks(merged, ids[is_merged], ids[is_merged], byte_ids, split, whole_pieces=True)
-
-
-def _check_distinct(tokens: Batch, ids: np.ndarray) -> None:
-    texts = tokens.to_list()
-    if len(set(texts)) < len(texts):
-        ordered = sorted(zip(texts, ids.tolist(), strict=True))
-        first, second = next((a[1], b[1]) for a, b in itertools.pairwise(ordered) if a[0] == b[0])
-        raise ValueError(f"ranks {first} and {second} have the same token")

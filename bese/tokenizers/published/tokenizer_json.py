@@ -65,8 +65,8 @@ def _parse_byte_level(record: dict[str, Any], vocabulary: Vocabulary) -> Tokeniz
         if missing and model.get(name):
             raise NeedsLibrary(f"{name} in a vocabulary that lacks some bytes")
 
-    bpe = parse_merge_list(model, split)
-    unmerged = _unmerged_tokens(vocabulary.model_ids, bpe)
+    bpe = parse_merge_list(model, vocabulary, split)
+    unmerged = _unmerged_tokens(vocabulary, bpe)
     if model.get("ignore_merges"):
         bpe.whole_pieces = _whole_pieces(unmerged, split, vocabulary)
         unmerged = {
@@ -136,9 +136,10 @@ def _cuts_of(step: dict[str, Any]) -> str | None:
     return None
 
 
-def _unmerged_tokens(vocab: dict[str, int], bpe: Model) -> dict[str, int]:
-    ids = np.fromiter(vocab.values(), np.int64, len(vocab))
-    return dict(sorted(itertools.compress(vocab.items(), np.isin(ids, bpe.ids, invert=True).tolist())))
+def _unmerged_tokens(vocabulary: Vocabulary, bpe: Model) -> dict[str, int]:
+    is_unmerged = np.isin(vocabulary.id_array, bpe.ids, invert=True)
+    names = itertools.compress(vocabulary.model_ids, is_unmerged.tolist())
+    return {name: vocabulary.model_ids[name] for name in sorted(names)}
 
 
 def _whole_pieces(unmerged: dict[str, int], split: str, vocabulary: Vocabulary) -> dict[bytes, int]:

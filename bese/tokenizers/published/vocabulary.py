@@ -31,6 +31,7 @@ class NeedsLibrary(Exception):
 
 class Vocabulary(NamedTuple):
     model_ids: dict[str, int]
+    id_array: np.ndarray  # the values of `model_ids`
     added: list[AddedToken]
 
     @property
@@ -45,7 +46,7 @@ class Vocabulary(NamedTuple):
 def read_vocabulary(record: dict[str, Any]) -> Vocabulary:
     """Raise ValueError with the cause if the file is damaged."""
     model_ids = _model_ids(typed_field(record, "model", dict))
-    return Vocabulary(model_ids, _added_tokens(record, model_ids))
+    return Vocabulary(model_ids, _checked_ids(model_ids), _added_tokens(record, model_ids))
 
 
 def find_roles(record: dict[str, Any], candidates: Mapping[str, int]) -> dict[str, int]:
@@ -107,16 +108,18 @@ def steps_of(part: Any, key: str) -> list[dict[str, Any]]:
 def _model_ids(model: dict[str, Any]) -> dict[str, int]:
     vocab = model.get("vocab")
     if isinstance(vocab, list) and all(type(row) is list and row and type(row[0]) is str for row in vocab):
-        vocab = {row[0]: token for token, row in enumerate(vocab)}  # Unigram lists pieces with their scores
-    else:
-        vocab = typed_field(model, "vocab", dict)
-    values = vocab.values()
-    if set(map(type, values)) != {int} or not 0 <= min(values) <= max(values) < MAX_TOKENS:
+        return {row[0]: token for token, row in enumerate(vocab)}  # Unigram lists pieces with their scores
+    return typed_field(model, "vocab", dict)
+
+
+def _checked_ids(vocab: dict[str, Any]) -> np.ndarray:
+    ids = np.array(list(vocab.values()) if set(map(type, vocab.values())) == {int} else [-1])
+    if not 0 <= ids.min() <= ids.max() < MAX_TOKENS:
         raise ValueError(f"the ids in its vocabulary must be whole numbers from 0 to {MAX_TOKENS - 1:,}")
-    counts = np.bincount(np.fromiter(values, np.int64, len(values)))
+    counts = np.bincount(ids)
     if counts.max() > 1:
         raise ValueError(f"two tokens share the id {counts.argmax()}")
-    return vocab
+    return ids
 
 
 def _added_tokens(record: dict[str, Any], model_ids: dict[str, int]) -> list[AddedToken]:
