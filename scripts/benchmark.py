@@ -1,11 +1,12 @@
 """Time bese and its Rust peers back to back on any corpus, and check that they agree.
 
-pip install gigabpe gigatoken tokenizers
+pip install gigabpe gigatoken tiktoken tokenizers
 python scripts/benchmark.py corpus.jsonl --data folder/of/tokenizers
 """
 
 import argparse
 import json
+import lzma
 import os
 import shutil
 import subprocess
@@ -89,6 +90,11 @@ JOBS = {
     ),
     "encode-bese": Job("encode_batch, BESE", ("bese_encode", 0), [("tokenizers_encode", 0)]),
     "export-gpt2": export_job("GPT-2", "gpt2.json"),
+    "export-cl100k": export_job("cl100k", "cl100k_base.tiktoken"),
+    "export-o200k": export_job("o200k", "o200k_base.tiktoken"),
+    "export-llama3": export_job(
+        "Llama 3", "llama3.tiktoken", peer="tiktoken_export"
+    ),  # gigatoken panics on it
     "export-bese": export_job("BESE", "bese.json", "gpt2.json"),
     "export-sp1024": export_job("the challenge's 1,024", "fineweb_1024_bpe.model"),
     "export-sp8192": export_job("the challenge's 8,192", "fineweb_8192_bpe.model"),
@@ -136,6 +142,8 @@ def has_tokenizers(job: Job, data: Path | None, folder: Path) -> bool:
             bese.train(folder / "corpus.jsonl", 8192, **OWN_TOKENIZERS[name]).save(folder / name)
         elif found := data and next(data.rglob(name), None):
             shutil.copy(found, folder)
+        elif found := data and next(data.rglob(f"{name}.xz"), None):
+            (folder / name).write_bytes(lzma.decompress(found.read_bytes()))
         else:
             print(f"skipping {job.title}: --data has no {name}", file=sys.stderr)
             return False
@@ -210,7 +218,8 @@ def main() -> None:
         ]
     print(
         ", ".join(
-            f"{name} {version(name)}" for name in ("bese", "numba", "gigabpe", "gigatoken", "tokenizers")
+            f"{name} {version(name)}"
+            for name in ("bese", "numba", "gigabpe", "gigatoken", "tiktoken", "tokenizers")
         )
     )
     header = ["job", "seconds", "MB", "peer", "seconds", "MB", "ratio", "with start-up", "check"]

@@ -5,6 +5,7 @@ FOLDER holds the inputs that benchmark.py wrote, in the form that each library r
 vocabulary size, or a tokenizer file in FOLDER.
 """
 
+import base64
 import hashlib
 import importlib
 import json
@@ -13,6 +14,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,12 @@ Contestant = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def digest(ids: Any) -> str:
-    return hashlib.sha256(np.asarray(ids, "<u2").data).hexdigest()[:16]
+    return hashlib.sha256(np.asarray(ids, "<u4").data).hexdigest()[:16]
+
+
+def id_type(file: str) -> str:
+    """The rank files here have too many ids for 16 bits, and so for the challenge's shard format."""
+    return "<u4" if file.endswith(".tiktoken") else "<u2"
 
 
 def texts_in(path: Path) -> list[str]:
@@ -128,26 +135,51 @@ def bese_export(folder: Path, file: str) -> Contestant:
 
     def text_ids(manifest: Any) -> str:
         paths = find_shards(folder / "out", "val")
-        ids = np.concatenate([np.fromfile(path, "<u2", offset=1024) for path in paths])
+        ids = np.concatenate([np.fromfile(path, id_type(file), offset=1024) for path in paths])
         return digest(ids[ids != manifest["tokenizer"]["bos_id"]])
 
     corpus = folder / "corpus.jsonl"
     with corpus.open("rb") as lines:
         documents = sum(1 for _ in lines)
-    return lambda: export(corpus, load(folder / file), folder / "out", documents, THREADS), text_ids
+    shard_format = "golf" if id_type(file) == "<u2" else "llmc"
+    return lambda: export(
+        corpus, load(folder / file), folder / "out", documents, THREADS, shard_format=shard_format
+    ), text_ids
 
 
 def gigatoken_export(folder: Path, file: str) -> Contestant:
     import awkward
     from gigatoken import JsonlFileSource, Tokenizer
 
+    readers: dict[str, Any] = {".model": Tokenizer.from_sentencepiece, ".tiktoken": Tokenizer.from_tiktoken}
+
     def export() -> np.ndarray:
         source = JsonlFileSource([str(folder / "corpus.jsonl")], field="text")
-        tokenizer = (Tokenizer.from_sentencepiece if file.endswith(".model") else Tokenizer)(
-            str(folder / file)
-        )
+        tokenizer = readers.get(Path(file).suffix, Tokenizer)(str(folder / file))
         ids = awkward.to_numpy(awkward.flatten(tokenizer.encode_files(source)))
-        ids.astype("<u2").tofile(folder / "out" / "ids.bin")
+        ids.astype(id_type(file), copy=False).tofile(folder / "out" / "ids.bin")
+        return ids
+
+    (folder / "out").mkdir()
+    return export, digest
+
+
+def tiktoken_export(folder: Path, file: str) -> Contestant:
+    """Each document is one call that returns an array, which spares tiktoken the lists of its batch call."""
+    from tiktoken import Encoding
+
+    from bpe_fast.split import SPLITS
+
+    def export() -> np.ndarray:
+        lines = map(bytes.split, (folder / file).read_bytes().splitlines())
+        ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
+        pattern = SPLITS[Path(file).stem].pattern
+        encoding = Encoding(file, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+        with ThreadPoolExecutor(THREADS) as threads:
+            ids = np.concatenate(
+                list(threads.map(encoding.encode_to_numpy, texts_in(folder / "corpus.jsonl")))
+            )
+        ids.tofile(folder / "out" / "ids.bin")
         return ids
 
     (folder / "out").mkdir()

@@ -1,4 +1,4 @@
-"""Finding many tokens by their bytes at once. A dict would take most of the time that loading a file takes."""
+"""Finding many tokens by their bytes at once. With a dict, that would be most of a file's loading time."""
 
 import numpy as np
 
