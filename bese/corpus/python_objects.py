@@ -12,7 +12,7 @@ from typing import Any
 from bese.corpus.chunks import Chunk
 from bese.corpus.columns import find_column
 from bese.corpus.compression import find_codec
-from bese.corpus.delimited import looks_like_table
+from bese.corpus.delimited_header import looks_like_table
 from bese.corpus.names import format_by_suffix
 from bese.corpus.options import BINARY, Location, ReadOptions
 from bese.corpus.records import list_names, looks_like_records

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bese.corpus.chunks import Notes, check_document_size
 from bese.corpus.content import Content
 from bese.corpus.copies import note_openings
-from bese.corpus.delimited import looks_like_table
+from bese.corpus.delimited_header import looks_like_table
 from bese.corpus.options import BINARY, ReadOptions
 from bese.corpus.records import looks_like_records
 from bese.corpus.storage import StoredFile

@@ -116,6 +116,14 @@ def test_an_unclear_table_is_refused(tmp_path, content, cause):
         read_corpus(tmp_path)
 
 
+@pytest.mark.parametrize("texts", [['"A title"', "b"], ['"It opens', "goes on", 'and closes"']])
+def test_quotes_in_tsv_that_may_be_text_are_not_taken_off_in_silence(tmp_path, texts):
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    with pytest.warns(bese.BeseWarning, match="line 2: the quotes .*--format tsv-unquoted"):
+        read_corpus(tmp_path)
+    assert read_corpus(tmp_path, format="tsv-unquoted") == [text.encode() for text in texts]
+
+
 def test_the_reader_flags_apply(tmp_path):
     file = tmp_path / "table"
     file.write_bytes(b'id\tBody\n1\t"caf\xe9" he said\n')
