@@ -38,12 +38,14 @@ def command(
     run_code: bool,
     as_json: bool,
 ) -> None:
-    """Score a saved run's quantized model on validation shards."""
+    """Score a saved run's quantized model on validation shards. Under torchrun, the ranks share the work."""
     require("torch", extra="gpt")
-    from bese.gpt import load_run
+    from bese.gpt.saved_run import load_run_on_ranks
 
-    run = load_run(run_dir, device=device, run_code=run_code)
-    score, label = run.evaluate(data, stride=stride, mode=mode)
+    with load_run_on_ranks(run_dir, device, run_code) as (run, rank):
+        score, label = run.evaluate(data, stride=stride, mode=mode)
+    if rank > 0:
+        return
     mode, stride = run.mode_and_stride(mode, stride)
     if as_json:
         how = {"eval_stride": stride, "eval_mode": mode, "label": label}

@@ -11,6 +11,7 @@ from bese.gpt.artifact import pack_artifact
 from bese.gpt.config import Config
 from bese.gpt.contract import LanguageModel, Role
 from bese.gpt.quantization import artifact_budget, codec_name, compressor_name, is_quantized, quantize
+from bese.gpt.ttt import Adapters
 
 STARVATION_EPOCHS = 4
 SIZE_SAMPLE_WEIGHTS = 1 << 17
@@ -39,6 +40,8 @@ def project_tensor_bytes(model: LanguageModel, config: Config) -> dict[str, floa
 def describe_artifact_plan(config: Config, model: LanguageModel, code_bytes: int) -> list[str]:
     """Return the lines about the artifact's size. Refuse now what could not be packed or scored later."""
     codec, budget = codec_name(config), artifact_budget(config, code_bytes)
+    if config.model_file and config.eval_mode == "ttt":
+        Adapters(model, config)  # This fails now if the model has no place for them.
     if budget:
         pack_artifact({}, compressor_name(config))  # This fails now if constriction is missing.
         roles, weights = model.roles(), model.state_dict()

@@ -19,7 +19,7 @@ from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
 from bese.gpt.model_file import build_model
 from bese.gpt.run_model import load_run_model, run_config, run_model_source
-from bese.gpt.runtime import Runtime, choose_runtime
+from bese.gpt.runtime import Runtime, choose_runtime, join_ranks
 from bese.gpt.scoring_settings import EVAL_MODES
 
 
@@ -133,6 +133,8 @@ class SavedRun:
 
     def _checked(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         array = np.asarray(ids)
+        if array.size and (array.ndim != 1 or array.dtype.kind not in "iu"):
+            raise InputError(f"the ids are {ids!r:.60}. Give one flat list of whole numbers.")
         if array.size == 0 or array.min() < 0 or array.max() >= self.config.vocab_size:
             raise InputError(f"the model needs at least one id, each from 0 to {self.config.vocab_size - 1}.")
         return array
@@ -145,13 +147,34 @@ def load_run(
 
     A run with a MODEL_FILE opens only with `run_code=True`, since opening it runs that file.
     """
+    folder, summary, config = _read_settings(folder, device, precision)
+    return _open_run(folder, summary, config, choose_runtime(config), run_code)
+
+
+@contextmanager
+def load_run_on_ranks(folder: Path, device: str, run_code: bool) -> Iterator[tuple[SavedRun, int]]:
+    """Give the run and this process's rank. Processes that torchrun started share the work of scoring."""
+    folder, summary, config = _read_settings(folder, device, precision=None)
+    with join_ranks(config) as runtime:
+        yield _open_run(folder, summary, config, runtime, run_code), runtime.rank
+
+
+def _read_settings(
+    folder: str | os.PathLike, device: str, precision: str | None
+) -> tuple[Path, RunSummary, Config]:
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"folder is {folder!r:.60}. Give the path of a run's folder.")
     folder = Path(folder)
     summary = load_run_summary(folder)
-    here = {"device": device, "threads": 0, "compile": "auto"} | (
-        {"precision": precision} if precision else {}
-    )
-    config = run_config(folder, summary, **here)
-    runtime = choose_runtime(config)
+    this_machine = {"device": device, "threads": 0, "compile": "auto"}
+    if precision:
+        this_machine["precision"] = precision
+    return folder, summary, run_config(folder, summary, **this_machine)
+
+
+def _open_run(
+    folder: Path, summary: RunSummary, config: Config, runtime: Runtime, run_code: bool
+) -> SavedRun:
     model = load_run_model(folder, summary, config, runtime, run_code)
     table = load_byte_table(folder / RUN_TABLE_NAME)
     source = run_model_source(folder, summary, run_code)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bese.errors import InputError
 from bese.gpt.config import Config
 from bese.gpt.contract import LanguageModel, Site, token_losses
 
@@ -33,6 +34,8 @@ class Adapters:
 
         def add_matrices(site: Site, x: Tensor, y: Tensor) -> Tensor:
             if site.adapts:
+                if x.ndim < 3 or len(x) != 3:
+                    raise InputError(f"ttt needs (batch, time, width) at {site.name}. Set its adapts=False.")
                 parts.append(random.uniform(-1, 1, config.ttt_rank * x.size(-1)) / np.sqrt(x.size(-1)))
                 parts.append(
                     np.zeros(config.ttt_rank * y.size(-1))
@@ -40,7 +43,9 @@ class Adapters:
             return y
 
         with torch.no_grad(), model.tapped(add_matrices):
-            model.predict(torch.zeros(1, 1, dtype=torch.int64, device=weights.device))
+            model.predict(torch.zeros(3, 1, dtype=torch.int64, device=weights.device))
+        if not parts:
+            raise InputError("the model has nothing that adapts, so ttt cannot score it. Use another mode.")
         self.sizes = [len(part) for part in parts]
         self.initial = torch.from_numpy(np.concatenate(parts)).to(weights)
         self.unused: list[Tensor] = []

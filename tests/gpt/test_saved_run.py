@@ -60,6 +60,9 @@ def test_the_seed_decides_a_sample(run):
     [
         (lambda run: run.score([1, 40]), "from 0 to 39"),
         (lambda run: run.score([1]), "no bytes"),
+        (lambda run: run.score("text"), "flat list"),
+        (lambda run: run.score([1, 5], mode="best"), "one of stream"),
+        (lambda run: load_run(None), "folder is None"),
         (lambda run: run.generate([], 1), "at least one id"),
         (lambda run: run.generate([1], 1, temperature=float("nan")), "finite"),
         (lambda run: run.evaluate(stride=17), "0 to 16"),

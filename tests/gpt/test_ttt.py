@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bese.errors import InputError
-from bese.gpt import load_run
+from bese.gpt import LanguageModel, Linear, Role, load_run
 from bese.gpt.evaluation import Evaluator
 from bese.gpt.runtime import Runtime
 from bese.gpt.ttt import Adapters
@@ -142,6 +142,20 @@ def test_a_run_of_version_1_takes_its_bos_from_the_shards(command):
     assert status == 0 and "tokens:300 " in out and "eval_mode:documents" in out
     status, _, err = command(*arguments, "ttt", "--stride", 4)
     assert status == 2 and "no stride" in err
+
+
+def test_a_model_with_no_place_for_adapters_is_refused():
+    class Flat(LanguageModel):
+        def __init__(self, adapts):
+            super().__init__(tiny_config())
+            self.head = Linear(1, 40, Role.HEAD, adapts=adapts)
+
+        def logits(self, ids):
+            return self.head(ids.view(-1, 1).float()).view(*ids.shape, -1)
+
+    for adapts, message in (True, "at head. Set its adapts=False"), (False, "nothing that adapts"):
+        with pytest.raises(InputError, match=message):
+            Adapters(Flat(adapts), tiny_config())
 
 
 def test_documents_need_a_bos(model):
