@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Several commands share these arguments."""
 
 import codecs
 import dataclasses
@@ -68,7 +68,7 @@ def output_option(purpose: str) -> Callable[[Command], Command]:
 
 
 def reader_options(command: Command) -> Command:
-    """The flags that say how to read a corpus. The command gets them as `read`."""
+    """Add the flags that say how to read a corpus. The command gets them as `read`."""
 
     @functools.wraps(command)
     def with_read_options(**arguments: Any) -> Any:

@@ -36,7 +36,7 @@ def arrow_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> It
 def column_chunks(
     columns: Iterable[Any], name: str, options: ReadOptions, chunk_bytes: int, rows_before: int = 0
 ) -> Iterator[ReadyChunk]:
-    """`columns` are the consecutive parts of one column."""
+    """Cut a column into chunks. `columns` yields its consecutive parts."""
     for column in columns:
         step = rows_per_chunk(len(column), column.nbytes, chunk_bytes)
         for first in range(0, len(column), step):
@@ -90,7 +90,7 @@ def column_to_batch(column: Any, name: str, rows_before: int, options: ReadOptio
 
 
 def _file_columns(content: Content, field: str) -> Iterator[Any]:
-    """The format of Feather files, which has an index at its end."""
+    """Read Arrow's file format, which Feather uses. Its index is at the end."""
     with content.open_seekable() as stream:
         if content.plain_stream.head.startswith(b"FEA1"):
             from pyarrow import feather
@@ -106,7 +106,7 @@ def _file_columns(content: Content, field: str) -> Iterator[Any]:
 
 
 def _stream_columns(content: Content, field: str) -> Iterator[Any]:
-    """The format that Hugging Face datasets are saved in."""
+    """Read Arrow's stream format, which Hugging Face datasets are saved in."""
     name, stream = content.file.name, content.plain_stream
     reader = pyarrow.ipc.open_stream(stream, options=pyarrow.ipc.IpcReadOptions(use_threads=False))
     index = find_text_column(name, reader.schema, field)
@@ -120,7 +120,7 @@ def _stream_columns(content: Content, field: str) -> Iterator[Any]:
 
 
 def _validated(column: Any) -> Any:
-    """pyarrow trusts the offsets in a file. Bad UTF-8 is no damage here, since it is reported by row."""
+    """Check the offsets, which pyarrow trusts. Bad UTF-8 passes here, since it is reported by row."""
     column.validate()
     column = column.view(AS_BYTES[column.type]) if column.type in AS_BYTES else column
     column.validate(full=True)

@@ -55,7 +55,7 @@ class Content:
 
     @contextlib.contextmanager
     def open_seekable(self) -> Iterator[Any]:
-        """For formats whose index is at the end. A stream that cannot seek is copied to a temporary file."""
+        """Open the content for a format with an index. A stream that cannot seek is first copied to disk."""
         if self.as_stored and self.file.seekable:
             yield self._stream
             return

@@ -40,7 +40,7 @@ def mark_first_chunk(chunks: Iterator[Chunk], name: str) -> Iterator[Chunk]:
 
 
 def note_openings(batch: Batch, files: list[tuple[str, int, int]], notes: Notes) -> None:
-    """`files` holds each file's name, and the first and the stop of its documents in the batch."""
+    """Hash each file's first documents. `files` holds its name, and where it starts and stops in `batch`."""
     needed = min(batch.texts, files[-1][1] + OPENING_DOCUMENTS)
     hashes, offsets = hash_documents(batch.section(0, needed)).tolist(), batch.offsets[: needed + 1]
     stops = np.searchsorted(offsets, offsets[[first for _, first, _ in files]] + OPENING_BYTES).tolist()

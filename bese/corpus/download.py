@@ -242,7 +242,7 @@ def _describe_status(response: aiohttp.ClientResponse) -> str:
 
 
 def _is_encoded(response: aiohttp.ClientResponse) -> bool:
-    """The server compressed the body, so its lengths and ranges do not count the bytes that we get."""
+    """Return whether the server compressed the body. Its lengths and ranges then count other bytes."""
     return response.headers.get("Content-Encoding", "identity") not in ("identity", "")
 
 
@@ -252,7 +252,7 @@ def _start_of(response: aiohttp.ClientResponse) -> int | None:
 
 
 def _seconds_asked_for(response: aiohttp.ClientResponse) -> float:
-    """Retry-After holds either seconds or a date."""
+    """Read Retry-After, which holds either seconds or a date."""
     value = response.headers.get("Retry-After", "")
     if value.isdecimal():
         return float(value)

@@ -87,7 +87,7 @@ class _ValueReader:
         return taken
 
     def _read_more(self) -> bool:
-        """At least double the unread text, so that a long value is parsed only a few times."""
+        """Make the unread text at least twice as long, so that a long value is parsed only a few times."""
         unread, more = len(self._text) - self._at, bytearray()
         check_document_size(unread, self.place())
         while len(more) <= unread and (block := next(self._blocks, None)) is not None:

@@ -97,7 +97,7 @@ class LineRange:
         return rest
 
     def _locate(self, offset: int, line: int) -> str:
-        """Counting lines reads the file again, which is too slow to do for every skipped record."""
+        """Name a line. Counting lines reads the file again, so a far skipped record gets only its offset."""
         stop = max(self.start - 1, 0)
         if self.options.on_error == "skip" and stop > 16 * CHUNK_BYTES:
             return f"{self.file.name}, offset {stop + offset}"

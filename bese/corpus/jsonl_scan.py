@@ -26,7 +26,7 @@ HEX_DIGITS[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 def scan_lines(
     data: np.ndarray, at: int, stop: int, key: np.ndarray, out: Batch, count: int
 ) -> tuple[int, int]:
-    """Append field `key` of each line from `at` on to the `count` texts in `out`. Returns both, advanced.
+    """Append field `key` of each line from `at` on to the `count` texts in `out`. Return both, advanced.
 
     It halts before a line that it cannot vouch for or that ends after `stop`, and when `out.offsets` is
     full. `data` ends in a newline and padding, and `out.data` is at least as long.
@@ -45,7 +45,7 @@ def scan_lines(
 
 @helper
 def _scan_record(data: np.ndarray, at: int, key: np.ndarray, out: np.ndarray, start: int) -> tuple[int, int]:
-    """Returns the place of the line's newline, and the end of the text that now begins at `out[start]`."""
+    """Return the place of the line's newline, and the end of the text that now begins at `out[start]`."""
     open_containers, text_end = OUTSIDE, FAILED
     while True:
         spare, wanted = max(start, text_end), False  # other strings are decoded there, and forgotten
@@ -85,7 +85,7 @@ def _scan_record(data: np.ndarray, at: int, key: np.ndarray, out: np.ndarray, st
 
 @helper
 def _copy_string(data: np.ndarray, at: int, out: np.ndarray, end: int) -> tuple[int, int]:
-    """Decode the string whose quote is at `at` to `out[end:]`. Returns both, advanced."""
+    """Decode the string whose quote is at `at` to `out[end:]`. Return both, advanced."""
     if get(data, at) != QUOTE:
         return FAILED, end
     at += 1
@@ -118,7 +118,7 @@ def _copy_string(data: np.ndarray, at: int, out: np.ndarray, end: int) -> tuple[
 
 @helper
 def _escaped_unit(data: np.ndarray, at: int) -> int:
-    """The number in a `\\uXXXX`, or a negative one."""
+    """Return the number in a `\\uXXXX`, or a negative one."""
     code = 0 if get(data, at) == BACKSLASH and get(data, at + 1) == LETTER_U else FAILED
     for place in range(at + 2, at + 6):
         code = code << 4 | HEX_DIGITS[get(data, place)]

@@ -153,7 +153,7 @@ class Pipe(StoredFile):
 
 
 def _stdin_version() -> tuple[int, int] | None:
-    """The shell may have attached a file, which can be written to like any other."""
+    """Return the size and time of the file that the shell has attached, or None for a pipe."""
     try:
         status = os.fstat(sys.stdin.fileno())
     except (OSError, ValueError, AttributeError):  # A program has closed or replaced it.

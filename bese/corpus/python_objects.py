@@ -192,7 +192,7 @@ class Table:
         )
 
     def _copy_column(self, frame: Any) -> Any:
-        """Arrow's arrays cannot change, so every pass sees the frame as it is now."""
+        """Return the text column as an Arrow array, so that every pass sees the frame as it is now."""
         import pyarrow
 
         names = list(frame.columns)

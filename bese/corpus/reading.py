@@ -115,7 +115,7 @@ class Corpus:
 
     @contextlib.contextmanager
     def _blaming_changes(self, on_cluster: bool) -> Iterator[None]:
-        """A file that changed is the true cause of a record that the change broke."""
+        """If an error ends the block and a file has changed, report the change, which may have caused it."""
         try:
             yield
         except InputError:

@@ -123,7 +123,7 @@ class Selector:
                 advance(done)
 
     def _warn_of_named_paperwork(self, named: list[StoredFile]) -> None:
-        """A shell turns `data/*` into names, so a README may be named outright by accident."""
+        """Warn of a README that is named outright, as happens when a shell expands `data/*`."""
         self._named_paperwork += [file.name for file in named if is_paperwork(file)]
         if len(self._taken) > len(self._named_paperwork) > 0 and self._options.format != "txt":
             warn(f"the corpus includes {_some_of(self._named_paperwork)}. If that is a slip, leave it out.")

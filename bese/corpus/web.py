@@ -79,7 +79,7 @@ class WebFile(StoredFile):
             raise
 
     def _numbered_blocks(self) -> Generator[tuple[int, bytes], None, None]:
-        """The last block is short, or empty. The numbers start again if the transfer has to."""
+        """Yield the blocks, of which the last is short or empty. The numbers restart if the transfer does."""
         number, pending, version = 0, bytearray(), None
         with contextlib.closing(Download(self.address, self.name).pieces(size=self.size)) as pieces:
             for piece in pieces:

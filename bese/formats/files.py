@@ -47,7 +47,7 @@ def lock_folder(path: Path) -> Iterator[None]:
 
 
 def _close_inherited_locks() -> None:
-    """A forked child shares its parent's locks, and would keep them after the parent is killed."""
+    """Close the locks in a forked child, which would otherwise keep them after its parent is killed."""
     while _locked_folders:
         os.close(_locked_folders.pop())
 
@@ -107,7 +107,7 @@ def text_encoding(start: bytes, default: str = "utf-8") -> str:
 
 
 def parse_json_object(content: bytes) -> dict[str, Any]:
-    """Parse a JSON object in UTF-8 or UTF-16, with or without a BOM. Raises ValueError with the cause."""
+    """Parse a JSON object in UTF-8 or UTF-16, with or without a BOM. Raise ValueError with the cause."""
     try:
         parsed = json.loads(content)
     except RecursionError:

@@ -99,7 +99,7 @@ class Fetcher:
         return path.exists()
 
     def _partial_path(self, file: RemoteFile) -> Path:
-        """The name tells the file's version, so the start of another version is never continued."""
+        """Return a path that names the file's version, so that another version's start is never continued."""
         version = hashlib.sha256(repr((file.name, file.size, sorted(file.sha256s))).encode()).hexdigest()
         return self._folder / STAGING / f"{file.base_name}.{version[:16]}.partial"
 
