@@ -6,7 +6,9 @@ import click
 import bese
 from bese.cli.options import PATH, json_option
 from bese.cli.tokenizer_options import file_split_option, file_transform_option
+from bese.corpus.shard_folder import holds_shards
 from bese.reports.inspection import describe_shards, describe_tokenizer, shards_as_text, tokenizer_as_text
+from bese.tokenizers.published.model_folder import TOKENIZER_FILES
 
 
 @click.command("inspect")
@@ -16,9 +18,14 @@ from bese.reports.inspection import describe_shards, describe_tokenizer, shards_
 @file_transform_option
 def command(path: Path, as_json: bool, split: str | None, transform: str | None) -> None:
     """List a tokenizer's vocabulary and merges, or say what a shard folder holds."""
-    if path.is_dir():
+    if path.is_dir() and not _is_model_folder(path):
         facts = describe_shards(path)
         click.echo(json.dumps(facts) if as_json else shards_as_text(facts))
     else:
         facts = describe_tokenizer(bese.load(path, split=split, transform=transform))
         click.echo(json.dumps(facts) if as_json else tokenizer_as_text(facts))
+
+
+def _is_model_folder(path: Path) -> bool:
+    has_tokenizer = any(any(path.glob(pattern)) for pattern in TOKENIZER_FILES)
+    return has_tokenizer and not holds_shards(path, has_tokenizer)

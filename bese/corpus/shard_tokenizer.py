@@ -33,3 +33,11 @@ def transform_of(manifest: Manifest) -> str | None:
     if Path(manifest.tokenizer.file).suffix != ".model":
         return None
     return "caseops" if manifest.layout and manifest.layout.sidecars else "none"
+
+
+def swallows_space(tokenizer: Tokenizer) -> bool:
+    """Return True if a special token drops the white space beside it, as RoBERTa's <mask> does.
+
+    Such a tokenizer is lossless only while special text stays text.
+    """
+    return any(token.special and (token.lstrip or token.rstrip) for token in tokenizer.model.added or ())

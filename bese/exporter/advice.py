@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bese.corpus.chunks import CHUNK_BYTES
 from bese.corpus.shard_folder import ShardFolder
+from bese.corpus.shard_tokenizer import swallows_space
 from bese.display import count_of
 from bese.errors import warn
 from bese.exporter.plan import BYTE_TABLE_NAME, Plan
@@ -32,11 +33,25 @@ def warn_about(path: Path, manifest: Manifest, plan: Plan) -> None:
         logger.info("a score must use the byte sidecars, since any table counts the CaseOps markers as text")
     elif miscount := plan.tokenizer.model.challenge_miscount or _missed_first_spaces(path, plan):
         warn(f"the challenge's script would miscount this model: {miscount}. Score with {BYTE_TABLE_NAME}.")
+    if manifest.dropped_bytes:
+        _warn_about_dropped_bytes(manifest.dropped_bytes, plan)
     if manifest.unknown_tokens:
         warn(
             f"{manifest.unknown_tokens:,} tokens are <unk>, for text that is outside the vocabulary and is "
             "lost."
         )
+
+
+def _warn_about_dropped_bytes(dropped: int, plan: Plan) -> None:
+    causes = []
+    if missing := plan.tokenizer.missing_bytes:
+        causes.append(f"The vocabulary cannot spell the byte values {missing.hex(' ')}.")
+    if plan.special_text == "token" and swallows_space(plan.tokenizer):
+        causes.append("A special token swallows the white space beside it.")
+    warn(
+        f"the tokenizer dropped {count_of(dropped, 'byte')} of the corpus, as its own library would. "
+        f"{' '.join(causes)}"
+    )
 
 
 def _missed_first_spaces(path: Path, plan: Plan) -> str:

@@ -1,6 +1,7 @@
 """`bese.export`: check the arguments, take up any earlier work, and encode the rest."""
 
 import functools
+import itertools
 import json
 import logging
 import numbers
@@ -9,6 +10,7 @@ import re
 from typing import Any
 
 from bese.arguments import as_path, check_flag, check_type
+from bese.corpus.chunks import ReadyChunk
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike, Pass
 from bese.corpus.shard_tokenizer import open_tokenizer
@@ -17,9 +19,10 @@ from bese.corpus.workers import Workers, start_workers
 from bese.errors import InputError, check_choice, check_count
 from bese.exporter.advice import warn_about
 from bese.exporter.encoding import encode_documents
-from bese.exporter.folder import ExportFolder
+from bese.exporter.folder import ExportFolder, read_record
 from bese.exporter.plan import Plan, choose_layout
-from bese.exporter.resume import AnotherExport, check_same_plan, skip_finished
+from bese.exporter.resume import AnotherExport, as_begun, check_same_plan, skip_finished
+from bese.exporter.sidecar import count_validation_bytes
 from bese.exporter.writer import Writer
 from bese.formats.files import lock_folder
 from bese.formats.manifest import Manifest
@@ -88,7 +91,10 @@ def export(
         special_text,
     )
     with start_workers(threads, scheduler) as workers, lock_folder(path):
-        manifest = _go_on_or_start_over(source, ExportFolder(path, plan), workers, overwrite)
+        recorded = read_record(path)
+        if recorded and recorded.all_shards() and not overwrite:
+            plan = as_begun(plan, recorded)
+        manifest = _go_on_or_start_over(source, ExportFolder(path, plan, recorded), workers, overwrite)
         warn_about(path, manifest, plan)
     return json.loads(manifest.to_json())
 
@@ -129,18 +135,20 @@ def _export(corpus: Corpus, folder: ExportFolder, workers: Workers, earlier: Man
                 logger.info(f"{folder.path} already holds this export")
                 return earlier
             writer.start(earlier)
-            _encode_the_rest(rest, reading, folder.plan, writer)
+            _encode_the_rest(rest, reading, folder.plan, workers, writer)
         return writer.finish()
 
 
-def _encode_the_rest(first_batch: Batch | None, reading: Pass, plan: Plan, writer: Writer) -> None:
+def _encode_the_rest(
+    first_batch: Batch | None, reading: Pass, plan: Plan, workers: Workers, writer: Writer
+) -> None:
     encode = functools.partial(encode_documents, plan.tokenizer, plan.layout, plan.special_text)
+    results = reading.map(encode)
     if first_batch is not None:
-        writer.add(encode(writer.needs_lengths, first_batch))
-    # Counting each token's source bytes is slow, so the workers stop doing it once validation is written.
-    for with_lengths in True, False:
-        if writer.whole_corpus and writer.needs_lengths == with_lengths:
-            for _, encoded in reading.map(functools.partial(encode, with_lengths)):
-                writer.add(encoded)
-                if not writer.whole_corpus or writer.needs_lengths != with_lengths:
-                    break
+        kept = first_batch.copy()  # This thread may load another chunk before a worker has counted this one.
+        results = itertools.chain([(ReadyChunk(kept, 0), encode(kept))], results)
+    if plan.layout.has_sidecars:
+        for encoded, counts in count_validation_bytes(results, writer.validation_documents, plan, workers):
+            writer.add(encoded, counts)
+    while writer.whole_corpus and (result := next(results, None)):
+        writer.add(result[1])

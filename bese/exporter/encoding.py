@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bese.corpus.hashing import hash_documents
+from bese.corpus.shard_tokenizer import swallows_space
 from bese.errors import InputError
 from bese.formats.shard_formats.base import IndexedFormat
 from bese.formats.shard_formats.layout import Layout
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loss import Loss
+from bese.tokenizers.missing_bytes import drop_bytes
 from bpe_fast import Batch
 
 
@@ -20,26 +22,29 @@ class EncodedDocuments(NamedTuple):
     offsets: np.ndarray  # into `ids`
     source_offsets: np.ndarray  # into the text
     unknown_offsets: np.ndarray  # counting <unk> tokens
-    dropped_offsets: np.ndarray  # counting the bytes that the vocabulary cannot spell
+    dropped_offsets: np.ndarray  # counting the bytes that leave no token behind
     hashes: np.ndarray  # of the text
-    source_lengths: np.ndarray | None  # the source bytes of each id, if they were asked for
 
 
 def encode_documents(
-    tokenizer: Tokenizer, layout: Layout, special_text: str, with_lengths: bool, batch: Batch
+    tokenizer: Tokenizer, layout: Layout, special_text: str, batch: Batch
 ) -> EncodedDocuments:
     ids, offsets = tokenizer.encode_documents(batch, special_text)
-    unknown_offsets = dropped_offsets = np.zeros_like(offsets)
+    unknown_offsets = np.zeros_like(offsets)
     if tokenizer.loss & (Loss.UNKNOWN_BYTES | Loss.DROPS_UNKNOWNS):
         unknown_offsets = np.searchsorted(np.flatnonzero(ids == tokenizer.specials.unk), offsets)
-    lengths = None
-    if with_lengths:
-        lengths = tokenizer.source_lengths(batch, ids, offsets, special_text)
-        lengths, _ = layout.marks.as_zeros().replace_bos(lengths, offsets)
+    dropped_offsets = batch.offsets - drop_bytes(batch, tokenizer.missing_bytes).offsets
+    if (
+        special_text == "token"
+        and swallows_space(tokenizer)
+        and (kept := tokenizer.normalize_around_specials(batch))
+    ):
+        swallowed = np.diff(tokenizer.normalize(batch).offsets - kept.offsets).clip(0)
+        dropped_offsets[1:] += np.cumsum(swallowed)
     ids, offsets = layout.marks.replace_bos(ids.astype(layout.dtype, copy=False), offsets)
     _refuse_eos_in_text(layout, ids, batch.texts)
     return EncodedDocuments(
-        ids, offsets, batch.offsets.copy(), unknown_offsets, dropped_offsets, hash_documents(batch), lengths
+        ids, offsets, batch.offsets.copy(), unknown_offsets, dropped_offsets, hash_documents(batch)
     )
 
 
@@ -48,7 +53,6 @@ def _refuse_eos_in_text(layout: Layout, ids: np.ndarray, documents: int) -> None
     only_eos = layout.marks.bos is None and not isinstance(layout.format, IndexedFormat)
     if only_eos and np.count_nonzero(ids == layout.marks.eos) > documents:
         raise InputError(
-            f"a document holds the EOS token (id {layout.marks.eos}), which would end it in "
-            f"{layout.format.name} "
-            "shards. Use --special-text text, or another --shard-format."
+            f"the tokenizer turns some of a document's text into its EOS (id {layout.marks.eos}), which "
+            f"would cut it in two in {layout.format.name} shards. Choose another --shard-format."
         )

@@ -10,7 +10,6 @@ import os
 from pathlib import Path
 
 from bese.corpus.shard_folder import ShardFolder, holds_part
-from bese.corpus.shard_tokenizer import transform_of
 from bese.errors import InputError
 from bese.exporter.plan import Plan
 from bese.formats.files import write_atomically
@@ -23,19 +22,18 @@ from bese.formats.shard_formats.base import IndexedFormat
 BORROWED = "tokenizer_was_there"  # The user keeps the original in this folder, so it is not ours to replace.
 
 
+def read_record(path: Path) -> Manifest | None:
+    """Return the folder's manifest, or else its journal, if it has either."""
+    record = path / (MANIFEST_NAME if is_export(path) else MANIFEST_NAME + UNFINISHED_SUFFIX)
+    return read_manifest(record) if record.exists() else None
+
+
 class ExportFolder:
-    def __init__(self, path: Path, plan: Plan) -> None:
+    def __init__(self, path: Path, plan: Plan, recorded: Manifest | None) -> None:
         self.path, self.plan = path, plan
         self._journal = self.unfinished(MANIFEST_NAME)
         self.complete = is_export(path)
-        record = path / MANIFEST_NAME if self.complete else self._journal
-        recorded = read_manifest(record) if record.exists() else None
-        same_file = recorded and recorded.tokenizer.sha256 == plan.empty_manifest.tokenizer.sha256
-        if recorded and same_file and transform_of(recorded) == transform_of(plan.empty_manifest) == "none":
-            # The first release did not note in the copy's name that it applied no transform.
-            self.plan = dataclasses.replace(plan, tokenizer_name=recorded.tokenizer.file)
-        has_work = recorded and any(split.documents for split in recorded.splits.values())
-        self.earlier = recorded if has_work else None
+        self.earlier = recorded if recorded and recorded.all_shards() else None
         self._ours = set(recorded.file_names()) if recorded else set()
         if recorded and recorded.settings.get(BORROWED):
             self._ours.discard(recorded.tokenizer.file)

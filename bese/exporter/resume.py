@@ -1,5 +1,6 @@
 """Recognize earlier work by its content. Finished documents are read and hashed again, but not encoded."""
 
+import dataclasses
 import hashlib
 import logging
 
@@ -7,8 +8,9 @@ from bese.corpus.chunks import Notes
 from bese.corpus.hashing import hash_documents
 from bese.corpus.reading import Pass
 from bese.corpus.shard_tokenizer import transform_of
-from bese.exporter.plan import IMPLIED_SETTINGS, Plan
+from bese.exporter.plan import IMPLIED_SETTINGS, Plan, choose_layout
 from bese.formats.manifest import Manifest
+from bese.tokenizers.parsing import as_recorded
 from bpe_fast import Batch
 
 logger = logging.getLogger(__name__)
@@ -16,6 +18,25 @@ logger = logging.getLogger(__name__)
 
 class AnotherExport(Exception):
     """The folder's export is not the one asked for. The message says how it differs."""
+
+
+def as_begun(plan: Plan, earlier: Manifest) -> Plan:
+    """Adapt the plan to an export for which the first release read the same tokenizer file otherwise."""
+    tokenizer = as_recorded(plan.tokenizer, earlier.tokenizer)
+    if tokenizer is not plan.tokenizer:  # It gave some published files other special ids.
+        layout = choose_layout(tokenizer, plan.layout.format, plan.settings["eos"])
+        return dataclasses.replace(
+            plan, tokenizer=tokenizer, tokenizer_name=earlier.tokenizer.file, layout=layout
+        )
+    wanted = plan.empty_manifest
+    if (
+        earlier.tokenizer.sha256 == wanted.tokenizer.sha256
+        and transform_of(earlier) == transform_of(wanted) == "none"
+    ):
+        return dataclasses.replace(
+            plan, tokenizer_name=earlier.tokenizer.file
+        )  # Its name noted no transform.
+    return plan
 
 
 def check_same_plan(earlier: Manifest, plan: Plan) -> None:

@@ -1,12 +1,56 @@
 """A sidecar holds the source bytes of each validation token as uint16, after a shard's header."""
 
+import functools
+from collections import deque
+from collections.abc import Iterator
+
 import numpy as np
 
+from bese.corpus.chunks import Chunk, Notes
+from bese.corpus.workers import Workers
 from bese.errors import InputError
+from bese.exporter.encoding import EncodedDocuments
+from bese.exporter.plan import Plan
 from bese.formats.marks import Marks
 from bese.formats.shard import TOKEN_DTYPE
+from bpe_fast.threads import map_in_order
 
 LARGEST_COUNT = 2**16 - 1
+# Aligning tokens with their source takes many times the text's size in memory, so little is aligned at once.
+SECTION_BYTES = 1 << 18
+MOST_TASKS = 4
+
+
+def count_validation_bytes(
+    results: Iterator[tuple[Chunk, EncodedDocuments]], first_document: int, plan: Plan, workers: Workers
+) -> Iterator[tuple[EncodedDocuments, np.ndarray]]:
+    """Take the results that hold validation documents, and yield each with the counts for those documents.
+
+    Counting is slower than encoding, so it is a second task that training documents are spared.
+    """
+    waiting: deque[EncodedDocuments] = deque()
+
+    def tasks() -> Iterator[tuple[Chunk, int]]:
+        document = first_document
+        while document < plan.val_docs and (result := next(results, None)):
+            chunk, encoded = result
+            waiting.append(encoded)
+            yield chunk, document
+            document += len(encoded.hashes)
+
+    for counts in map_in_order(workers.executor, functools.partial(_count_chunk, plan), tasks(), MOST_TASKS):
+        yield waiting.popleft(), counts
+
+
+def _count_chunk(plan: Plan, task: tuple[Chunk, int]) -> np.ndarray:
+    (chunk, document), tokenizer, marks = task, plan.tokenizer, plan.layout.marks
+    batch, counts = chunk.load(Notes()), [np.zeros(0, TOKEN_DTYPE)]
+    for section in batch.section(0, min(plan.val_docs - document, batch.texts)).sections(SECTION_BYTES):
+        ids, offsets = tokenizer.encode_documents(section, plan.special_text)
+        lengths = tokenizer.source_lengths(section, ids, offsets, plan.special_text)
+        counts.append(fit_counts(*marks.as_zeros().replace_bos(lengths, offsets), marks, document))
+        document += section.texts
+    return np.concatenate(counts)
 
 
 def fit_counts(lengths: np.ndarray, offsets: np.ndarray, marks: Marks, first_document: int) -> np.ndarray:

@@ -7,7 +7,6 @@ import numpy as np
 from bese.exporter.appending import Appender, GrowingFile
 from bese.exporter.encoding import EncodedDocuments
 from bese.exporter.folder import ExportFolder
-from bese.exporter.sidecar import fit_counts
 from bese.formats.manifest import CompanionEntry, ShardEntry, SplitEntry
 from bese.formats.shard import HEADER_BYTES
 from bese.formats.shard_formats.base import Cut, IndexedFormat
@@ -36,14 +35,12 @@ class SplitWriter:
             for file in filter(None, (shard.tokens, shard.index, shard.sidecar)):
                 file.size, file.crc32 = parts[file.name].size, parts[file.name].crc32
 
-    def append(self, encoded: EncodedDocuments, first: int, stop: int) -> None:
-        """Add the documents from `first` up to `stop`."""
+    def append(
+        self, encoded: EncodedDocuments, first: int, stop: int, counts: np.ndarray | None = None
+    ) -> None:
+        """Add the documents from `first` up to `stop`. `counts` has the sidecar's entry for each id."""
         offsets = encoded.offsets[first : stop + 1]
         at, end = int(offsets[0]), int(offsets[-1])
-        counts = None
-        if self._has_sidecars and at < end:
-            assert encoded.source_lengths is not None and at == 0  # validation comes first in its batch
-            counts = fit_counts(encoded.source_lengths[:end], offsets, self._layout.marks, self.documents)
         while at < end:
             if not self._shards or self._cut(offsets, at) == at:
                 self._begin_shard()
@@ -76,10 +73,6 @@ class SplitWriter:
         ]
         return SplitEntry(self.documents, self.tokens, self._source_bytes, shards)
 
-    @property
-    def _has_sidecars(self) -> bool:
-        return self._layout.has_sidecars and self._name == "val"
-
     def _count(self, shard: GrowingShard) -> int:
         return shard.tokens.size // self._layout.dtype.itemsize
 
@@ -102,7 +95,7 @@ class SplitWriter:
         index = sidecar = None
         if isinstance(shard_format, IndexedFormat):
             index = self._new_file(shard_format.index_name(name), shard_format.index_header_bytes)
-        if self._has_sidecars:
+        if self._layout.has_sidecars and self._name == "val":
             sidecar = self._new_file(shard_format.sidecar_name(name), HEADER_BYTES)
         self._shards.append(GrowingShard(self._new_file(name, shard_format.header_bytes), index, sidecar))
         return self._shards[-1]

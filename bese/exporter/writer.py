@@ -52,17 +52,16 @@ class Writer:
         )
 
     @property
-    def needs_lengths(self) -> bool:
-        """Return True while the next document belongs in a sidecar."""
-        return self._plan.layout.has_sidecars and self._val.documents < self._plan.val_docs
+    def validation_documents(self) -> int:
+        return self._val.documents
 
-    def add(self, encoded: EncodedDocuments) -> None:
+    def add(self, encoded: EncodedDocuments, sidecar_counts: np.ndarray | None = None) -> None:
         stop = documents = len(encoded.hashes)
         first_train = min(self._plan.val_docs - self._val.documents, documents)
         if self._plan.max_tokens:
             room = self._plan.max_tokens - self._train.tokens
             stop = int(np.searchsorted(encoded.offsets, encoded.offsets[first_train] + room, "right")) - 1
-        self._val.append(encoded, 0, first_train)
+        self._val.append(encoded, 0, first_train, sidecar_counts)
         self._train.append(encoded, first_train, stop)
         self.digest.update(encoded.hashes[:stop].data)
         self._unknowns += int(encoded.unknown_offsets[stop])
@@ -99,7 +98,8 @@ class Writer:
     def _snapshot(self) -> Manifest:
         self._appender.wait()
         tokenizer, empty = self._plan.tokenizer, self._plan.empty_manifest
-        lossless = tokenizer.lossless or (tokenizer.loss == Loss.UNKNOWN_BYTES and not self._unknowns)
+        loses_only_what_we_count = tokenizer.loss in Loss.UNKNOWN_BYTES | Loss.MISSING_BYTES
+        lossless = loses_only_what_we_count and not (self._unknowns or self._dropped)
         return dataclasses.replace(
             empty,
             tokenizer=dataclasses.replace(empty.tokenizer, lossless=lossless),

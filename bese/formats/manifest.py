@@ -84,7 +84,7 @@ class Manifest:
     skipped_records: int = 0
     unknown_tokens: int = 0
     whole_corpus: bool = True  # False if a token budget ended the export
-    dropped_bytes: int | None = None  # of the source, which the vocabulary cannot spell
+    dropped_bytes: int | None = None  # of the source, that left no token behind
     layout: LayoutEntry | None = None
 
     def to_json(self) -> bytes:

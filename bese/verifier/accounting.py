@@ -1,12 +1,14 @@
 """Findings about whether the byte count is right."""
 
 from bese.display import count_of
+from bese.tokenizers.published.library import LibraryModel
 from bese.verifier.causes import blame, explain, percent_off
 from bese.verifier.claims import Claims
 from bese.verifier.report import Report
 from bese.verifier.tally import Tally
 
-MOST_GROWTH = 0.01  # NFKC spells a few characters longer, but not a whole text
+# NFKC spells a few characters longer, and some tokenizers put a space before each document.
+MOST_GROWTH = 0.01
 
 
 def check_against_source(tally: Tally, report: Report) -> None:
@@ -21,12 +23,19 @@ def check_against_source(tally: Tally, report: Report) -> None:
             report.warn("wrong_count", message)
         else:
             report.fail("wrong_count", message)
-    elif tally.in_step and tally.counted_bytes > (1 + MOST_GROWTH) * tally.source_bytes:
-        report.fail(
-            "wrong_count",
-            f"{tally.name} has {figures}. The cause: the tokenizer's normalization adds markers, and they "
-            "are counted as text.",
-        )
+    elif tally.in_step and tally.counted_bytes - tally.documents > (1 + MOST_GROWTH) * tally.source_bytes:
+        if tally.claim.tokenizer and isinstance(tally.claim.tokenizer.model, LibraryModel):
+            report.warn(
+                "longer_text",
+                f"{tally.name} has {figures}, which flatters a score. The cause: this tokenizer's decoder "
+                "writes a longer text than the source, as BERT's does with spaces around punctuation.",
+            )
+        else:
+            report.fail(
+                "wrong_count",
+                f"{tally.name} has {figures}. The cause: the tokenizer's normalization adds markers, and "
+                "they are counted as text.",
+            )
 
 
 def check_against_tokenizer(tally: Tally, has_manifest: bool, report: Report) -> None:
@@ -73,13 +82,7 @@ def check_sidecar(tally: Tally, has_manifest: bool, report: Report) -> None:
         )
 
 
-def check_uncounted_tokens(tally: Tally, report: Report) -> None:
-    if tally.eos_text_bytes:
-        report.warn(
-            "uncounted_text",
-            f"{count_of(tally.eos_text_bytes, 'byte')} of {tally.name} text spell EOS and became that token, "
-            "which counts no bytes. That makes a score look worse, never better.",
-        )
+def check_unknown_tokens(tally: Tally, report: Report) -> None:
     if tally.unknown_tokens:
         report.warn(
             "unknown_tokens",

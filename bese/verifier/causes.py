@@ -15,13 +15,9 @@ def blame(tokenizer: Tokenizer, tallies: Iterable[Tally]) -> list[Blame]:
     cases = sum((tally.blame for tally in tallies), Counter())
     worst_first = sorted(cases, key=lambda case: (-abs(case[1] - case[2]) * cases[case], case))
     return [
-        Blame(token, _piece(tokenizer, token), claimed, true, cases[token, claimed, true])
+        Blame(token, tokenizer.vocab[token], claimed, true, cases[token, claimed, true])
         for token, claimed, true in worst_first[:TOKENS_BLAMED]
     ]
-
-
-def _piece(tokenizer: Tokenizer, token: int) -> str:
-    return tokenizer.vocab[token] if token < tokenizer.vocab_size else ""
 
 
 def percent_off(counted: int, true: int) -> str:
@@ -58,7 +54,7 @@ def _from_text(tally: Tally) -> str:
 
 
 def _from_blame(tally: Tally, tokenizer: Tokenizer) -> str:
-    cases = [(_piece(tokenizer, token), claimed, true) for token, claimed, true in tally.blame]
+    cases = [(tokenizer.vocab[token], claimed, true) for token, claimed, true in tally.blame]
     has_markers = not tokenizer.table_counts_source and not tally.claim.counts_by_sidecar
     if has_markers and any(
         claimed > true and set(piece) & set(CASEOPS_MARKERS) for piece, claimed, true in cases

@@ -18,6 +18,7 @@ from bese.formats.marks import Marks
 from bese.formats.shard import SPLITS, open_shard
 from bese.formats.shard_formats.layout import Layout
 from bese.tokenizers import Tokenizer
+from bese.tokenizers.parsing import as_recorded
 from bese.verifier.report import Report
 
 USUAL_BOS = 1
@@ -78,6 +79,8 @@ def open_claims(
         if transform is None and _is_file_of(manifest, given_tokenizer):
             transform = transform_of(manifest)
     tokenizer = _load_if_possible(given_tokenizer, transform, bool(lut or any(sidecars.values())), report)
+    if tokenizer and manifest:
+        tokenizer = as_recorded(tokenizer, manifest.tokenizer)
     if not (tokenizer or table or any(sidecars.values())):
         raise InputError(f"{path}: these shards have no manifest. Name their --tokenizer, or give --lut.")
     marks = _choose_marks(folder, tokenizer, table, sidecars["val"], bos_id)
@@ -86,10 +89,7 @@ def open_claims(
         entrants_table = tokenizer.entrants_table(tokenizer.bos_id if marks.bos is None else marks.bos)
         table = marks.adapt_table(entrants_table, tokenizer.bos_id)
 
-    common = min((known.vocab_size for known in (table, tokenizer) if known), default=MOST_IDS)
-    limit = common
-    if manifest and table and common <= manifest.tokenizer.bos_id < table.vocab_size:
-        limit = table.vocab_size  # The first release gave a rank file a BOS of its own, after its last id.
+    limit = min((known.vocab_size for known in (table, tokenizer) if known), default=MOST_IDS)
     same_table = (
         table and own_table and all(map(np.array_equal, vars(table).values(), vars(own_table).values()))
     )
@@ -116,7 +116,7 @@ def open_claims(
         )
     wrong_entries = np.zeros(0, np.int64)
     if tokenizer and table and (lut or manifest):
-        wrong_entries = _wrong_entries(table, tokenizer, common)
+        wrong_entries = _wrong_entries(table, tokenizer, limit)
     return Claims(folder, tokenizer, splits, wrong_entries)
 
 

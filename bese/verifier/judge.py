@@ -26,9 +26,10 @@ def judge(claims: Claims, comparison: Comparison, val_docs: int | None, report: 
     for tally in tallies:
         report.splits[tally.name] = _summarize(tally, has_source=comparison.source is not None)
         accounting.check_sidecar(tally, claims.manifest is not None, report)
-        accounting.check_uncounted_tokens(tally, report)
+        accounting.check_unknown_tokens(tally, report)
         if claims.manifest:
             structure.check_manifest(claims.manifest, claims.folder.names(tally.name), tally, report)
+    texts.check_dropped_bytes(claims, comparison, report)
     if comparison.val.claim.stream.tokens:
         validation.fingerprint(comparison, report)
         validation.check_leaks(claims, comparison, report)

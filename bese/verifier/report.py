@@ -47,7 +47,10 @@ def verdict(report: Report) -> str:
     passed = f"PASSED with {warnings}" if report.problems else "PASSED"
     if "source_bytes" in report.unchecked:
         return f"{passed}, as far as it can be checked without the source text."
-    if any(problem.code in ("wrong_count", "uncounted_text") for problem in report.problems):
+    codes = {problem.code for problem in report.problems}
+    if "longer_text" in codes:
+        return f"{passed}: the tokenizer is LOSSY, and its text is longer than the source. Correct any score."
+    if codes & {"wrong_count", "uncounted_text"}:
         lossy = ", and the tokenizer is LOSSY" * (report.lossless is False)
         return f"{passed}: no byte count is too high, but some text goes uncounted{lossy}."
     if report.lossless:

@@ -24,7 +24,6 @@ SHARD_ROW = np.dtype(
         ("counted", "i8"),  # as the evaluator would
         ("by_table", "i8"),  # the same, unless a sidecar overrules the table
         ("by_sidecar", "i8"),
-        ("eos_text", "i8"),  # the bytes of text that became EOS, and so count nothing
         ("unknowns", "i8"),  # <unk> tokens
         ("hash", "u8"),  # of the decoded text
         ("letters", "u8"),
@@ -76,11 +75,6 @@ def digest_documents(
     rows["counted"] = rows["by_sidecar" if claim.counts_by_sidecar else "by_table"]
     if tokenizer and Loss.DROPS_UNKNOWNS in tokenizer.loss:
         rows["unknowns"] = _occurrences(tokenizer.specials.unk, ids, offsets)
-    eos = claim.stream.marks.eos
-    spells_text = tokenizer and eos in tokenizer.specials.counted.values() and not claim.counts_by_sidecar
-    if tokenizer and eos is not None and spells_text:
-        inner = _occurrences(eos, *claim.stream.marks.strip(ids, offsets))
-        rows["eos_text"] = inner * len(tokenizer.specials.literals[eos])
     if decode and tokenizer:
         decoded = decode_documents(claim, ids, offsets)
         rows["hash"] = hash_documents(decoded, keys)
@@ -99,7 +93,7 @@ def decode_documents(claim: SplitClaim, ids: np.ndarray, offsets: np.ndarray) ->
     marks = claim.stream.marks
     if not set(marks.ids) <= set(claim.tokenizer.specials.controls.values()):  # Controls decode to nothing.
         ids, offsets = marks.strip(ids, offsets)
-    return claim.tokenizer.decode_documents(in_range(ids, claim.tokenizer.vocab_size), offsets)
+    return claim.tokenizer.decode_documents(in_range(ids, claim.id_limit), offsets)
 
 
 def first_documents(claim: SplitClaim) -> tuple[np.ndarray, np.ndarray]:
@@ -139,7 +133,7 @@ def _blame(claim: SplitClaim, ids: np.ndarray, start: int) -> Blames:
         assert claim.table
         claimed = claim.table.target_bytes(ids[:-1], ids[1:])
     is_mark = np.isin(ids, claim.stream.marks.ids)
-    as_tokenized = in_range(np.where(is_mark, claim.tokenizer.bos_id, ids), claim.tokenizer.vocab_size)
+    as_tokenized = np.where(is_mark, claim.tokenizer.bos_id, ids)
     true = np.where(is_mark[1:], 0, claim.tokenizer.true_lengths(as_tokenized))
     if not claim.tokenizer.table_counts_source:
         true -= marker_bytes(claim.tokenizer)[as_tokenized[1:]]

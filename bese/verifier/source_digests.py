@@ -8,8 +8,10 @@ import hashlib
 import numpy as np
 
 from bese.corpus.hashing import Keys, hash_documents
+from bese.corpus.shard_tokenizer import swallows_space
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loss import Loss
+from bese.tokenizers.missing_bytes import drop_bytes
 from bese.verifier.losses import LOSS_KINDS, count_losses
 from bpe_fast.batch import PADDING, Batch
 
@@ -24,6 +26,7 @@ SOURCE_ROW = np.dtype(
         ("hashes", "u8", 3),
         ("letters", "u8"),  # a hash of `letters_of` the kept text, where a transform is possible
         ("stored_hash", "u8"),  # as tokenizer files remember documents
+        ("dropped", "i8"),  # the bytes that the vocabulary cannot spell
         ("losses", "i8", len(LOSS_KINDS)),
         ("sha256", "u1", 32),  # for validation documents only
     ]
@@ -47,9 +50,10 @@ def digest_source(
         rows["hashes"][:, first_column:] = hash_documents(texts, keys)[:, None]
 
     record(SOURCE, batch)
-    if tokenizer and not tokenizer.lossless:
+    if tokenizer and (not tokenizer.lossless or swallows_space(tokenizer)):
         record(KEPT, kept := tokenizer.normalize(batch))
         rows["losses"] = count_losses(batch, kept, tokenizer.loss.keeps_positions)
+        rows["dropped"] = np.diff(batch.offsets - drop_bytes(batch, tokenizer.missing_bytes).offsets)
         if other := tokenizer.normalize_around_specials(batch):
             record(OTHER, other)
         elif (

@@ -58,10 +58,11 @@ def check_manifest(manifest: Manifest, names: list[str], tally: Tally, report: R
             report.fail("wrong_checksum", f"{name} is not the shard that the manifest describes.")
     figures = {} if tally.is_compared_by_total else {"documents": tally.documents}
     figures["tokens"] = stream.tokens
+    keeps_length = tally.claim.tokenizer and tally.claim.tokenizer.loss.keeps_positions
     if tally.source_documents == entry.documents:
         figures["source_bytes"] = tally.source_bytes
-    elif tally.claim.counts_bytes and tally.claim.tokenizer and tally.claim.tokenizer.loss.keeps_positions:
-        figures["source_bytes"] = tally.counted_bytes + tally.eos_text_bytes
+    elif tally.claim.counts_bytes and keeps_length and not manifest.dropped_bytes:
+        figures["source_bytes"] = tally.counted_bytes
     elif tally.claim.counts_by_sidecar and manifest.layout and manifest.layout.sidecars:
         figures["source_bytes"] = max(tally.counted_bytes, entry.source_bytes)  # It may only fall short.
     for name, found in figures.items():

@@ -29,13 +29,13 @@ class Tally:
         self.has_documents = claim.has_documents  # The source may show those of unmarked shards.
         # These come from the shards alone.
         self.documents = self.counted_bytes = self.bytes_by_table = self.bytes_by_sidecar = 0
-        self.stray_ids = self.highest_id = self.unknown_tokens = self.eos_text_bytes = 0
+        self.stray_ids = self.highest_id = self.unknown_tokens = 0
         self.checksums = [0] * len(claim.stream.files)
         self.blame: Blames = Counter()
         # These come from laying the shards beside the source. Most count documents.
         self.source_documents = self.exact = self.changed = self.miscounted = self.other_text = 0
         self.source_lengths = np.zeros(3, np.int64)  # in each of the source's forms
-        self.miscounted_without_unknowns = self.miscounted_by_sidecar = 0
+        self.miscounted_without_unknowns = self.miscounted_by_sidecar = self.dropped_bytes = 0
         self.trimmed = self.trimmed_bytes = 0  # white space at a document's ends that a sidecar leaves out
         self._other_letters, self._shown_other_letters = 0, False
         self._shown_case_folded: list[bool] = []
@@ -94,7 +94,6 @@ class Tally:
         self.bytes_by_table += int(rows["by_table"].sum())
         self.bytes_by_sidecar += int(rows["by_sidecar"].sum())
         self.unknown_tokens += int(rows["unknowns"].sum())
-        self.eos_text_bytes += int(rows["eos_text"].sum())
         self.stray_ids += digest.stray_ids
         self.highest_id = max(self.highest_id, digest.highest_id)
         self.blame.update(digest.blame)
@@ -104,6 +103,7 @@ class Tally:
     def add_source(self, wanted: np.ndarray) -> None:
         self.source_documents += len(wanted)
         self.source_lengths += wanted["lengths"].sum(axis=0)
+        self.dropped_bytes += int(wanted["dropped"].sum())
         if self.name == "val":
             self.fingerprint.update(wanted["sha256"].tobytes())
 
@@ -112,8 +112,7 @@ class Tally:
         if self._may_be_cut and found["start"][-1] + found["tokens"][-1] == self.claim.stream.tokens:
             self._allow_cut(found[-1], wanted[-1], source.text(len(found) - 1))
         # A document may follow the source, its normalized form, or the tokenizer's other reading of it.
-        miscounted = ((found["counted"] + found["eos_text"])[:, None] != wanted["lengths"]).all(axis=1)
-        miscounted &= self.claim.counts_bytes
+        miscounted = (found["counted"][:, None] != wanted["lengths"]).all(axis=1) & self.claim.counts_bytes
         if self.claim.sidecar:
             wrong_sidecar = self._check_sidecar(found["by_sidecar"], wanted["lengths"], source)
             miscounted = wrong_sidecar if self.claim.counts_by_sidecar else miscounted

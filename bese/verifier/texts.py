@@ -73,6 +73,21 @@ def check_round_trip(claims: Claims, comparison: Comparison, report: Report) -> 
         report.loss = Loss(lost, bits / max(sample.size, 1), sample.size)
 
 
+def check_dropped_bytes(claims: Claims, comparison: Comparison, report: Report) -> None:
+    """A dropped byte leaves no trace in the shards, so only the source or the manifest can tell of it."""
+    if dropped := comparison.val.dropped_bytes + comparison.train.dropped_bytes:
+        report.warn(
+            "dropped_bytes",
+            f"the vocabulary cannot spell {count_of(dropped, 'byte')} of the source, which the shards leave "
+            "out.",
+        )
+    elif claims.manifest and claims.manifest.dropped_bytes:
+        dropped_then = count_of(claims.manifest.dropped_bytes, "byte")
+        report.warn(
+            "dropped_bytes", f"the manifest says that the tokenizer dropped {dropped_then} of the source."
+        )
+
+
 def note_case_folding(tally: Tally, report: Report) -> None:
     """With no source, a long text with no capital is the only sign of case folding."""
     tokenizer = tally.claim.tokenizer

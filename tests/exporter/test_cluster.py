@@ -52,7 +52,7 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_shards(cluster, tokenizer
         added.append(len(encoded.hashes))
         if len(added) == 4:
             doomed.kill()
-        return add(writer, encoded)
+        add(writer, encoded)
 
     with mock.patch.object(Writer, "add", add_and_kill):
         bese.export(corpus, tokenizer, tmp_path / "remote", 500, shard_tokens=200_000, scheduler=address)

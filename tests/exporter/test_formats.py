@@ -22,7 +22,7 @@ from bese.formats.marks import Marks
 from bese.formats.shard import open_shard
 from bese.formats.shard_formats import base, datatrove, megatron
 from tests.exporter import trainers
-from tests.exporter.test_resume import failing
+from tests.exporter.test_resume import failing, small_chunks
 from tests.support import prose, read_corpus, write_shard
 from tests.verifier.entry import codes
 
@@ -127,7 +127,7 @@ def test_an_interrupt_at_any_write_or_rename_is_made_good(tokenizer, tmp_path, s
     corpus = prose(60)
     settings = {"val_docs": 15, "threads": 1, "shard_tokens": 4000, "shard_format": shard_format}
     bese.export(corpus, tokenizer, tmp_path / "whole", **settings)
-    with mock.patch("bese.corpus.workers.CHUNK_BYTES", 6000):
+    with small_chunks(6000):
         for call in itertools.count():
             folder = tmp_path / str(call)
             with failing(owner, name, call) as failed:

@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 
 import bese
+from bese.corpus.reading import Corpus
 from bese.exporter import api, appending, writer
 from tests.support import files_in, prose, run_bese, write_jsonl
 
@@ -44,6 +45,11 @@ def failing(owner, name, at_call):
     always_checkpoint = mock.patch.object(writer, "CHECKPOINT_SECONDS", 0)
     with mock.patch.object(owner, name, fail_once), always_checkpoint, contextlib.suppress(KeyboardInterrupt):
         yield failed
+
+
+def small_chunks(size):
+    chunks = Corpus.chunks
+    return mock.patch.object(Corpus, "chunks", lambda corpus, *_: chunks(corpus, size))
 
 
 def interrupt(corpus, tokenizer, folder):

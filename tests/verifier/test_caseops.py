@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import sentencepiece
 import bese
 from bese.exporter import writer
 from bese.formats.dataset import open_dataset
-from tests.exporter.test_resume import failing
+from tests.exporter.test_resume import failing, small_chunks
 from tests.exporter.trainers import tree
 from tests.support import read_corpus, read_jsonl, read_shard, write_shard
 from tests.verifier.entry import codes, message, write_lut
@@ -132,7 +131,7 @@ def test_a_count_past_uint16_moves_to_the_documents_other_tokens(caseops, tmp_pa
         bese.export(corpus, caseops, tmp_path / "refused", 3, shard_format=shard_format, eos=eos)
 
 
-@mock.patch("bese.corpus.workers.CHUNK_BYTES", 3000)
+@small_chunks(3000)
 def test_a_restart_goes_on_with_the_sidecar(caseops, documents, tmp_path):
     settings = {"val_docs": 25, "threads": 1, "shard_tokens": 4000}
     bese.export(documents, caseops, tmp_path / "whole", **settings)

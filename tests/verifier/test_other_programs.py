@@ -7,7 +7,6 @@ import pytest
 import sentencepiece
 
 import bese
-from bese.tokenizers.conversion import convert
 from tests.support import read_jsonl, write_shard
 from tests.verifier.entry import codes, message, true_lengths, write_lut
 
@@ -132,27 +131,6 @@ def test_what_counts_as_a_claim_to_be_the_official_set(tokenizer, tmp_path):
     assert not bese.verify(write_sized(tmp_path / "unmarked", 157_274_658, 50_000), bos_id="none").ok
     bese.export(map(str, range(50_000)), tokenizer, tmp_path / "ours", 50_000)
     assert bese.verify(tmp_path / "ours", strict=True).ok
-
-
-@pytest.fixture(scope="module")
-def chat(documents, tmp_path_factory):
-    """A Hugging Face file, whose BOS and EOS decode to their text."""
-    record = json.loads(convert(bese.train(documents, 300, special_tokens=["<s>", "</s>"]), "hf", "ours"))
-    record["model"]["vocab"] = {name: token for name, token in record["model"]["vocab"].items() if token > 3}
-    record["added_tokens"] = [token for token in record["added_tokens"] if token["id"] > 3]
-    path = tmp_path_factory.mktemp("chat") / "tokenizer.json"
-    path.write_text(json.dumps(record))
-    return bese.load(path)
-
-
-@pytest.mark.parametrize("shard_format", ["golf", "megatron", "nanogpt"])
-def test_an_eos_that_has_a_text_counts_nothing(chat, documents, tmp_path, shard_format):
-    corpus, options = ["one</s>two", *documents], {"shard_format": shard_format, "eos": True}
-    assert chat.eos_id == 299
-    bese.export(corpus, chat, tmp_path / "text", 3, **options)
-    assert bese.verify(tmp_path / "text", corpus, strict=True).ok
-    (tmp_path / "text/manifest.json").unlink()
-    assert bese.verify(tmp_path / "text", corpus, tokenizer=chat, strict=True).ok
 
 
 def test_outside_text_stays_text_in_a_report(tokenizer, tmp_path):
