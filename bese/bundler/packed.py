@@ -1,4 +1,4 @@
-"""The packed train_gpt.py: a minified program, compressed, in a few lines that unpack and run it."""
+"""Write and read the packed train_gpt.py: a compressed program in a few lines that unpack and run it."""
 
 import ast
 import bz2

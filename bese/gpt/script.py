@@ -1,4 +1,4 @@
-"""The train_gpt.py that a record ships. Every run keeps a copy, because its size counts."""
+"""Build the train_gpt.py that a record ships. Every run keeps a copy, because its size counts."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""The outcome of checking a record folder."""
+"""Hold the findings on one record, and print them."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
