@@ -70,7 +70,7 @@ class LazyGroup(click.Group):
             ctx.exit(BAD_INPUT)
         except click.UsageError as error:
             if not isinstance(error, click.exceptions.NoArgsIsHelpError):  # Its message is the help page.
-                error.message = visible(error.message)
+                error.message = visible(error.message)  # type: ignore[misc]
             raise
         except MemoryError:
             click.echo(
