@@ -30,17 +30,31 @@ if [ -z "$author" ]; then
 fi
 
 corpus=${CORPUS:-$work/data/docs_selected.jsonl}
+flags=${TOKENIZER_FLAGS:---vocab-size 8192 --split cl100k --transform case}
+
+# A step is skipped if its result ($1) exists, but only if that was made with the same flags ($3).
+is_finished() {
+    mkdir -p "$work"
+    if [ ! -f "$1" ]; then
+        printf '%s\n' "$3" > "$work/$2.flags"
+        return 1
+    elif [ "$(cat "$work/$2.flags")" != "$3" ]; then
+        echo "error: $1 was made with other flags (see $2.flags). Remove it, or set another WORK." >&2
+        exit 2
+    fi
+}
+
 if [ -z "${CORPUS:-}" ]; then bese fetch fineweb -o "$work/data"; fi
-if [ ! -f "$work/tokenizer.json" ]; then
+if ! is_finished "$work/tokenizer.json" tokenizer "$val_docs $flags"; then
     # shellcheck disable=SC2086
-    bese train "$corpus" --val-docs "$val_docs" ${TOKENIZER_FLAGS:---vocab-size 8192} -o "$work/tokenizer.json"
+    bese train "$corpus" --val-docs "$val_docs" $flags -o "$work/tokenizer.json"
 fi
 bese export "$corpus" --val-docs "$val_docs" --tokenizer "$work/tokenizer.json" \
     --max-tokens "${MAX_TOKENS:-5G}" -o "$work/shards"
 
 seeds=${SEEDS:-1 2 3}
 for seed in $seeds; do
-    if [ ! -f "$work/seed$seed/run.json" ]; then
+    if ! is_finished "$work/seed$seed/run.json" "seed$seed" "$*"; then
         "$root/scripts/run_gpt.sh" "$work/shards" --preset record --seed "$seed" \
             --out-dir "$work/seed$seed" --overwrite 1 "$@"
     fi

@@ -77,7 +77,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: Window) -> Tensor:
 
 
 def exclude_own_value(y: Tensor, v: Tensor) -> Tensor:
-    """XSA: remove from each head's output the part that points along its own position's value.
+    """Remove from each head's output the part that points along its own position's value (XSA).
 
     The residual stream already carries the token itself, so attention is left to fetch only context.
     """

@@ -1,17 +1,20 @@
 """A checkpoint holds everything that an interrupted run needs to go on as if it had never stopped."""
 
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from bese.errors import InputError
 from bese.formats.identity import same_data
+from bese.formats.run import SCRIPT_NAME
 from bese.gpt.config import Config
 from bese.gpt.weights_file import load_tensor_file, save_tensor_file
 
 CHECKPOINT_NAME = "checkpoint.pt"
 CHECKPOINT_FORMAT = "bese-checkpoint"
 CHECKPOINT_VERSION = 2  # Version 1 has no probe, no weight average and none of the record's settings.
+VERSION_1_MODEL_CRC32 = 1291004185  # This is the model's section in the script that wrote version 1.
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,12 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         save_tensor_file(path, {"format": CHECKPOINT_FORMAT, "version": CHECKPOINT_VERSION, **vars(self)})
+
+
+def other_model_error(path: Path) -> InputError:
+    return InputError(
+        f"{path}: a script with another model made it. Resume with the {SCRIPT_NAME} beside it."
+    )
 
 
 def load_checkpoint(path: Path, experiment: dict[str, Any]) -> Checkpoint:
@@ -44,4 +53,9 @@ def load_checkpoint(path: Path, experiment: dict[str, Any]) -> Checkpoint:
     ]
     if changes:
         raise InputError(f"{path}: it was made with {'; '.join(changes)}. Resume with the same settings.")
+    if "probe" not in record:  # Version 1 has only its script to show which model it trained.
+        script = path.with_name(SCRIPT_NAME).read_text("utf-8", "replace")
+        section = script.partition("# ---- bese/gpt/model.py")[2].partition("# ---- ")[0]
+        if section and zlib.crc32(section.encode()) != VERSION_1_MODEL_CRC32:
+            raise other_model_error(path)
     return Checkpoint(record["step"], record["seconds"], saved, record["learner"], record.get("probe", []))

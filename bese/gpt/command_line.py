@@ -51,7 +51,7 @@ def print_plan(config: Config, code_bytes: int, model_source: str) -> None:
 
 
 def require_packed_model(config: Config, packed_source: str) -> Config:
-    """A single-file script trains only the model that it holds, since only its own bytes are counted."""
+    """Refuse any model but the one that the single-file script holds, since only its bytes are counted."""
     if config.model_file and read_model_source(config.model_file) != packed_source:
         raise InputError(
             f"{config.model_file}: this script does not hold that model, so its code would go uncounted. "
@@ -61,7 +61,10 @@ def require_packed_model(config: Config, packed_source: str) -> Config:
 
 
 def main(script: bytes | Callable[[str], Code], model_source: str = "", readable: bytes = b"") -> int:
-    """The single file gives its own `Code` as arguments. bese's launcher gives a function that builds it."""
+    """Run the trainer, and return its exit status.
+
+    The single file gives its own `Code` as arguments. bese's launcher gives a function that builds it.
+    """
     arguments = vars(build_parser().parse_args())
     plan_only = arguments.pop("plan")
     try:

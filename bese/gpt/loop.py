@@ -9,9 +9,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from bese.errors import InputError
 from bese.formats.run import Score
-from bese.gpt.checkpoint import CHECKPOINT_NAME, Checkpoint
+from bese.gpt.checkpoint import CHECKPOINT_NAME, Checkpoint, other_model_error
 from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
 from bese.gpt.journal import Journal
@@ -72,10 +71,7 @@ class TrainingLoop:
         except RuntimeError:  # The weights have other names or shapes.
             same_model = False
         if not same_model:
-            raise InputError(
-                f"{self.journal.folder / CHECKPOINT_NAME}: it was made by a script with another model. "
-                "Resume with the train_gpt.py that lies beside it."
-            )
+            raise other_model_error(self.journal.folder / CHECKPOINT_NAME)
         self.step, self.banked_seconds = checkpoint.step, checkpoint.seconds
         self.step_seconds = checkpoint.seconds / checkpoint.step
 

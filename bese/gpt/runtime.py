@@ -40,7 +40,7 @@ class Runtime:
         return f"CPU, {self.ranks * torch.get_num_threads()} thread(s)"
 
     def compiled(self, function: Any) -> Any:
-        """With `fullgraph`, a graph break is an error and not a silent loss of speed."""
+        """Compile the function if the run compiles. A graph break is an error, not a silent loss of speed."""
         return torch.compile(function, dynamic=False, fullgraph=True) if self.compiles else function
 
     def fast_attention(self) -> AbstractContextManager:
@@ -59,7 +59,7 @@ class Runtime:
             distributed.all_reduce(tensor)
 
     def pinned(self, tensor: Tensor) -> Tensor:
-        """Pinned memory is copied to the GPU while the host goes on."""
+        """Return the tensor in pinned memory, which is copied to the GPU while the host goes on."""
         if not self.on_cuda:
             return tensor
         with torch.cuda.device(self.device):  # A new thread would otherwise open a context on GPU 0.
@@ -117,7 +117,7 @@ def _claim_gpu(index: int) -> torch.device:
 
 
 def _has_native_bf16(device: torch.device) -> bool:
-    """Emulated bf16 works too, but is slower than float32."""
+    """Return True if the hardware has bf16. Emulated bf16 works too, but is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     probes = (

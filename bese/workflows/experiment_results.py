@@ -33,7 +33,7 @@ class Result:
 
 
 def write_results(folder: Path) -> str:
-    """Write results.json, results.md and results.png. Returns the tables as text."""
+    """Write results.json, results.md and results.png, and return the tables as text."""
     arms = [path.parent for path in sorted(folder.glob(f"*/{ACCOUNTING_NAME}"))]
     results = sorted((result for arm in arms for result in _collect(arm)), key=lambda result: result.mean)
     several_presets = len({result.preset for result in results}) > 1

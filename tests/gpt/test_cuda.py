@@ -37,7 +37,7 @@ def test_a_gpu_run_scores_like_a_cpu_run(data, tmp_path, settings):
 
 
 @pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper"
+    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper GPU"
 )
 def test_flex_attention_masks_documents_as_the_plain_mask_does():
     shape = {"model_dim": 128, "train_seq_len": 256, "train_batch_tokens": 1024}

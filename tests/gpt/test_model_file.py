@@ -152,6 +152,16 @@ def test_an_old_runs_script_is_compared_with_the_released_ones(tmp_path):
         load_run(run)
 
 
+def test_an_old_checkpoint_resumes_only_if_its_script_has_our_model(tmp_path):
+    run = shutil.copytree(FROZEN / "int8", tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
+    data = {"data_path": FROZEN / "shards", "tokenizer_path": FROZEN / "int8/tokenizer.json"}
+    (run / "train_gpt.py").write_text(OLD_SCRIPT.read_text().replace(".relu()", ".tanh()"))
+    with pytest.raises(InputError, match="a script with another model"):
+        train_tiny(run, **data, resume=True)
+    shutil.copy(OLD_SCRIPT, run)
+    assert train_tiny(run, **data, resume=True).summary.steps == 12
+
+
 def test_a_changed_preset_changes_no_stored_run(finished, monkeypatch):
     monkeypatch.setitem(presets.PRESETS["small"], "xsa", True)
     assert load_run(finished.folder).evaluate()[0] == finished.summary.score

@@ -8,7 +8,8 @@ from bese.formats.run import load_run_summary
 from tests.gpt.toy import ROOT, environment
 from tests.support import prose, write_jsonl
 
-STEPS = {"val_docs": 3, "tokenizer_flags": "--vocab-size 280", "nproc": 2, "author": "The Test"}
+TOKENIZER = "--vocab-size 280 --split cl100k --transform case"
+STEPS = {"val_docs": 3, "tokenizer_flags": TOKENIZER, "nproc": 2, "author": "The Test"}
 SHAPE = {"device": "cpu", "model_dim": 32, "num_heads": 2, "num_kv_heads": 1, "mlp_mult": 1}
 SCHEDULE = {"train_seq_len": 64, "train_batch_tokens": 128, "warmup_steps": 1, "ema_decay": 0.3}
 SCORING = {"keep_float_max_numel": 0, "artifact_bytes": 50_000, "calibration_tokens": 256, "ttt_rank": 2}
@@ -27,3 +28,6 @@ def test_the_commands_end_in_a_checked_three_seed_record(tmp_path):
     submission = json.loads((tmp_path / "record/submission.json").read_text())
     assert abs(submission["val_bpb"] - sum(run.score.val_bpb for run in runs) / 3) < 1e-4
     assert (tmp_path / "record/train_gpt.py").stat().st_size <= 40_000
+
+    other = subprocess.run(command, env=env | {"VAL_DOCS": "4"}, capture_output=True, text=True)
+    assert other.returncode == 2 and "made with other flags" in other.stderr
