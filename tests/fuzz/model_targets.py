@@ -48,8 +48,10 @@ def compressed_file(folder):
     from bese.gpt import load_run
 
     run = load_run(FROZEN / "compressed/run", device="cpu")
-    samples = {compress(run, TEXT): TEXT}
+    samples = {compress(run, TEXT, mode=mode): TEXT for mode in ("stream", "documents")}
     assert all(decompress(run, content, "a.besz") == text for content, text in samples.items())
+    first_version = (FROZEN / "compressed/version1_stride5.besz").read_bytes()
+    samples[first_version] = decompress(run, first_version, "a.besz")
 
     def try_case(rng, place):
         sample = rng.choice(list(samples))
