@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 import bese
@@ -19,3 +22,16 @@ KINDS = {
 def any_kind(request):
     """Each kind of tokenizer, with a special token. All keep the whole of `prose`."""
     return bese.train(prose(60), **{"vocab_size": 318, "special_tokens": ["<|user|>"]} | KINDS[request.param])
+
+
+@pytest.fixture(scope="session")
+def models():
+    """The folder of published tokenizers, which the repository may not hold."""
+    if not os.environ.get("BESE_TEST_MODELS"):
+        pytest.skip("set BESE_TEST_MODELS to a folder that scripts/fetch_test_tokenizers.py has filled")
+    return Path(os.environ["BESE_TEST_MODELS"])
+
+
+@pytest.fixture(scope="session")
+def real_texts(web, multilingual):
+    return [text[:3000] for text in web[::20] + multilingual[::8]]

@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -13,7 +14,8 @@ import tiktoken
 import bese
 from bese.tokenizers.conversion import convert
 from bpe_fast.split import SPLITS
-from tests.support import prose, read_split, unpack
+from tests.support import prose, unpack
+from tests.tokenizers import peers
 
 EDGES = ["1234567 \n", "a \n \n", "  \n x", "it'S<bos> <|endoftext|>", ""]
 LIBRARY = """
@@ -71,14 +73,44 @@ def test_tiktoken_gives_the_same_ids(corpus, tmp_path, split):
     assert bese.load(next(tmp_path.glob("shards/tokenizer*"))).split == split
 
 
-def test_gpt2_keeps_its_ids_and_opens_each_document(corpus, tmp_path):
-    file = os.environ.get("BESE_TEST_GPT2") or pytest.skip("set BESE_TEST_GPT2 to GPT-2's tokenizer.json")
-    texts = corpus[: -len(EDGES)]
-    bese.export(texts, file, tmp_path)
-    assert read_split(tmp_path, "train") == [
-        token for ids in library_ids(file, texts, "1.0") for token in (50256, *ids)
-    ]
-    assert bese.verify(tmp_path, texts).lossless
+@pytest.mark.parametrize("split", [name for name in SPLITS if name not in ("gpt2", "cl100k", "none")])
+def test_every_other_split_converts_to_both(real_texts, tmp_path, split):
+    texts = real_texts[::3] + EDGES
+    ours = bese.train(texts, 700, split=split)
+    (file := tmp_path / "tokenizer.json").write_bytes(convert(ours, "hf", "ours"))
+    expected, loaded = unpack(*ours.encode_batch(texts)), bese.load(file)
+    assert peers.library_ids(file, texts) == expected
+    assert (loaded.split, loaded.merges) == (split, ours.merges)
+    peer = peers.tiktoken_encoding(convert(ours, "tiktoken", "ours"), SPLITS[split].pattern)
+    assert list(map(peer.encode_ordinary, texts)) == expected
+
+
+def test_llama_3_converts_with_its_whole_pieces_and_special_tokens(test_data, real_texts, tmp_path):
+    ranks = lzma.decompress((test_data / "tokenizers/llama3.tiktoken.xz").read_bytes())
+    (tmp_path / "ranks").write_bytes(ranks)
+    ours, texts = bese.load(tmp_path / "ranks"), [*real_texts, " Việt Nam<|eot_id|><|end_of_text|>"]
+    (file := tmp_path / "tokenizer.json").write_bytes(convert(ours, "hf", "ours"))
+    expected, loaded = unpack(*ours.encode_batch(texts, special_text="token")), bese.load(file)
+    assert peers.library_ids(file, texts, "token") == expected
+    assert unpack(*loaded.encode_batch(texts, special_text="token")) == expected
+    assert (loaded.description, loaded.specials) == (ours.description, ours.specials)
+    with pytest.warns(bese.BeseWarning, match="cannot hold special tokens"):
+        assert convert(loaded, "tiktoken", "loaded") == ranks
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"normalizer": {"type": "NFC"}}, "its transform"),
+        ({"lacking": "x"}, "lacks 1"),
+        ({"added": [{"content": "  "}]}, "added tokens"),
+    ],
+)
+def test_what_a_rank_file_cannot_hold_of_a_tokenizer_json_is_refused(tmp_path, fields, reason):
+    loaded = bese.load(peers.write_json(tmp_path / "tokenizer.json", peers.byte_level_file(**fields)))
+    assert convert(loaded, "hf", "loaded") == loaded.file_content
+    with pytest.raises(bese.InputError, match=reason):
+        convert(loaded, "tiktoken", "loaded")
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ def test_a_fuzzed_file_loads_or_is_refused(any_kind, tmp_path):
     check_fuzzed(any_kind.file_content, tmp_path / "fuzzed", 100)
 
 
+@pytest.mark.filterwarnings("ignore::bese.BeseWarning")
 @pytest.mark.parametrize("target", ["hf", "tiktoken"])
 def test_a_fuzzed_foreign_file_loads_or_is_refused(tokenizer, tmp_path, target):
     check_fuzzed(convert(tokenizer, target, "ours"), tmp_path / "fuzzed", 200)
