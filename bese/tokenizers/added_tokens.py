@@ -59,7 +59,8 @@ class _Tables(NamedTuple):
 
 
 class TokenMatcher:
-    """
+    """It finds added tokens in a batch, and cuts them out.
+
     >>> matcher = TokenMatcher([AddedToken("<mask>", 7, lstrip=True)])
     >>> stretches = matcher.cut(Batch.of([b"to <mask> be", b"or"]), Scratch())
     >>> stretches.texts.to_list(), stretches.leaders.tolist(), stretches.firsts.tolist()

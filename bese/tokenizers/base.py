@@ -177,11 +177,6 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"<Tokenizer: {self.description}>"
 
-    loses_only_unknowns = property(lambda self: self.loss == Loss.UNKNOWN_BYTES)
-    drops_unknowns = property(lambda self: Loss.DROPS_UNKNOWNS in self.loss)
-    keeps_positions = property(lambda self: self.loss.keeps_positions)
-    defect = property(lambda self: self.loss.defect)
-
     @functools.cached_property
     def _byte_table(self) -> ByteTable:
         counted = (stage for stage in self.transforms if stage.table_counts_source)

@@ -15,7 +15,8 @@ def count_bytes(batch: Batch, values: bytes) -> int:
 
 
 def drop_bytes(batch: Batch, values: bytes) -> Batch:
-    """
+    """Return the texts without the bytes that are among `values`.
+
     >>> drop_bytes(Batch.of([b"a-b", b"-", b"c"]), b"-").to_list()
     [b'ab', b'', b'c']
     """

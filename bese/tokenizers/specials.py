@@ -54,7 +54,7 @@ class Specials:
 
     @property
     def counted(self) -> dict[str, int]:
-        """The tokens that stand for their text within a document. BOS never does: it only parts documents."""
+        """Return the tokens that stand for their text within a document. BOS only parts documents."""
         return {text: token for text, token in self.tokens.items() if token != self.bos}
 
     @property
@@ -63,7 +63,7 @@ class Specials:
 
 
 def check_special_texts(texts: Sequence[object]) -> None:
-    """Raises ValueError with the cause."""
+    """Raise ValueError with the cause."""
     for text in texts:
         if not isinstance(text, str) or not 0 < len(text.encode()) <= MAX_SPECIAL_BYTES:
             raise ValueError(

@@ -149,7 +149,7 @@ class LibraryModel(TokenModel):
 
     def _decode_each_token(self) -> tuple[dict[int, bytes], bool]:
         """Return what each token decodes to between two others, and whether a text loses its first space."""
-        added = {token.id: token.text.encode() for token in self.added}
+        added = {token.id: token.text.encode() for token in self.added or ()}
         if self._is_byte_level and not self._record["model"].get("end_of_word_suffix"):
             return {
                 token: token_bytes(name) or name.encode() for token, name in self._names.items()

@@ -16,8 +16,9 @@ from bpe_fast.ranked import model_from_ranks
 
 
 def parse_merge_list(model: dict[str, Any], vocabulary: Vocabulary, split: str) -> Model:
-    """With `ignore_merges`, the model leaves out each token that merging its own bytes does not give.
+    """Return the BPE that the file's merges describe.
 
+    With `ignore_merges`, it leaves out each token that merging its own bytes does not give.
     If the vocabulary lacks some bytes, the model has fewer base symbols, and must never be given those bytes.
     """
     vocab = vocabulary.model_ids

@@ -53,11 +53,9 @@ def merges_beside(file: Path) -> Path | None:
     """Return where the merges are, if `file` is named as a vocabulary is. OpenAI's GPT-2 has other names."""
     if file.name == "encoder.json":
         return file.with_name("vocab.bpe")
-    return (
-        file.with_name(file.name.replace("vocab.json", "merges.txt"))
-        if file.name.endswith("vocab.json")
-        else None
-    )
+    if file.name.endswith("vocab.json"):
+        return file.with_name(file.name.replace("vocab.json", "merges.txt"))
+    return None
 
 
 def join_vocab_and_merges(vocab: dict[str, Any], merges_file: Path) -> bytes:
@@ -78,20 +76,21 @@ def join_vocab_and_merges(vocab: dict[str, Any], merges_file: Path) -> bytes:
     if kind == "Qwen2":
         record["normalizer"] = {"type": "NFC"}
     _add_tokens(record, settings)
-    # Without settings, the classes take the usual names for their special tokens.
-    usual = {name for names in ROLE_NAMES.values() for name in names} | {"<unk>", "<mask>"}
-    if "<s>" in vocab and "<mask>" in vocab:
-        usual.remove("<|endoftext|>")  # RoBERTa inherited this entry from GPT-2, and does not use it
-    usual -= {added["content"] for added in record["added_tokens"]} | {
-        merge.replace(" ", "") for merge in merges
-    }
-    record["added_tokens"] += [
-        added_token(name, vocab[name], special=True, lstrip=name == "<mask>")
-        for name in sorted(usual & vocab.keys())
-    ]
+    record["added_tokens"] += _usual_specials(record)
     _set_prefix_space(record, settings)
     _name_roles(record, settings)
     return _to_json(record)
+
+
+def _usual_specials(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the special tokens that the classes assume where no settings name them."""
+    vocab = record["model"]["vocab"]
+    usual = {"<unk>", "<mask>"}.union(*ROLE_NAMES.values()) & vocab.keys()
+    if {"<s>", "<mask>"} <= usual:
+        usual.discard("<|endoftext|>")  # RoBERTa inherited this entry from GPT-2, and does not use it
+    usual -= {added["content"] for added in record["added_tokens"]}
+    usual -= {merge.replace(" ", "") for merge in record["model"]["merges"]}
+    return [added_token(name, vocab[name], special=True, lstrip=name == "<mask>") for name in sorted(usual)]
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
@@ -160,7 +159,7 @@ def _name_roles(record: dict[str, Any], settings: dict[str, Any]) -> bool:
     for role in ROLE_NAMES:
         numbered = (name for name, token in special_ids.items() if token == settings.get(f"{role}_token_id"))
         name = _text_of(settings.get(f"{role}_token")) or next(numbered, None)
-        if isinstance(name, str) and special_ids[name] != found.get(role):
+        if isinstance(name, str) and name and special_ids[name] != found.get(role):
             roles[f"{role}_token"] = name
     if not roles:
         return False

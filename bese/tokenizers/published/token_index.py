@@ -9,7 +9,8 @@ from bpe_fast.piece_store import PieceStore, add_piece, empty_store, recall
 
 
 class TokenIndex:
-    """
+    """It finds the place of a token in a list.
+
     >>> index = TokenIndex(Batch.of([b"to", b"be", b"to"]))
     >>> index.firsts.tolist(), index.find(Batch.of([b"be", b"or"])).tolist()
     ([0, 1, 0], [1, -1])

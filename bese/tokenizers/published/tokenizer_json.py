@@ -90,10 +90,10 @@ def _check_fields(record: dict[str, Any], model: dict[str, Any]) -> None:
         raise NeedsLibrary(f"the model type {model_type(model)}")
     if record.get("version", "1.0") not in ("1.0", "2.0"):
         raise NeedsLibrary(f"version {record['version']} of the format")
-    for part, known in (record, FILE_FIELDS), (model, MODEL_FIELDS):
-        for name in sorted(part.keys() - known):
-            if part[name]:
-                raise NeedsLibrary(f"the field {name}")
+    others = [name for name in record.keys() - FILE_FIELDS if record[name]]
+    others += [name for name in model.keys() - MODEL_FIELDS if model[name]]
+    if others:
+        raise NeedsLibrary(f"the field {min(others)}")
     decoders = [step["type"] for step in steps_of(record.get("decoder"), "decoders")]
     if decoders not in ([], ["ByteLevel"]):
         raise NeedsLibrary(f"the decoder {', '.join(decoders)}")

@@ -82,7 +82,7 @@ def specials_of(
 
 
 def model_type(model: dict[str, Any]) -> str:
-    """Old files do not name it."""
+    """Return the model's type, which old files show only by their fields."""
     if "merges" in model or "unk_id" in model:
         return str(model.get("type", "BPE" if "merges" in model else "Unigram"))
     return str(model.get("type", "WordPiece" if "continuing_subword_prefix" in model else "WordLevel"))
