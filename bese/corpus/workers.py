@@ -19,7 +19,9 @@ class Workers:
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Yield results in order, with few enough in flight that memory does not depend on the corpus."""
-        return map_in_order(self.executor, function, items, ahead=2 * self.count() + 2)
+        count = self.count()
+        waiting = count if self.is_cluster else min(count, 4)  # Each hides delay, but costs memory.
+        return map_in_order(self.executor, function, items, ahead=count + waiting + 2)
 
 
 @contextlib.contextmanager
