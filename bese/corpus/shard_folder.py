@@ -11,14 +11,15 @@ from zlib_ng import zlib_ng
 from bese.corpus.chunks import CHUNK_BYTES
 from bese.corpus.token_stream import MARK_SEARCH, NO_MARKS, TokenStream
 from bese.errors import InputError
-from bese.formats.manifest import MANIFEST_NAME, Manifest, find_manifest
+from bese.formats.files import parse_json_object
+from bese.formats.manifest import MANIFEST_FORMAT, MANIFEST_NAME, Manifest, find_manifest
 from bese.formats.marks import Marks
 from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, TokenFile, damaged_shard
 from bese.formats.shard_formats import SHARD_FORMATS, ShardFormat, is_export_name
 from bese.formats.shard_formats.base import FoundShard, IndexedFormat
 from bese.formats.shard_formats.layout import Layout, Part
 
-OUR_MANIFEST = b'{\n  "format": "bese-shards"'
+LARGEST_MANIFEST = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class ShardFolder:
 
     @classmethod
     def open_whole(cls, path: Path) -> "ShardFolder":
-        """As `open`, but refuse a folder that lacks a shard."""
+        """Open the folder, and refuse it if it lacks a shard."""
         folder = cls.open(path)
         if missing := folder.missing_shards():
             raise InputError(f"{path}: {missing[0]} is missing. Copy or export it again.")
@@ -160,10 +161,13 @@ def export_folder_of(address: str) -> str | None:
 
 
 def _is_our_manifest(path: Path) -> bool:
-    if not path.is_file():
+    """A corpus may hold any file of this name, so one that cannot be parsed is not taken for ours."""
+    if not path.is_file() or path.stat().st_size > LARGEST_MANIFEST:
         return False
-    with path.open("rb") as stream:
-        return stream.read(len(OUR_MANIFEST)) == OUR_MANIFEST
+    try:
+        return parse_json_object(path.read_bytes()).get("format") == MANIFEST_FORMAT
+    except ValueError:
+        return False
 
 
 def _recognize(path: Path) -> tuple[ShardFormat, list[FoundShard]]:

@@ -16,9 +16,7 @@ from bese.formats.shard import TOKEN_DTYPE
 from bpe_fast.threads import map_in_order
 
 LARGEST_COUNT = 2**16 - 1
-# Aligning tokens with their source takes many times the text's size in memory, so little is aligned at once.
-SECTION_BYTES = 1 << 18
-MOST_TASKS = 4
+MOST_TASKS = 3  # Each task in flight keeps a chunk's ids waiting, and needs buffers of its own.
 
 
 def count_validation_bytes(
@@ -26,7 +24,8 @@ def count_validation_bytes(
 ) -> Iterator[tuple[EncodedDocuments, np.ndarray]]:
     """Take the results that hold validation documents, and yield each with the counts for those documents.
 
-    Counting is slower than encoding, so it is a second task that training documents are spared.
+    A worker cannot know where in the corpus its chunk lies. So counting is a second task, which the training
+    documents are spared.
     """
     waiting: deque[EncodedDocuments] = deque()
 
@@ -44,13 +43,11 @@ def count_validation_bytes(
 
 def _count_chunk(plan: Plan, task: tuple[Chunk, int]) -> np.ndarray:
     (chunk, document), tokenizer, marks = task, plan.tokenizer, plan.layout.marks
-    batch, counts = chunk.load(Notes()), [np.zeros(0, TOKEN_DTYPE)]
-    for section in batch.section(0, min(plan.val_docs - document, batch.texts)).sections(SECTION_BYTES):
-        ids, offsets = tokenizer.encode_documents(section, plan.special_text)
-        lengths = tokenizer.source_lengths(section, ids, offsets, plan.special_text)
-        counts.append(fit_counts(*marks.as_zeros().replace_bos(lengths, offsets), marks, document))
-        document += section.texts
-    return np.concatenate(counts)
+    batch = chunk.load(Notes())
+    batch = batch.section(0, min(plan.val_docs - document, batch.texts))
+    ids, offsets = tokenizer.encode_documents(batch, plan.special_text)
+    lengths = tokenizer.source_lengths(batch, ids, offsets, plan.special_text)
+    return fit_counts(*marks.as_zeros().replace_bos(lengths, offsets), marks, document)
 
 
 def fit_counts(lengths: np.ndarray, offsets: np.ndarray, marks: Marks, first_document: int) -> np.ndarray:

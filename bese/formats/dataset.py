@@ -13,7 +13,7 @@ from bese.errors import InputError
 from bese.formats.bare_shards import caseops_ids, find_sidecars, is_transformed, read_foreign_tokenizer
 from bese.formats.byte_table import ByteTable, load_byte_table
 from bese.formats.identity import file_sha256, join_checksums
-from bese.formats.manifest import is_export, load_manifest
+from bese.formats.manifest import CompanionEntry, ShardEntry, is_export, load_manifest
 from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard, sidecar_of
 
 CHALLENGE_TOKENIZER = "./data/tokenizers/fineweb_1024_bpe.model"
@@ -23,7 +23,7 @@ BYTE_COUNT_CHUNK = 1 << 22
 
 
 def count_target_bytes(tokens: np.ndarray, table: ByteTable) -> int:
-    """The bytes that every token but the first stands for."""
+    """Count the bytes that every token but the first stands for."""
     chunks = (tokens[at : at + BYTE_COUNT_CHUNK + 1] for at in range(0, len(tokens), BYTE_COUNT_CHUNK))
     return sum(int(table.target_bytes(chunk[:-1], chunk[1:]).sum()) for chunk in chunks)
 
@@ -61,7 +61,7 @@ class Dataset:
         return _read_whole(self.shards["val"])
 
     def validation_bytes(self) -> int:
-        """The score's denominator. Sidecars overrule the table, which may count a transform's markers."""
+        """Return the score's denominator. Sidecars overrule the table, which may count markers as text."""
         if not self.sidecars:
             return count_target_bytes(self.validation_tokens(), self.table)
         self._scan(self.sidecars)
@@ -153,6 +153,7 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
         label += f", on text that came through a LOSSY tokenizer ({manifest.lossy_source})"
     shards = {split: [folder / shard.file for shard in entries[split]] for split in SPLITS}
     sidecars = [shard.sidecar for shard in entries["val"] if shard.sidecar]
+    checked: list[ShardEntry | CompanionEntry] = [*manifest.all_shards(), *sidecars]
     copy_name = tokenizer.file
     if sidecars:
         label += ", with byte counts from sidecar files"
@@ -169,7 +170,7 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
         bos_id=tokenizer.bos_id,
         lossless=tokenizer.lossless and not manifest.lossy_source,
         label=label,
-        checksums={folder / entry.file: entry.crc32 for entry in [*manifest.all_shards(), *sidecars]},
+        checksums={folder / entry.file: entry.crc32 for entry in checked},
         sidecars=[folder / entry.file for entry in sidecars],
     )
 

@@ -155,7 +155,7 @@ def read_manifest(path: Path) -> Manifest:
 
 def build_entry(entry_type: Any, record: Any) -> Any:
     """Build a dataclass from parsed JSON, checking each field against its annotation."""
-    values = {}
+    values: dict[str, Any] = {}
     for member in fields(entry_type):
         optional = member.default is not MISSING or member.default_factory is not MISSING
         if optional and isinstance(record, dict) and member.name not in record:

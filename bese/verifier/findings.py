@@ -1,4 +1,4 @@
-"""What `verify` found. Each record's fields are those of `--json`, and can be read as attributes or keys."""
+"""These records hold what `verify` found. Their fields are those of `--json`."""
 
 import dataclasses
 from dataclasses import dataclass, field

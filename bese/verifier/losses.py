@@ -1,4 +1,4 @@
-"""What a lossy tokenizer throws away, and an estimate of its worth.
+"""Count what a lossy tokenizer throws away, and estimate its worth in bits.
 
 Both compare the source with its *shadow*: for each source byte, the byte that was kept for it, or GAP.
 """
@@ -20,14 +20,14 @@ ORDERS, TABLE_BITS, SYMBOLS = 4, 20, 512
 
 
 def count_losses(source: Batch, kept: Batch, keeps_positions: bool) -> np.ndarray:
-    """For each document, how many bytes of each kind do not come back."""
+    """Count, for each document, how many bytes of each kind do not come back."""
     losses = np.empty((source.texts, len(LOSS_KINDS)), np.int64)
     _count(source, _shadow(source, kept, keeps_positions), losses)
     return losses
 
 
 def estimate_lost_bits(source: Batch, kept: Batch, keeps_positions: bool) -> float:
-    """The size of a code that would restore the source from the kept text."""
+    """Return the size of a code that would restore the source from the kept text."""
     shadow = _shadow(source, kept, keeps_positions)[: source.size]
     is_kept = shadow != GAP
     symbols = (

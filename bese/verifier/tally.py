@@ -1,4 +1,4 @@
-"""One split's running totals, as its blocks arrive and are laid beside the source."""
+"""A tally keeps one split's totals, as its blocks arrive and are compared with the source."""
 
 import hashlib
 import re
@@ -57,14 +57,14 @@ class Tally:
 
     @property
     def true_bytes(self) -> int:
-        """The bytes that the tokens stand for by the tokenizer. Without one, or with a sidecar, the count."""
+        """Return the bytes that the tokens spell. With a sidecar or no tokenizer, the count must serve."""
         if self.claim.counts_by_sidecar:
             return self.counted_bytes
         return self.counted_bytes - self.excess_bytes
 
     @property
     def excess_bytes(self) -> int:
-        """How many more bytes are counted than the tokens spell."""
+        """Return how many more bytes are counted than the tokens spell."""
         return sum((claimed - true) * count for (_, claimed, true), count in self.blame.items())
 
     @property
@@ -73,12 +73,12 @@ class Tally:
 
     @property
     def is_case_folded(self) -> bool:
-        """True if the first documents that decode to other text are the source without its capitals."""
+        """Return True if the first documents with other text are the source without its capitals."""
         return bool(self._shown_case_folded) and all(self._shown_case_folded)
 
     @property
     def unrelated(self) -> bool:
-        """True if the shards hold other text altogether, and not the source under some transform."""
+        """Return True if the shards hold other text altogether, and not the source under some transform."""
         if self.is_case_folded:  # Folding turns a few letters outside ASCII into letters within it.
             return False
         return self._shown_other_letters or self._other_letters > ODD_SHARE * self.documents

@@ -69,7 +69,7 @@ def has_reached_total(tally: Tally) -> bool:
 
 
 def check_total(tally: Tally, size_is_known: bool, report: Report) -> None:
-    """Judge a split whose documents could not be located. `size_is_known` says that its source is."""
+    """Judge a split whose documents could not be located, by its total."""
     if tally.other_text_from is not None:
         report.fail(
             "wrong_text",

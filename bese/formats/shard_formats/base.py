@@ -97,7 +97,7 @@ class IndexedFormat(ShardFormat):
         """Yield the index, part by part, as the place in the shard at which each document ends."""
 
     def document_ends(self, shard: TokenFile) -> Iterator[np.ndarray]:
-        """As `read_document_ends`, but refuse an index that does not fit the shard."""
+        """Yield what `read_document_ends` does, but refuse an index that does not fit the shard."""
         index, last = Path(self.index_name(str(shard.path))), 0
         for ends in self.read_document_ends(shard):
             if ends.min() < last or ends.max() > shard.tokens or (np.diff(ends) < 0).any():

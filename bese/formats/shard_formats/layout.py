@@ -33,7 +33,7 @@ class Layout:
     def of(cls, manifest: Manifest) -> "Layout":
         entry = manifest.layout or LayoutEntry()
         shard_format = SHARD_FORMATS.get(entry.shard_format)
-        dtype = shard_format and shard_format.id_type(manifest.tokenizer.vocab_size)
+        dtype = shard_format.id_type(manifest.tokenizer.vocab_size) if shard_format else None
         if shard_format is None or dtype is None or dtype.name != entry.id_type:
             raise InputError(
                 f"the manifest names {entry.shard_format} shards of {entry.id_type} ids for a vocabulary of "
