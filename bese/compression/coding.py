@@ -20,10 +20,10 @@ TTT_SETTINGS = ("ttt_chunk", "ttt_rank", "ttt_scale", "ttt_lr", "ttt_beta2", "tt
 
 
 def compress(run: SavedRun, text: bytes, stride: int | None = None, mode: str | None = None) -> bytes:
-    """`stride` and `mode` are the evaluator's, and by default the run's own."""
+    """Return the compressed file. `stride` and `mode` are the evaluator's, and by default the run's own."""
     config = _coding_config(run, mode, stride)
     tokens, encoder = encode_exactly(run, text), Encoder()
-    lanes = choose_lanes(len(tokens) - 1, config)
+    lanes = choose_lanes(run, config, tokens)
     with run.model_in_float64() as model:
         _warn_unless_portable(run, model, config, tokens)
         try:
@@ -80,7 +80,7 @@ def encode_exactly(run: SavedRun, text: bytes) -> np.ndarray:
 
 
 def _warn_unless_portable(run: SavedRun, model: LanguageModel, config: Config, tokens: np.ndarray) -> None:
-    """Another machine can decode the file only if its logits come within TOLERANCE of this machine's."""
+    """Warn if another machine's logits may not come within TOLERANCE of this machine's."""
     if not stays_in_float64(model):
         cause = "its model computes partly in float32 or less"
     elif config.eval_mode == "ttt" and ttt_drift(model, config, tokens) > TOLERANCE / 100:

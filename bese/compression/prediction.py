@@ -8,6 +8,7 @@ of a batch. A lane's first token is coded with no context. Test-time training le
 so it always has one lane.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -18,22 +19,28 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bese import progress
-from bese.gpt import Config, LanguageModel
+from bese.gpt import Config, LanguageModel, SavedRun
 from bese.gpt.evaluation import sliding_windows, ttt_windows
 from bese.gpt.ttt import Adapters
 
-MOST_LANES = 16
-LEAST_LANE_TOKENS = 2048  # The token that opens a lane then adds less than a hundredth of a bit to each.
+MOST_LANES = 64
+MOST_CACHED_TOKENS = 1 << 15  # This bounds the memory for the keys and values of all lanes.
+OPENING_SHARE = 0.003  # The tokens that open the lanes may add this share to the file.
 LEAST_SLIDING_LANE_WINDOWS = 16  # A lane's first window lacks the context that a sliding window would have.
 
 Code = Callable[[np.ndarray, np.ndarray], None]  # It takes logits, and writes or reads an id for each row.
 
 
-def choose_lanes(targets: int, config: Config) -> int:
-    if config.eval_mode == "ttt":
+def choose_lanes(run: SavedRun, config: Config, tokens: np.ndarray) -> int:
+    """Return as many lanes as the text can pay for. A very predictable text can pay for few."""
+    length = config.train_seq_len
+    least_tokens = length * (LEAST_SLIDING_LANE_WINDOWS if config.eval_stride else 1)
+    lanes = min(MOST_LANES, MOST_CACHED_TOKENS // length, (len(tokens) - 1) // least_tokens)
+    if config.eval_mode == "ttt" or lanes < 2:
         return 1
-    windows = LEAST_SLIDING_LANE_WINDOWS if config.eval_stride else 1
-    return max(1, min(MOST_LANES, targets // max(LEAST_LANE_TOKENS, windows * config.train_seq_len)))
+    score = run.score(tokens, mode="stream", stride=0, text_bytes=1)
+    affordable = OPENING_SHARE * score.val_loss * score.tokens / math.log(config.vocab_size)
+    return int(min(lanes, 1 + affordable))
 
 
 @torch.no_grad()

@@ -47,7 +47,7 @@ class Encoder(TolerantCoder):
         self.coder = self.stream.queue.RangeEncoder()
 
     def code(self, logits: np.ndarray, ids: np.ndarray) -> None:
-        """Write `ids`. Raises FloatingPointError if the logits are not finite."""
+        """Write `ids`, or raise FloatingPointError if the logits are not finite."""
         for shift in range(SHIFTS):
             levels, margin = grid_levels(logits, shift)
             if margin > TOLERANCE:
@@ -66,7 +66,7 @@ class Decoder(TolerantCoder):
         self.coder = self.stream.queue.RangeDecoder(words)
 
     def code(self, logits: np.ndarray, ids: np.ndarray) -> None:
-        """Fill `ids` with what is read. Raises FloatingPointError if the logits are not finite."""
+        """Fill `ids` with what is read, or raise FloatingPointError if the logits are not finite."""
         levels, margin = grid_levels(logits, self.coder.decode(self.shifts))
         if np.isnan(margin):
             raise FloatingPointError

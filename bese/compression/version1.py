@@ -19,7 +19,7 @@ VERSION_1_MODEL_SETTINGS = ("num_heads", "num_kv_heads", "rope_base", "logit_sof
 
 
 def decompress_version_1(folder: Path, header: Header, words: np.ndarray, name: str) -> bytes:
-    """Version 1 used the baseline model whatever the run's script said, so the run's model is not built."""
+    """Return the text. Version 1 used the baseline model whatever the run's script said."""
     summary = load_run_summary(folder)
     config, artifact = run_config(folder, summary), folder / summary.artifact_file
     tokenizer = load(folder / summary.tokenizer_file, transform=None if summary.model else "none")

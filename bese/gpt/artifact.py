@@ -127,7 +127,7 @@ def load_artifact(path: Path) -> dict[str, Tensor]:
 
 
 def load_tensor_record(payload: bytes, expected_format: str, newest_version: int) -> dict[str, Any]:
-    """Undo `torch.save` without running any code from the file. Raises ValueError with the cause."""
+    """Undo `torch.save` without running any code from the file, or raise ValueError with the cause."""
     try:
         record = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
     except Exception:  # torch raises many unrelated types on damaged input

@@ -31,10 +31,10 @@ class ScoredWindow(NamedTuple):
 
 
 def sliding_windows(targets: int, length: int, stride: int) -> Iterator[ScoredWindow]:
-    """A window starts every `stride` tokens, and scores the targets that no earlier window reached."""
+    """Yield a window every `stride` tokens. Each scores the targets that no earlier one reached."""
     stride = stride or length
     for start in range(0, max(1, targets - length + stride), stride):
-        yield ScoredWindow(start, start and start + length - stride, start + length)
+        yield ScoredWindow(start, start + length - stride if start else 0, start + length)
 
 
 def ttt_windows(targets: int, config: Config) -> Iterator[ScoredWindow]:
@@ -117,7 +117,7 @@ class Evaluator:
                 totals[1] += (targets != UNSCORED).sum()
 
     def _documents(self) -> list[np.ndarray]:
-        """A document's inputs start at its BOS, and its targets end with the next document's BOS."""
+        """Return the documents. Each runs from its BOS to the next BOS, which is its last target."""
         starts = 1 + np.flatnonzero(self.tokens[1:-1] == self.config.bos_id)
         return [self.tokens[start : stop + 1] for start, stop in pairwise([0, *starts, self.targets])]
 

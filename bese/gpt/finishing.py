@@ -69,8 +69,9 @@ def finish_run(trained: TrainedRun) -> Outcome:
     how = f" eval_mode:{config.eval_mode}" if config.eval_mode != "stream" else ""
     how += f" eval_stride:{config.eval_stride}" if config.eval_stride else ""
     if how:
-        # As in training, the compiler's warm-up is off the clock. Only adapters need gradients now.
-        take_score = trained.evaluator.scorer(model.requires_grad_(config.eval_mode != "ttt"))
+        if config.eval_mode == "ttt":
+            model.requires_grad_(False)  # A compiled pass would otherwise compute the weights' gradients too.
+        take_score = trained.evaluator.scorer(model)  # As in training, compiling is off the clock.
         started = time.perf_counter()
         score = take_score()
         eval_seconds += time.perf_counter() - started
@@ -92,15 +93,14 @@ def _calibrate(trained: TrainedRun) -> tuple[dict[str, Tensor], float]:
     started, length = time.perf_counter(), config.train_seq_len
     count = max(runtime.ranks, config.calibration_tokens // length)
     mine = np.random.default_rng(config.seed).integers(ring.size, size=count)[runtime.rank :: runtime.ranks]
-    rows = max(
-        1, min(CALIBRATION_PASS_TOKENS, config.micro_batch_tokens, config.train_batch_tokens) // length
-    )
-    batches = (
-        torch.from_numpy(np.array([ring.read(start, length) for start in mine[at : at + rows]], np.int64)).to(
-            runtime.device
-        )
-        for at in range(0, len(mine), rows)
-    )
+    pass_tokens = min(CALIBRATION_PASS_TOKENS, config.micro_batch_tokens, config.train_batch_tokens)
+    rows = max(1, pass_tokens // length)
+
+    def read_batch(starts: np.ndarray) -> Tensor:
+        ids = np.array([ring.read(start, length) for start in starts], np.int64)
+        return torch.from_numpy(ids).to(runtime.device)
+
+    batches = (read_batch(mine[at : at + rows]) for at in range(0, len(mine), rows))
     # A fifth of the time that the cap leaves is kept for the sum over the ranks.
     allowed = 0.8 * ((config.max_wallclock_seconds or math.inf) - trained.train_seconds)
     hessians, tokens = collect_hessians(trained.model, batches, allowed)

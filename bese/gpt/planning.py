@@ -1,4 +1,4 @@
-"""What can be told before the first step: the epochs, and the size of the artifact."""
+"""Before the first step, the log gives the planned epochs and the artifact's projected size."""
 
 import functools
 import math

@@ -54,7 +54,7 @@ class MatrixGroup:
         self.finest_steps = self._steps_of_least_error()
 
     def quantize(self, coarseness: float | None) -> list[StoredTensor]:
-        """Steps are `2 ** coarseness` times each row's spread. None takes the challenge's rule."""
+        """Round in steps of `2 ** coarseness` times each row's spread, or with None as the challenge does."""
         if coarseness is None:
             steps = self.widest_steps.clamp(min=CHALLENGE_STEP).half()
         else:
@@ -67,7 +67,7 @@ class MatrixGroup:
         return list(map(StoredTensor, codes.to(torch.int8).contiguous().cpu(), steps.cpu()))
 
     def _steps_of_least_error(self) -> Tensor:
-        """Below these steps, clipping a row's largest weights costs more than finer rounding gains."""
+        """Return the steps below which clipping a row's largest weights costs more than it gains."""
         widest = on_coarse_grid(self.widest_steps).clamp(min=2 * SMALLEST_STEP)
         trials = torch.stack([widest * 2 ** (-eighths / 8) for eighths in range(8)])
         errors = [
@@ -128,11 +128,12 @@ def fit_budget(
     Twice the step saves one bit a code, which gives the first guesses. Bisection takes over if they miss.
     """
     slack = min(budget / 400, 4096)
-    too_fine, fits, best, best_size = FINEST, COARSEST, None, 0
+    too_fine, fits = FINEST, COARSEST  # The answer lies between these two.
+    best, best_size = None, 0
     guess = 2.05 - 8 * budget / max(1, count)  # the entropy of a Gaussian's codes, solved for the step
     for trial in range(24):
         coarseness = guess if trial < 8 and too_fine < guess < fits else (too_fine + fits) / 2
-        if guess <= FINEST == too_fine:
+        if guess <= FINEST and too_fine == FINEST:  # The budget may be more than the bits can fill.
             coarseness = FINEST
         tensors = quantize_all(coarseness)
         size = len(pack_artifact(tensors, compressor))

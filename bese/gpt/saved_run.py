@@ -17,6 +17,7 @@ from bese.formats.run import RUN_TABLE_NAME, RunSummary, Score, load_run_summary
 from bese.gpt.config import Config
 from bese.gpt.contract import LanguageModel
 from bese.gpt.evaluation import Evaluator
+from bese.gpt.model_checks import require_causal
 from bese.gpt.model_file import build_model
 from bese.gpt.run_model import load_run_model, run_config, run_model_source
 from bese.gpt.runtime import Runtime, choose_runtime, join_ranks
@@ -51,7 +52,7 @@ class SavedRun:
 
         The bytes are counted by the run's table. Give `text_bytes` where no table can count them (CaseOps).
         """
-        tokens = self._checked(ids)
+        tokens = _checked_ids(ids, self.config)
         check_count("text_bytes", text_bytes, least=0)
         if text_bytes is None and "sidecar" in self.summary.label:
             warn(
@@ -114,7 +115,7 @@ class SavedRun:
         """Return `count` ids that follow `prompt`, which should start with BOS. Temperature 0 is greedy."""
         if not 0 <= temperature < math.inf or top_k < 0 or count < 0:
             raise InputError("the temperature, top-k and number of tokens must be finite and not negative.")
-        ids = self._checked(prompt).tolist()
+        ids = _checked_ids(prompt, self.config).tolist()
         generator = torch.Generator().manual_seed(seed)
         for _ in range(count):
             context = torch.tensor([ids[-self.config.train_seq_len :]], device=self._runtime.device)
@@ -125,19 +126,35 @@ class SavedRun:
         return ids[len(prompt) :]
 
     def _scoring_config(self, mode: str | None, stride: int | None, bos_id: int | None) -> Config:
-        """`bos_id` serves the runs of format version 1, which stored none."""
+        """Return the settings for a score. `bos_id` serves runs of version 1, which stored none."""
         mode, stride = self.mode_and_stride(mode, stride)
         if bos_id is None or self.config.bos_id >= 0:
             bos_id = self.config.bos_id
         return replace(self.config, eval_mode=mode, eval_stride=stride, bos_id=bos_id)
 
-    def _checked(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        array = np.asarray(ids)
-        if array.size and (array.ndim != 1 or array.dtype.kind not in "iu"):
-            raise InputError(f"the ids are {ids!r:.60}. Give one flat list of whole numbers.")
-        if array.size == 0 or array.min() < 0 or array.max() >= self.config.vocab_size:
-            raise InputError(f"the model needs at least one id, each from 0 to {self.config.vocab_size - 1}.")
-        return array
+
+def score_model(
+    model: LanguageModel, ids: Sequence[int] | np.ndarray, text_bytes: int, config: Config | None = None
+) -> Score:
+    """Score any model on every id but the first, in the mode and stride of `config` or of the model's own.
+
+    `text_bytes` is the size of the text behind those ids. A model that looks ahead is refused.
+    """
+    config = config or model.config
+    tokens = _checked_ids(ids, config)
+    check_count("text_bytes", text_bytes, least=1)
+    require_causal(model)
+    runtime = Runtime(next(model.parameters()).device, model.compute_dtype)
+    return Evaluator(tokens, text_bytes if len(tokens) > 1 else 0, config, runtime).scorer(model)()
+
+
+def _checked_ids(ids: Sequence[int] | np.ndarray, config: Config) -> np.ndarray:
+    array = np.asarray(ids)
+    if array.size and (array.ndim != 1 or array.dtype.kind not in "iu"):
+        raise InputError(f"the ids are {ids!r:.60}. Give one flat list of whole numbers.")
+    if array.size == 0 or array.min() < 0 or array.max() >= config.vocab_size:
+        raise InputError(f"the model needs at least one id, each from 0 to {config.vocab_size - 1}.")
+    return array
 
 
 def load_run(

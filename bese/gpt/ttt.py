@@ -37,9 +37,7 @@ class Adapters:
                 if x.ndim < 3 or len(x) != 3:
                     raise InputError(f"ttt needs (batch, time, width) at {site.name}. Set its adapts=False.")
                 parts.append(random.uniform(-1, 1, config.ttt_rank * x.size(-1)) / np.sqrt(x.size(-1)))
-                parts.append(
-                    np.zeros(config.ttt_rank * y.size(-1))
-                )  # B is zero, so nothing changes at first.
+                parts.append(np.zeros(config.ttt_rank * y.size(-1)))  # B starts at zero.
             return y
 
         with torch.no_grad(), model.tapped(add_matrices):
@@ -72,9 +70,8 @@ class Adapters:
         config, rows = self.config, len(ids)
         values, squares = self.values[:rows].detach().requires_grad_(), self.squares[:rows]
         # A first chunk has no context, and its shape would need a graph of its own.
-        losses = (self._compiled_losses if self.compiled and self.steps else self._losses)(
-            values, ids, targets
-        )
+        find_losses = self._compiled_losses if self.compiled and self.steps else self._losses
+        losses = find_losses(values, ids, targets)
         (gradient,) = torch.autograd.grad(losses.mean(1).sum(), values)
         self.steps += 1
         squares.mul_(config.ttt_beta2).addcmul_(gradient, gradient, value=1 - config.ttt_beta2)
@@ -84,7 +81,7 @@ class Adapters:
         return losses.detach()
 
     def _compiled_losses(self, *inputs: Tensor) -> Tensor:
-        """One graph serves all lengths and numbers of rows. It needs two rows, so a lone row is doubled."""
+        """Use one graph for all lengths and batches. It needs two rows, so a lone row is doubled."""
         rows = len(inputs[0])
         values, ids, targets = (part.repeat(1 + (rows == 1), 1) for part in inputs)
         for tensor, dimensions in (values, [0]), (ids, [0, 1]), (targets, [0]):

@@ -88,8 +88,18 @@ def test_every_target_is_coded_once_with_the_evaluators_logits(run, targets, mod
 
 @pytest.mark.parametrize("stride", [0, 8])
 def test_a_text_in_several_lanes_comes_back(run, monkeypatch, stride):
-    monkeypatch.setattr(prediction, "LEAST_LANE_TOKENS", 200)
+    monkeypatch.setattr(prediction, "OPENING_SHARE", 0.01)
     assert split_file(check_proof(run, TEXT, stride=stride), "file")[0].lanes > 1
+
+
+def test_a_predictable_text_gets_fewer_lanes(run):
+    usual = encode_exactly(run, 3 * TEXT)
+    surprising = np.random.default_rng(0).permutation(usual)
+    assert (
+        1
+        < prediction.choose_lanes(run, run.config, usual)
+        < prediction.choose_lanes(run, run.config, surprising)
+    )
 
 
 @pytest.mark.parametrize("mode", ["stream", "ttt"])

@@ -10,6 +10,7 @@ from bese.errors import InputError
 from bese.gpt import LanguageModel, Linear, Role, load_run
 from bese.gpt.evaluation import Evaluator
 from bese.gpt.runtime import Runtime
+from bese.gpt.saved_run import score_model
 from bese.gpt.ttt import Adapters
 from tests.gpt.test_evaluation import CPU, nats_token_by_token
 from tests.gpt.toy import FROZEN, LAUNCHER, TINY, TWO_RANKS, launch, random_model, stutter, tiny_config
@@ -142,6 +143,15 @@ def test_a_run_of_version_1_takes_its_bos_from_the_shards(command):
     assert status == 0 and "tokens:300 " in out and "eval_mode:documents" in out
     status, _, err = command(*arguments, "ttt", "--stride", 4)
     assert status == 2 and "no stride" in err
+
+
+def test_a_model_is_scored_without_a_run_unless_it_looks_ahead(model, monkeypatch):
+    score = score_model(model, TOKENS.tolist(), 1, tiny_config(**SETTINGS, eval_mode="documents"))
+    assert score.val_bpb * math.log(2) == nats(model, eval_mode="documents")
+    honest = model.logits
+    monkeypatch.setattr(model, "logits", lambda ids: honest(ids.flip(1)))
+    with pytest.raises(InputError, match="causality"):
+        score_model(model, TOKENS, 1)
 
 
 def test_a_model_with_no_place_for_adapters_is_refused():
