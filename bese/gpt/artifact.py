@@ -21,6 +21,7 @@ from bese.formats.files import check_version, read_file
 
 ARTIFACT_FORMAT = "bese-artifact"
 ARTIFACT_VERSION = 2
+MOST_ARTIFACT_WEIGHTS = 1 << 30  # A damaged index must not ask for all of the memory.
 XZ_MAGIC = b"\xfd7zXZ\0"
 # A weight says nothing of its neighbour, so LZMA gets no context bits and does little searching.
 LZMA_FILTER = {"id": lzma.FILTER_LZMA2, "lc": 0, "lp": 0, "pb": 0, "dict_size": 4096, "mf": lzma.MF_BT4}
@@ -86,7 +87,7 @@ def pack_artifact(tensors: dict[str, StoredTensor], compressor: str) -> bytes:
 def unpack_artifact(content: bytes) -> dict[str, StoredTensor]:
     """Undo `pack_artifact`. `load_artifact` turns the errors of a damaged file into an InputError."""
     stream = lzma.LZMADecompressor() if content.startswith(XZ_MAGIC) else zlib.decompressobj()
-    payload, words = stream.decompress(content), stream.unused_data
+    payload, words = stream.decompress(content, 5 * MOST_ARTIFACT_WEIGHTS), stream.unused_data
     if not stream.eof:
         raise ValueError("it is cut short")
     if not payload.startswith(b"{"):  # Version 1 is `torch.save` of the same pairs.
@@ -102,8 +103,11 @@ def unpack_artifact(content: bytes) -> dict[str, StoredTensor]:
         size = math.prod(shape) * np.dtype(kind).itemsize
         return np.frombuffer(plain.read(size), kind).reshape(shape).copy()
 
-    tensors, coder = {}, None
+    tensors, coder, count = {}, None, 0
     for name, kind, shape in head["tensors"]:
+        count += math.prod(map(int, shape))
+        if type(name) is not str or min(shape, default=0) < 0 or count > MOST_ARTIFACT_WEIGHTS:
+            raise ValueError("its index is wrong, or has over 2**30 weights")
         if kind == "ans":
             coder = coder or entropy_coding().stack.AnsCoder(np.frombuffer(words, np.uint32))
             symbols = coder.decode(code_distribution(read("uint8", 256)), math.prod(shape))
@@ -122,7 +126,7 @@ def load_artifact(path: Path) -> dict[str, Tensor]:
         return {name: stored.weights() for name, stored in unpack_artifact(content).items()}
     except InputError:
         raise
-    except (ValueError, TypeError, LookupError, zlib.error, lzma.LZMAError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path}: damaged model: {error}. Copy it or train it again.") from None
 
 

@@ -93,8 +93,8 @@ def test_a_text_in_several_lanes_comes_back(run, monkeypatch, stride):
 
 
 def test_a_predictable_text_gets_fewer_lanes(run):
-    usual = encode_exactly(run, 3 * TEXT)
-    surprising = np.random.default_rng(0).permutation(usual)
+    usual = encode_exactly(run, 10 * TEXT)
+    surprising = np.random.default_rng(0).integers(320, size=len(usual))
     assert (
         1
         < prediction.choose_lanes(run, run.config, usual)

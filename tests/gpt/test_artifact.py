@@ -1,4 +1,5 @@
 import io
+import json
 import sys
 import zlib
 from pathlib import Path
@@ -65,6 +66,17 @@ def test_damage_anywhere_is_refused(tmp_path, compressor):
             path.write_bytes(damaged)
             with pytest.raises(InputError, match="damaged model"):
                 load_artifact(path)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [["w", "ans", [1, 2**40]], ["w", "int8", [2**63 - 1]], [7, "float32", [1]], ["w", "ans", [-1, 4]]],
+)
+def test_an_impossible_index_is_refused(tmp_path, entry):
+    head = {"format": "bese-artifact", "version": 2, "crc32": 0, "tensors": [entry]}
+    (tmp_path / "model").write_bytes(zlib.compress(json.dumps(head).encode() + b"\n" + bytes(300)))
+    with pytest.raises(InputError, match="its index is wrong"):
+        load_artifact(tmp_path / "model")
 
 
 def test_only_ans_needs_constriction(monkeypatch):
