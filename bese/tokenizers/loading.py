@@ -54,7 +54,7 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
         check_choice("transform", transform, TRANSFORMS)
     transform = transform or ("none" if path.name.endswith(NO_TRANSFORM_SUFFIX) else None)
     try:
-        file = find_tokenizer_file(path) if path.is_dir() else path
+        file = find_tokenizer_file(path)
         noted = next((name for name in SPLITS if file.name.endswith(f"{SPLIT_NOTE}{name}.tiktoken")), None)
         content = _read(file, with_settings=path.is_dir())
         tokenizer = _as_its_table_shows(content, file) or parse_tokenizer(
@@ -86,10 +86,6 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
             "which is slower"
         )
     return tokenizer
-
-
-def as_tokenizer(tokenizer: Tokenizer | str | os.PathLike) -> Tokenizer:
-    return tokenizer if isinstance(tokenizer, Tokenizer) else load(tokenizer)
 
 
 def _read(file: Path, with_settings: bool) -> bytes:

@@ -87,6 +87,7 @@ def test_vocab_and_merges_alone(models, name, real_texts, tmp_path):
     )
     ours, texts = bese.load(tmp_path / "vocab.json"), real_texts[::5] + EDGES
     assert (ours.bos_id, ours.eos_id, ours.vocab_size) == MODELS[name][:3]
+    assert bese.load(tmp_path / "merges.txt").file_content == ours.file_content
     assert unpack(*ours.encode_batch(texts, special_text="token")) == library_ids(
         models / name / "tokenizer.json", texts, "token"
     )

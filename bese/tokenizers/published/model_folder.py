@@ -26,10 +26,13 @@ TOKENIZER_FILES = (
 GPT2_CLASSES = ("GPT2", "Roberta", "Bart", "Longformer", "Whisper", "CodeGen", "Deberta", "LED")
 
 
-def find_tokenizer_file(folder: Path) -> Path:
-    """Raise ValueError if the folder has no tokenizer, or several that are equally likely."""
+def find_tokenizer_file(path: Path) -> Path:
+    """Return the file that a path stands for. Raise ValueError if a folder has none, or two of one kind."""
+    if not path.is_dir():
+        vocab = path.with_name("vocab.json") if path.name == "merges.txt" else path
+        return vocab if path.is_file() and vocab.is_file() else path
     for pattern in TOKENIZER_FILES:
-        found = sorted(folder.glob(pattern))
+        found = sorted(path.glob(pattern))
         if len(found) > 1:
             raise ValueError(f"the folder holds both {found[0].name} and {found[1].name}")
         if found:
