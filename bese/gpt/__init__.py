@@ -22,7 +22,7 @@ from bese.gpt.model import GPT
 from bese.gpt.model_file import build_model
 from bese.gpt.optimizers import WeightAverage
 from bese.gpt.quantization import quantize
-from bese.gpt.saved_run import SavedRun, load_run
+from bese.gpt.saved_run import SavedRun, load_run, score_model
 from bese.gpt.training import TrainingResult
 from bese.gpt.weights_file import load_weights
 
@@ -47,5 +47,6 @@ __all__ = [
     "pack_artifact",
     "quantize",
     "rms_norm",
+    "score_model",
     "train",
 ]

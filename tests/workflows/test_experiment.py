@@ -55,8 +55,8 @@ def test_presets_are_compared_at_equal_time(command, tmp_path):
     corpus, out = write_jsonl(tmp_path / "a.jsonl", prose(30)), tmp_path / "out"
     bese.train(corpus, 270, val_docs=3).save(tmp_path / "bytes.json")
     arguments = ["experiment", corpus, "--tokenizer", tmp_path / "bytes.json", "--val-docs", 3, "-o", out]
-    arguments += ["--gpt-preset", "small", "--gpt-preset", "record-small", "--seeds", 1]
-    for setting in "model_dim=32", "train_batch_tokens=128", "calibration_tokens=128":
+    arguments += ["--gpt-preset", "small", "--gpt-preset", "record-small", "--seeds", 1, "--jobs", 2]
+    for setting in "model_dim=32", "train_batch_tokens=128", "calibration_tokens=128", "eval_mode=documents":
         arguments += ["--set", setting]
     status, table, _ = command(*arguments, "--seconds", 0.5)
     assert status == 0 and "bytes (small)" in table and "bytes (record-small)" in table
