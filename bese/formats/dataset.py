@@ -134,10 +134,12 @@ def open_dataset(
 def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
     manifest = load_manifest(folder)
     tokenizer, table_file = manifest.tokenizer, folder / manifest.byte_table.file
-    if manifest.layout and manifest.layout.shard_format not in READABLE_FORMATS:
+    layout = manifest.layout
+    if layout and (layout.shard_format not in READABLE_FORMATS or layout.id_type != "uint16"):
         raise InputError(
-            f"{folder}: train_gpt.py reads no {manifest.layout.shard_format} shards. Convert them with "
-            f"`bese export {folder} --tokenizer {folder / tokenizer.file} --shard-format llmc -o DIR`."
+            f"{folder}: train_gpt.py reads no {layout.shard_format} shards of {layout.id_type} ids. Convert "
+            "them "
+            f"with `bese export {folder} --tokenizer FILE -o DIR`, for a tokenizer of up to 65,536 ids."
         )
     for path, sha256 in (folder / tokenizer.file, tokenizer.sha256), (table_file, manifest.byte_table.sha256):
         if file_sha256(path) != sha256:

@@ -98,8 +98,8 @@ def test_a_large_vocabulary_gets_32_bit_ids(large, tmp_path, shard_format):
     assert trainers.read_tokens(shard_format, tmp_path, "train") == expected and max(expected) > 2**16
     assert (manifest["version"], manifest["layout"]["id_type"][-2:]) == (2, "32")
     assert bese.verify(tmp_path, corpus, tokenizer=large, strict=True).lossless
-    if shard_format == "llmc":
-        assert open_dataset(tmp_path).validation_bytes() == len(corpus[0])
+    with pytest.raises(bese.InputError, match=f"reads no {shard_format} shards of u?int32 ids"):
+        open_dataset(tmp_path)
 
 
 @pytest.mark.parametrize("shard_format", ["golf", "nanogpt"])
@@ -114,10 +114,15 @@ def test_megatrons_own_threshold(size, width):
     assert megatron.MegatronFormat().id_type(size).itemsize == width
 
 
+def test_train_gpt_reads_llmc_shards_with_eos(tokenizer, corpus, tmp_path):
+    bese.export(corpus, tokenizer, tmp_path, 4, shard_format="llmc", eos=True)
+    assert open_dataset(tmp_path).validation_bytes() == len("".join(corpus[:4]).encode())
+
+
 @pytest.mark.parametrize("shard_format", FORMATS[2:])
 def test_train_gpt_refuses_a_format_by_name(tokenizer, corpus, tmp_path, shard_format):
     bese.export(corpus, tokenizer, tmp_path, 4, shard_format=shard_format)
-    with pytest.raises(bese.InputError, match=f"reads no {shard_format} shards.*--shard-format llmc"):
+    with pytest.raises(bese.InputError, match=f"reads no {shard_format} shards.*bese export"):
         open_dataset(tmp_path)
 
 
