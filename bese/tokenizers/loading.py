@@ -56,7 +56,7 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
     try:
         file = find_tokenizer_file(path)
         noted = next((name for name in SPLITS if file.name.endswith(f"{SPLIT_NOTE}{name}.tiktoken")), None)
-        content = _read(file, with_settings=path.is_dir())
+        content = _read(file, with_settings=path.is_dir() and file.name == "tokenizer.json")
         tokenizer = _as_its_table_shows(content, file) or parse_tokenizer(
             content, split or noted, transform, first_ids=noted is not None
         )
