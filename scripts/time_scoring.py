@@ -80,7 +80,7 @@ def main() -> int:
     torch.manual_seed(0)
     model = GPT(config, runtime.dtype).to(runtime.device).requires_grad_(False)
     for weights in model.parameters():
-        weights += 0.02 * torch.randn_like(weights)  # A new model's zero matrices would take no bytes.
+        weights.add_(0.02 * torch.randn_like(weights))  # A new model's zero matrices would take no bytes.
     print(f"{runtime.describe()}, {runtime.dtype}, compile:{runtime.compiles:d}")
     passed = [check_artifact(model, config, runtime), check_scores(model, config, runtime)]
     print("passed" if all(passed) else "FAILED")

@@ -141,7 +141,7 @@ def fit_budget(
             too_fine = coarseness
         else:
             fits = coarseness
-            if size == best_size:  # The steps have reached what the bits allow.
+            if size == best_size < budget - 1000:  # The bits allow no more. Nearer sizes can tie by chance.
                 break
             if size > best_size:
                 best, best_size = tensors, size
