@@ -71,11 +71,13 @@ def has_reached_total(tally: Tally) -> bool:
 def check_total(tally: Tally, size_is_known: bool, report: Report) -> None:
     """Judge a split whose documents could not be located, by its total."""
     if tally.other_text_from is not None:
+        cause = "They are of another corpus, order, split or tokenizer."
+        if tally.claim.tokenizer and tally.claim.tokenizer.bos_id in tally.claim.stream.read(0, 1):
+            cause = "They begin with BOS, so leave out --bos-id none."
         report.fail(
             "wrong_text",
             f"from {tally.name} document {tally.other_text_from:,} on, the shards decode to other text than "
-            "the "
-            "source. They are of another corpus, order, split or tokenizer.",
+            f"the source. {cause}",
         )
     counted, documents = tally.counted_bytes, count_of(tally.source_documents, "document")
     if not tally.claim.counts_bytes:
