@@ -169,6 +169,12 @@ def test_any_other_feature_goes_to_the_library_or_is_refused_by_name(
     ("edit", "cause"),
     [
         (lambda record: record["model"].update(dropout=0.1), "dropout"),
+        (lambda record: record["model"].update(ignore_merges="no"), '"ignore_merges" should be bool'),
+        (
+            lambda record: record.update(pre_tokenizer=BYTE_LEVEL | {"add_prefix_space": 128}),
+            "should be bool",
+        ),
+        (lambda record: record.update(added_tokens=[{"content": "<m>", "lstrip": 1}]), "should be bool"),
         (lambda record: record.update(later_field=1), "cannot read it.*later_field"),
         (lambda record: record["model"].update(merges=[["a", "zz"]]), "'zz', which is not in the vocabulary"),
         (lambda record: record["model"]["vocab"].update(ab=5), "share the id 5"),

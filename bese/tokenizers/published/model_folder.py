@@ -144,7 +144,7 @@ def _add_tokens(record: dict[str, Any], settings: dict[str, Any]) -> bool:
 
 
 def _flags_of(token: Any) -> dict[str, bool]:
-    return {flag: bool(token[flag]) for flag in FLAGS if isinstance(token, dict) and flag in token}
+    return {flag: token[flag] for flag in FLAGS if isinstance(token, dict) and flag in token}
 
 
 def _set_prefix_space(record: dict[str, Any], settings: dict[str, Any]) -> bool:

@@ -18,6 +18,10 @@ ROLE_NAMES = {
     "pad": ("<pad>", "<|pad|>", "[PAD]"),
 }
 FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")
+SWITCHES = {
+    *(*FLAGS, "add_prefix_space", "use_regex", "individual_digits", "invert"),
+    *("ignore_merges", "byte_fallback", "byte_level"),
+}
 
 # A byte-level file writes a printable byte as itself, and the others as the characters from U+0100 on.
 _HIDDEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
@@ -46,6 +50,7 @@ class Vocabulary(NamedTuple):
 def read_vocabulary(record: dict[str, Any]) -> Vocabulary:
     """Raise ValueError with the cause if the file is damaged."""
     model_ids = _model_ids(typed_field(record, "model", dict))
+    _check_switches(record)
     return Vocabulary(model_ids, _checked_ids(model_ids), _added_tokens(record, model_ids))
 
 
@@ -105,6 +110,15 @@ def steps_of(part: Any, key: str) -> list[dict[str, Any]]:
     return [step for inner in typed_field(part, key, list) for step in steps_of(inner, key)]
 
 
+def _check_switches(record: dict[str, Any]) -> None:
+    """The library's versions read a switch that is neither true nor false in different ways."""
+    added = typed_field(record, "added_tokens", list) if record.get("added_tokens") else []
+    for part in record["model"], *steps_of(record.get("pre_tokenizer"), "pretokenizers"), *added:
+        for name in SWITCHES.intersection(part if isinstance(part, dict) else ()):
+            if part[name] is not None:
+                typed_field(part, name, bool)
+
+
 def _model_ids(model: dict[str, Any]) -> dict[str, int]:
     vocab = model.get("vocab")
     if isinstance(vocab, list) and all(type(row) is list and row and type(row[0]) is str for row in vocab):
@@ -126,7 +140,7 @@ def _added_tokens(record: dict[str, Any], model_ids: dict[str, int]) -> list[Add
     """The library does not read an added token's id: a token that the model lacks gets the next one."""
     added: dict[str, AddedToken] = {}
     next_id = len(model_ids)
-    for entry in typed_field(record, "added_tokens", list) if record.get("added_tokens") else []:
+    for entry in record.get("added_tokens") or []:
         text = typed_field(entry, "content", str)
         if not 0 < len(text.encode()) <= MAX_SPECIAL_BYTES or text in added:
             raise ValueError(
