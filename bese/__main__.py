@@ -1,3 +1,4 @@
 from bese.cli.main import main
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,8 @@
 """Byte-pair encoding over NumPy arrays, for any alphabet. `bpe_fast.reference` is its readable twin.
 
+Read reference.py first, then model.py. `training` learns merges, `encoding` applies them, and `split` cuts
+text into words. jit.py and intrinsics.py say how a kernel is compiled, and what it may call.
+
 >>> from bpe_fast import Batch, Decoder, Encoder, Model, train
 >>> texts = Batch.of([b"low lower lowest"])
 >>> model = Model(train([texts], vocab_size=259, split="gpt2"), split="gpt2")

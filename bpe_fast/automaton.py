@@ -114,7 +114,7 @@ def _moves_by_byte(
 
 
 def _compatible_tokens(merges: list[tuple[int, int]], bits: list[int]) -> tuple[int, list[int]]:
-    """The set of tokens that encode to themselves, and for each token the set of those that may follow it.
+    """Return the set of tokens that encode to themselves, and for each token those that may follow it.
 
     Two tokens clash if some merge would join the end of the first to the start of the second before either
     had been used up within its own token.

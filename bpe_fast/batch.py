@@ -45,7 +45,7 @@ class Batch(NamedTuple):
         return [content[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
 
     def section(self, first: int, stop: int) -> "Batch":
-        """Texts `first` to `stop - 1`, without copying their bytes."""
+        """Return texts `first` to `stop - 1`, without copying their bytes."""
         offsets = self.offsets[first : stop + 1]
         return Batch(self.data[offsets[0] : offsets[-1] + PADDING], offsets - offsets[0])
 
@@ -58,7 +58,7 @@ class Batch(NamedTuple):
             first = stop
 
     def translate(self, table: bytes) -> "Batch":
-        """Each byte `b` replaced by `table[b]`."""
+        """Return the texts with each byte `b` replaced by `table[b]`."""
         data = np.empty(self.size + PADDING, np.uint8)
         _translate(self.data[: self.size], np.frombuffer(bytearray(table), np.uint8).reshape(256), data)
         return Batch(data, self.offsets)
@@ -74,7 +74,7 @@ class Scratch:
         self._arrays: dict[str, np.ndarray] = {}
 
     def array(self, name: str, size: int, dtype: Any) -> np.ndarray:
-        """At least `size` elements of any value, valid until `name` is asked for again."""
+        """Return at least `size` elements of any value. They last until `name` is asked for again."""
         array = self._arrays.get(name)
         if array is None or len(array) < size or array.dtype != dtype:
             array = self._arrays[name] = np.empty(size + size // 4, dtype)
@@ -82,7 +82,7 @@ class Scratch:
 
 
 def aligned_zeros(words: int) -> np.ndarray:
-    """int64 zeros for a hash table, aligned to cache lines, and if it is large to huge pages."""
+    """Return int64 zeros for a hash table, aligned to cache lines, and if it is large to huge pages."""
     alignment = HUGE_PAGE if 8 * words >= HUGE_PAGE // 4 else 64
     array = np.zeros(words + alignment // 4, np.int64)  # NumPy asks for huge pages from 4 MB on
     return array[-array.ctypes.data % alignment // 8 :][:words]

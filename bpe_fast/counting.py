@@ -30,7 +30,7 @@ class PieceCounter:
                 table.add(split_batch(section, self._split, table.scratch), NO_WEIGHTS)
 
     def totals(self, threads: int | None = None) -> tuple[Batch, np.ndarray]:
-        """The distinct pieces, in no particular order, and how often each occurs."""
+        """Return the distinct pieces, in no particular order, and how often each occurs."""
         tables = self._tables.idle
         while len(tables) > 1:
             twos = [tables[first : first + 2] for first in range(0, len(tables), 2)]
@@ -90,7 +90,7 @@ def _empty_arrays(bits: int, data: np.ndarray) -> _Arrays:
 
 @kernel
 def _count(table: _Arrays, distinct: int, pieces: Batch, weights: np.ndarray, first: int) -> tuple[int, int]:
-    """Count pieces from `first` on, until the table is full. Returns the next piece and the new `distinct`.
+    """Count pieces from `first` on, until the table is full. Return the next piece and the new `distinct`.
 
     `weights` has a count for each piece, or is empty for one each.
     """

@@ -80,7 +80,7 @@ class Decoder:
         self._depth = min(model.size, max(lengths, default=0)) + 2
 
     def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
-        """Text i is read from `ids[offsets[i]:offsets[i + 1]]`."""
+        """Return the texts. Text i is read from `ids[offsets[i]:offsets[i + 1]]`."""
         if len(ids) and not 0 <= ids.min() <= ids.max() < self.id_count:
             wrong = ids[(ids < 0) | (ids >= self.id_count)][0]
             raise ValueError(f"id {wrong} is outside this vocabulary of {self.id_count}")
@@ -99,7 +99,7 @@ class Decoder:
 def _read_symbol(
     readings: Mapping[Code, bytes], prefixes: list[Code], prefix: Code, symbol: int
 ) -> tuple[bytes, Code]:
-    """The bytes that are complete after one more symbol, and the symbols left over."""
+    """Return the bytes that are complete after one more symbol, and the symbols left over."""
     code = (*prefix, symbol)
     if code in readings:
         return readings[code], ()
@@ -118,7 +118,7 @@ def _pack(entries: list[tuple[bytes, int] | None], halves: np.ndarray) -> _Table
 
 @kernel
 def _decode(tables: _Tables, ids: np.ndarray, offsets: np.ndarray, stack: np.ndarray, texts: Batch) -> bool:
-    """Fill `texts`. Returns False if its data is too short."""
+    """Fill `texts`. Return False if its data is too short."""
     row, room, size = len(tables.halves), len(texts.data) - PADDING, 0
     for text in range(len(offsets) - 1):
         state, stop = 0, offsets[text + 1]

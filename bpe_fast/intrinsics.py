@@ -17,7 +17,7 @@ BLOCK = ir.VectorType(BYTE, 64)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, size: int) -> Any:
-    """The address of `array[index]`, from where `size` bytes will be touched."""
+    """Return the address of `array[index]`, from where `size` bytes will be touched."""
     view = context.make_array(array_type)(context, builder, array)
     if CHECKS_BOUNDS and size:
         last = builder.add(index, WORD((size - 1) // (array_type.dtype.bitwidth // 8)))
@@ -33,7 +33,7 @@ def _load(context: Any, builder: Any, array_type: Any, array: Any, index: Any, k
 
 @intrinsic
 def get(_: Any, array: Any, index: Any) -> Any:
-    """`array[index]` of an integer array as an int64, without the test for a negative index."""
+    """Return `array[index]` of an integer array as an int64, without the test for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = builder.load(_address(context, builder, array, args[0], args[1], 1))
@@ -44,7 +44,7 @@ def get(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def put(_: Any, array: Any, index: Any, value: Any) -> Any:
-    """`array[index] = value`, without the test for a negative index."""
+    """Set `array[index] = value`, without the test for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, array, args[0], args[1], 1))
@@ -54,7 +54,7 @@ def put(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def load_word(_: Any, array: Any, index: Any) -> Any:
-    """The eight bytes from `array[index]` on, as a little-endian int64."""
+    """Return the eight bytes from `array[index]` on, as a little-endian int64."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _load(context, builder, array, args[0], args[1], WORD, 8)
@@ -88,7 +88,7 @@ def copy_bytes(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any)
 
 @intrinsic
 def bytes_between(_: Any, array: Any, index: Any, low: Any, high: Any) -> Any:
-    """A mask of the 64 bytes from `array[index]` on: bit i is set if low <= byte i <= high."""
+    """Return a mask of the 64 bytes from `array[index]` on: bit i is set if low <= byte i <= high."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def repeated(byte: Any) -> Any:
@@ -119,7 +119,7 @@ def same_16_bytes(_: Any, first: Any, first_at: Any, second: Any, second_at: Any
 
 @intrinsic
 def smallest_of_32(_: Any, array: Any, index: Any) -> Any:
-    """The minimum of the 32 int32 from `array[index]` on."""
+    """Return the minimum of the 32 int32 from `array[index]` on."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.VectorType(INT32, 32)
@@ -148,13 +148,13 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def shift_right(_: Any, word: Any, bits: Any) -> Any:
-    """`word >> bits` with zeros shifted in. Masks stay int64: Numba makes a float of uint64 plus int64."""
+    """Shift zeros in. Masks stay int64, since Numba makes a float of uint64 plus int64."""
     return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.lshr(*args)
 
 
 @intrinsic
 def wrapping_add(_: Any, first: Any, second: Any) -> Any:
-    """A sum that may overflow. Numba lets LLVM assume that `+` never does."""
+    """Return a sum that may overflow. Numba lets LLVM assume that `+` never does."""
     return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.add(*args)
 
 
@@ -165,7 +165,7 @@ def wrapping_multiply(_: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def folded_multiply(_: Any, first: Any, second: Any) -> Any:
-    """The two halves of the unsigned 128-bit product, XORed."""
+    """Return the two halves of the unsigned 128-bit product, XORed."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wide = ir.IntType(128)
@@ -177,7 +177,7 @@ def folded_multiply(_: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
-    """The position of the lowest set bit, or 64 if there is none."""
+    """Return the position of the lowest set bit, or 64 if there is none."""
     return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(
         args[0], cgutils.false_bit
     )
@@ -206,11 +206,11 @@ def without_lowest_bit(_: Any, word: Any) -> Any:
 
 @intrinsic
 def as_variable(_: Any, number: Any) -> Any:
-    """A literal argument would make Numba compile the callee a second time, for that value."""
+    """Hide a constant. A literal argument would make Numba compile the callee again, for that value."""
     return types.int64(types.int64), lambda context, builder, _, args: args[0]
 
 
 @intrinsic
 def item_size(_: Any, array: Any) -> Any:
-    """`array.itemsize`, known to the compiler."""
+    """Return `array.itemsize` as a constant that the compiler knows."""
     return types.int64(array), lambda *_: WORD(array.dtype.bitwidth // 8)

@@ -36,7 +36,7 @@ def kernel(function: Function) -> Function:
 
 
 def helper(function: Function) -> Function:
-    """A small function that only kernels call. LLVM copies it into each caller."""
+    """Compile a small function that only kernels call. LLVM copies it into each caller."""
     options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, njit(_nrt=False, error_model="numpy", **options)(function))
 
@@ -96,7 +96,7 @@ class _KernelCache(FunctionCache):
 
 @functools.cache
 def _digest_sources(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
 
 
 @functools.cache

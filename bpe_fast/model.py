@@ -70,7 +70,7 @@ class Model:
         return Model(self.merges[: size - self.spelling.size], self.spelling, self.split)
 
     def totals(self, symbol_values: Any) -> np.ndarray:
-        """For each token, the sum of its symbols' values, capped at LENGTH_CAP."""
+        """Return for each token the sum of its symbols' values, capped at LENGTH_CAP."""
         totals = np.zeros(self.size, np.int64)
         totals[: self.spelling.size] = symbol_values
         _add_up(self.merges, totals)
@@ -78,7 +78,7 @@ class Model:
 
     @functools.cached_property
     def joinable_bytes(self) -> np.ndarray:
-        """bool [256, 256]: does any merge join these two bytes? If not, a text can be cut between them."""
+        """Return for each two bytes whether a merge joins them. If none does, a text can be cut there."""
         joinable = np.zeros((self.spelling.size, self.spelling.size), np.bool_)
         ends = np.repeat(np.arange(self.size), 2).reshape(-1, 2)
         _find_joins(self.merges, ends, joinable)

@@ -39,7 +39,7 @@ def pair_key(left: int, right: int) -> int:
 
 @helper
 def find_slot(index: PairIndex, key: int) -> int:
-    """The slot of the pair's record, or the empty slot where it belongs."""
+    """Return the slot of the pair's record, or the empty slot where it belongs."""
     slot = shift_right(wrapping_multiply(key, GOLDEN), index.shift)
     while index.records[slot, LENGTH] and index.records[slot, KEY] != key:
         slot = (slot + 1) & (len(index.records) - 1)
@@ -68,7 +68,7 @@ def add_pair(index: PairIndex, key: int, count: int, first: int, length: int) ->
 
 @helper
 def best_slot(index: PairIndex) -> int:
-    """The slot of the commonest pair, or -1 if no recorded pair reaches the floor."""
+    """Return the slot of the commonest pair, or -1 if no recorded pair reaches the floor."""
     heap = index.heap
     while index.sizes[HEAP_SIZE]:
         key = heap[0, KEY]
@@ -157,7 +157,7 @@ def _list_pairs(index: PairIndex, cells: Cells) -> None:
 
 @kernel
 def needs_slots(index: PairIndex, slot: int, token: int) -> bool:
-    """Might merging this pair into `token` make more new pairs than there is room for?"""
+    """Return whether merging this pair into `token` may make more new pairs than there is room for."""
     return index.sizes[RECORDS] + 2 * min(index.records[slot, LENGTH], token + 1) > len(index.heap)
 
 

@@ -26,7 +26,7 @@ def short_key(data: np.ndarray, start: int, length: int) -> tuple[int, int]:
 
 @helper
 def mix(low: int, high: int) -> int:
-    """A hash of two words. Use its high bits."""
+    """Return a hash of two words. Use its high bits."""
     first = wrapping_multiply(low, GOLDEN)
     return wrapping_multiply(first ^ shift_right(first, 32) ^ high, GOLDEN)
 

@@ -68,7 +68,7 @@ def encode_across_words(
 
 
 def vocab(merges: Sequence[Pair], base_size: int) -> list[list[int]]:
-    """The symbols of each token."""
+    """Return the symbols of each token."""
     spellings = [[symbol] for symbol in range(base_size)]
     for left, right in merges:
         spellings.append(spellings[left] + spellings[right])

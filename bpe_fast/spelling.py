@@ -47,6 +47,6 @@ class Spelling:
 
     @functools.cached_property
     def table(self) -> np.ndarray:
-        """The codes for kernels: a flat uint16 array with a ROW for each byte."""
+        """Return the codes for kernels, as a flat uint16 array with a ROW for each byte."""
         rows = [[*code, *[0] * (LONGEST_CODE - len(code)), len(code)] for code in self.codes]
         return np.array(rows, np.uint16).ravel()

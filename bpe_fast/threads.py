@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 def thread_count(threads: int | None) -> int:
-    """`threads`, or with None as many as this process has cores."""
+    """Return `threads`, or with None as many as this process has cores."""
     if threads is None:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if threads < 1:
@@ -23,7 +23,7 @@ def thread_count(threads: int | None) -> int:
 def map_in_order(
     executor: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Iterator[Result]:
-    """Like `executor.map`, but at most `ahead` items are in flight, so memory stays bounded."""
+    """Map as `executor.map` does, but with at most `ahead` items in flight, so memory stays bounded."""
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
@@ -70,7 +70,7 @@ def share_work(task: Callable[[Item], object], items: Sequence[Item], threads: i
 
 
 class Lender(Generic[Item]):
-    """Lends each thread an object of its own, and keeps it for the next borrower."""
+    """It lends each thread an object of its own, and keeps it for the next borrower."""
 
     def __init__(self, make: Callable[[], Item]) -> None:
         self._make = make

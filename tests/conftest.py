@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -14,6 +15,19 @@ from tests.support import prose, read_jsonl
 # Seeded, so that a failure repeats. No deadline: the first example may compile a kernel.
 settings.register_profile("bese", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("bese")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """With BESE_TEST_ALL, only a missing GPU or a failed download may skip a test."""
+    report = yield
+    if (
+        report.skipped
+        and os.environ.get("BESE_TEST_ALL")
+        and not re.search("GPU|download", str(report.longrepr))
+    ):
+        report.outcome, report.longrepr = "failed", f"this test must not skip: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,7 @@
-"""Alphabets: how each byte is written in the base symbols that BPE merges."""
+"""An alphabet says how each byte is written in the symbols that BPE merges.
+
+Read alphabet.py first. tables.py defines the four that exist.
+"""
 
 from bese.alphabets.alphabet import Alphabet
 from bese.alphabets.tables import ALPHABETS, folding_alphabet

@@ -31,7 +31,7 @@ def _raw_bytes() -> Alphabet:
 
 
 def folding_alphabet(name: str, singles: str, groups: Sequence[str]) -> Alphabet:
-    """A BESE as published: capitals fold to lower case, both quotes to one, and all else to a catch-all."""
+    """Build a BESE as published. Capitals fold to lower case, both quotes to one, and the rest to one."""
     symbols = itertools.count(FIRST_SYMBOL)
     own: dict[int, Code] = {letter: (next(symbols),) for letter in singles.encode()}
     group_symbols = {next(symbols): group for group in groups}
@@ -59,8 +59,8 @@ def _keep_every_byte(lossy: Alphabet) -> Alphabet:
     free = [lossy.spelling.codes[CATCH_ALL]]
     free += [*itertools.product(openers, closers), *itertools.product(openers, openers, closers)]
     taken = set(codes.values())
-    homeless = [byte for byte in dict.fromkeys([*BY_FREQUENCY, *range(256)]) if byte not in codes]
-    codes |= zip(homeless, (code for code in free if code not in taken), strict=False)
+    uncoded = [byte for byte in dict.fromkeys([*BY_FREQUENCY, *range(256)]) if byte not in codes]
+    codes |= zip(uncoded, (code for code in free if code not in taken), strict=False)
     spelling = Spelling(tuple(codes[byte] for byte in range(256)), lossy.spelling.size)
     readings = {code: bytes([byte]) for byte, code in codes.items()}
     return Alphabet("bese-lossless", spelling, readings, lossy.labels)

@@ -30,7 +30,7 @@ class ByteTable:
 
     @classmethod
     def from_lengths(cls, lengths: Any, control_ids: Any) -> "ByteTable":
-        """The table of a tokenizer whose tokens count the same in every context."""
+        """Return the table of a tokenizer whose tokens count the same in every context."""
         base_bytes = np.asarray(lengths, np.int32)
         is_boundary = np.zeros(len(base_bytes), bool)
         is_boundary[list(control_ids)] = True
@@ -38,9 +38,9 @@ class ByteTable:
 
     @classmethod
     def from_sentencepiece(cls, model: Any, *, as_challenge: bool = False) -> "ByteTable":
-        """The challenge's table for a `SentencePieceProcessor`, but for one flaw, which `as_challenge` keeps.
+        """Return the challenge's table for a `SentencePieceProcessor`, with one flaw mended.
 
-        Its script counts a space within a piece as the three bytes of the sign that stands for it.
+        Its script counts a space within a piece as the three bytes of U+2581. `as_challenge` keeps that.
         """
         size = model.vocab_size()
         table = cls(np.zeros(size, np.int32), np.zeros(size, bool), np.zeros(size, bool))
@@ -63,7 +63,7 @@ class ByteTable:
         return len(self.base_bytes)
 
     def target_bytes(self, previous: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The bytes that each target counts, given the token before it."""
+        """Return the bytes that each target counts, given the token before it."""
         spaces = self.has_leading_space[targets] & ~self.is_boundary_token[previous]
         return self.base_bytes[targets].astype(np.int64) + spaces
 

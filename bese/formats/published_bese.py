@@ -33,7 +33,7 @@ def is_published_bese(record: dict[str, Any]) -> bool:
 
 
 def parse_published_bese(record: dict[str, Any]) -> PublishedBese:
-    """Check a parsed file and return what it describes. Raises ValueError with the cause."""
+    """Check a parsed file and return what it describes. Raise ValueError with the cause."""
     singles, groups = typed_field(record, "single_letters", str), typed_field(record, "groups", list)
     if not all(isinstance(group, str) and 0 < len(group) <= GROUP_POSITIONS for group in groups):
         raise ValueError(f"each group must be a string of 1 to {GROUP_POSITIONS} letters")

@@ -35,7 +35,7 @@ class Provenance:
     def count_seen(
         self, hashes: np.ndarray, head: DocumentSet, whole: DocumentSet | None, recurring: int = 0
     ) -> int | None:
-        """At least how many of a corpus's first documents were trained on, or None if that is unknown.
+        """Return at least how many of a corpus's first documents were trained on, or None if unknown.
 
         `head` is as many of its documents as were held out, and `whole` is all, if all were read.
         `recurring` of these first documents come again later in it.
@@ -66,7 +66,7 @@ class Provenance:
 
     @classmethod
     def from_record(cls, record: Any) -> "Provenance":
-        """Raises ValueError with the cause."""
+        """Raise ValueError with the cause."""
         trained, held_out = (
             DocumentSet(typed_field(record, count, int), _parse_hash(typed_field(record, total, str)))
             for count, total in (("documents", "hash_sum"), ("held_out", "held_out_hash_sum"))

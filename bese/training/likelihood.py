@@ -93,7 +93,7 @@ def _gain(pairs: int, left: int, right: int, total: int, same: bool) -> float:
 def _best_gain(
     index: PairIndex, lengths: np.ndarray, unigrams: np.ndarray, total: int, stack: np.ndarray
 ) -> int:
-    """The slot of the best pair, or -1. Ties go to the smallest pair.
+    """Return the slot of the best pair, or -1. Ties go to the smallest pair.
 
     A pair that occurs n times gains less than n (log(total / n) + 1), which grows with n. So the walk down
     the heap of counts turns back wherever that bound falls below the best gain so far.
@@ -122,7 +122,7 @@ def _best_gain(
 
 @kernel
 def _merge(cells: Cells, index: PairIndex, work: Workspace, slot: int, token: int) -> tuple[int, int, int]:
-    """Returns the pair, and how many occurrences of it were replaced."""
+    """Make the merge. Return the pair, and how many occurrences of it were replaced."""
     only_part, parts, merged = as_variable(0), as_variable(1), 0
     left, right = pair_in(index, slot)
     plan_parts(cells, index, work, slot, token, parts)

@@ -22,7 +22,7 @@ Echo = Callable[[str], object]
 
 
 def run_demo(corpus: Sequence[bese.Location], folder: Path, echo: Echo) -> bool:
-    """Returns whether every tokenizer's accounting was right."""
+    """Run the demo, and return whether every tokenizer's accounting was right."""
     if any(location.name == "-" for location in corpus):
         raise InputError("the demo reads its corpus several times, so it cannot take stdin. Give a file.")
     if not corpus:
@@ -92,7 +92,7 @@ def _train_model(folder: Path, train_tokens: int, echo: Echo) -> None:
     echo("\n" + sketch_curve(run))
     if importlib.util.find_spec("matplotlib"):
         plot_curves([run], folder / "loss.png")
-    echo(f"\nShards, run and curves are in {folder}.")
+    echo(f"\nShards, run and curves are in {visible(folder)}.")
     echo(
         f"\nval_bpb {result.val_bpb:.4f} for the GPT, {gpt.bigram_bpb(shards):.4f} for counted bigrams; "
         f"{result.label}"
