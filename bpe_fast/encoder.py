@@ -6,6 +6,7 @@ automaton. Either may apply only the early merges, and `late_merges` then applie
 
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable
 
@@ -49,19 +50,19 @@ class Encoder:
         self.dtype = id_dtype(self._id_count)
         self._text_ids = np.zeros(self._id_count, bool)
         self._text_ids[model.ids[[symbol for code in model.spelling.codes for symbol in code]]] = True
-        self._text_ids[[*model.whole_pieces.values()]] = self._text_ids[model.ids[model.spelling.size :]] = (
-            True
-        )
+        self._text_ids[model.ids[model.spelling.size :]] = True
+        self._text_ids[list(model.whole_pieces.values())] = True
         self._workers, self._lock = Lender(_Worker), threading.Lock()
         self._cache_sizes = itertools.chain(CACHE_BYTES, itertools.repeat(LAST_CACHE_BYTES))
 
-        unsplit = model.split == "none" and not model.whole_pieces
-        self._cached = _Stages(model, model.size if unsplit else model.cross_words_after, self.dtype)
-        self._unsplit, self._automaton = unsplit, None
-        self._walked: _Stages | None = None
-        if unsplit and model.ranks is None:
+        self._unsplit = model.split == "none" and not model.whole_pieces
+        self._cached = _Stages(model, model.size if self._unsplit else model.cross_words_after, self.dtype)
+        self._automaton: Automaton | None = None
+        self._walked, self._bytes_until_automaton = self._cached, math.inf
+        if self._unsplit and model.ranks is None:
             self._walked = _Stages(model, tokens_that_fit(model), self.dtype)
-            self._bytes_until_automaton = bytes_that_repay_building(self._walked.early)
+            if self._walked.early is not model or self.dtype == np.uint16:  # the automaton writes 16 bits
+                self._bytes_until_automaton = bytes_that_repay_building(self._walked.early)
 
     def encode(self, batch: Batch, bos: int | None = None) -> Encoded:
         """Return ids and offsets: text i is `ids[offsets[i]:offsets[i + 1]]`, after `bos` if given."""
@@ -78,13 +79,15 @@ class Encoder:
             raise ValueError(f"bos must be an id below {self._id_count} that no text produces, not {bos}")
         self.model.spelling.check(batch)
         bos = -1 if bos is None else bos
-        if self._walked and (automaton := self._automaton_for(batch, worker.scratch)):
+        if self._automaton and batch.size >= SMALLEST_AUTOMATON_BATCH:
             stages = self._walked
-            ids, offsets = run_automaton(automaton, batch, -1 if stages.late else bos, worker.scratch)
+            ids, offsets = run_automaton(self._automaton, batch, -1 if stages.late else bos, worker.scratch)
         else:
             stages = self._cached
             if self._unsplit:
                 pieces = cut_into_fragments(batch, stages.cuts, worker.scratch)
+                if self._builds_automaton(pieces):
+                    return self._encode(worker, batch, batch, None if bos < 0 else bos)
             ids, offsets = self._look_up(worker, batch, pieces, -1 if stages.late else bos)
         if stages.late:
             late = functools.partial(apply_late_merges, stages.late)
@@ -106,23 +109,16 @@ class Encoder:
             functools.partial(encode_pieces, table), (worker.cache, *arguments), out, batch.texts
         )
 
-    def _automaton_for(self, batch: Batch, scratch: Scratch) -> Automaton | None:
-        """Build the automaton once it would have been the quicker way for enough text."""
-        assert self._walked
-        if batch.size < SMALLEST_AUTOMATON_BATCH:
-            return None
-        is_partial = self._walked.early is not self.model and not self._automaton
-        if (
-            is_partial
-            and batch.size <= WORD_BYTES * cut_into_fragments(batch, self._cached.cuts, scratch).texts
-        ):
-            return None
+    def _builds_automaton(self, fragments: Batch) -> bool:
+        """Build the automaton once it would have been the quicker way for enough text. Say if it is there."""
+        suits_cache = self._walked.early is not self.model and fragments.size <= WORD_BYTES * fragments.texts
+        if suits_cache or fragments.size < SMALLEST_AUTOMATON_BATCH:
+            return False
         with self._lock:
-            self._bytes_until_automaton -= batch.size
+            self._bytes_until_automaton -= fragments.size
             if self._bytes_until_automaton <= 0:
-                self._automaton = build_automaton(self._walked.early)
-                self._bytes_until_automaton = float("inf")
-        return self._automaton
+                self._automaton, self._bytes_until_automaton = build_automaton(self._walked.early), math.inf
+        return self._automaton is not None
 
 
 class _Stages:

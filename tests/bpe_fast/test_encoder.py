@@ -125,6 +125,11 @@ def test_ranks_may_tie_and_come_in_any_order(ranks, texts, split, whole, first_i
     assert Decoder(model).decode(*Encoder(model).encode(Batch.of(texts))).to_list() == texts
 
 
+def test_a_small_model_may_have_a_bos_of_32_bits():
+    ids, _ = Encoder(Model([(97, 98)]), 70_001).encode(Batch.of([b"ab" * 10**6]), 70_000)
+    assert (ids[:2].tolist(), len(ids)) == ([70_000, 256], 10**6 + 1)
+
+
 def test_a_ranked_token_may_be_longer_than_a_lane():
     ranks = {b"a" * 2**power: -power for power in range(1, 8)}
     model = model_from_ranks(Batch.of(list(ranks)), list(ranks.values()), range(256, 263), range(256), "none")
