@@ -1,6 +1,8 @@
 """Many texts in two arrays, and memory that is reused from one batch to the next."""
 
+import contextlib
 import itertools
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -82,9 +84,17 @@ class Scratch:
 
 
 def aligned_zeros(words: int) -> np.ndarray:
-    """Return int64 zeros for a hash table, aligned to cache lines, and if it is large to huge pages."""
-    alignment = HUGE_PAGE if 8 * words >= HUGE_PAGE // 4 else 64
-    array = np.zeros(words + alignment // 4, np.int64)  # NumPy asks for huge pages from 4 MB on
+    """Return int64 zeros for a hash table, aligned to cache lines, and if it is large to huge pages.
+
+    A large table maps its own memory, so that none is wasted and all goes back to the system with it.
+    """
+    if 8 * words < HUGE_PAGE:
+        array, alignment = np.zeros(words + 8, np.int64), 64
+    else:
+        memory, alignment = mmap.mmap(-1, 8 * words + HUGE_PAGE, mmap.MAP_PRIVATE), HUGE_PAGE
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        array = np.frombuffer(memory, np.int64)
     return array[-array.ctypes.data % alignment // 8 :][:words]
 
 
