@@ -14,6 +14,7 @@ from bpe_fast.jit import kernel
 PADDING = 64  # kernels read whole blocks, so this many bytes of any value must follow the last text
 BATCH_BYTES = 1 << 19  # small enough for a core's cache, large enough to hide the cost of a Python call
 HUGE_PAGE = 1 << 21
+LARGEST_SCRATCH = 1 << 22  # elements; a thread does not keep the memory that one huge document needed
 
 
 class Batch(NamedTuple):
@@ -77,6 +78,8 @@ class Scratch:
 
     def array(self, name: str, size: int, dtype: Any) -> np.ndarray:
         """Return at least `size` elements of any value. They last until `name` is asked for again."""
+        if size > LARGEST_SCRATCH:
+            return np.empty(size, dtype)
         array = self._arrays.get(name)
         if array is None or len(array) < size or array.dtype != dtype:
             array = self._arrays[name] = np.empty(size + size // 4, dtype)

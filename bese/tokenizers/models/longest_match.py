@@ -34,7 +34,7 @@ class TokenTexts:
 
     def __init__(self, texts: Sequence[bytes]) -> None:
         self._texts = Batch.of(texts)
-        self.lengths = np.diff(self._texts.offsets)
+        self.lengths = np.diff(self._texts.offsets).astype(np.int32)
 
     def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
         ids = ids.astype(np.int64)
