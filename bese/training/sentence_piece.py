@@ -73,6 +73,9 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
         io.BytesIO(),
         [marker for marker in markers_of(settings.transform) if not marker.isascii()],
     )
+    options = COMMON_OPTIONS | RECIPE_OPTIONS[settings.recipe]
+    if symbols:
+        options["user_defined_symbols"] = symbols
     try:
         with progress.task("training", None, "pieces"):
             sentencepiece.SentencePieceTrainer.train(
@@ -80,9 +83,7 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
                 model_writer=proto,
                 model_type=settings.model.removeprefix("sp-"),
                 vocab_size=settings.size_before_specials,
-                **({"user_defined_symbols": symbols} if symbols else {}),
-                **COMMON_OPTIONS,
-                **RECIPE_OPTIONS[settings.recipe],
+                **options,
             )
         tokenizer = parse_sentence_piece(proto.getvalue(), settings.transform, settings.special_tokens, exact)
     except (RuntimeError, ValueError) as error:

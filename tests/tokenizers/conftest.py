@@ -28,7 +28,7 @@ def any_kind(request):
 def models():
     """The folder of published tokenizers, which the repository may not hold."""
     if not os.environ.get("BESE_TEST_MODELS"):
-        pytest.skip("set BESE_TEST_MODELS to a folder that scripts/fetch_test_tokenizers.py has filled")
+        pytest.skip("set BESE_TEST_MODELS to the download of scripts/fetch_test_tokenizers.py")
     return Path(os.environ["BESE_TEST_MODELS"])
 
 

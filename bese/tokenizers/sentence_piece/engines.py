@@ -96,7 +96,7 @@ class LibraryEngine:
     def _encode_text(self, text: str) -> list[int]:
         if not (self._vocabulary.escapes and self._vocabulary.byte_ids):
             return self._library.encode(text)
-        ids = []
+        ids: list[int] = []
         for number, part in enumerate(UNSAFE.split(text)):
             if number % 2:
                 ids += map(self._vocabulary.byte_ids.__getitem__, part.encode(errors="surrogateescape"))

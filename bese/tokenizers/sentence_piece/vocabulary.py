@@ -10,7 +10,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
 
-ModelProto: Any = sentencepiece_model_pb2.ModelProto
+ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the types of a piece
 BPE = 2  # a type of model
 
