@@ -51,30 +51,10 @@ logger = logging.getLogger(__name__)
 
 
 def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
-    exact = settings.recipe == "exact"
-    documents = [
-        document.decode(errors="surrogateescape")
-        for batch in text.collect(TextCollector, MAX_BYTES).batches
-        for document in batch.to_list()
-    ]
-    warn_of_bad_bytes(sum(len(BAD_BYTE.findall(document)) for document in documents))
-    leading_spaces = sum(document.startswith(" ") for document in documents) * exact
-    parts = [
-        part
-        for document in (documents if exact else _within_limit(documents))
-        for part in UNLEARNABLE.split(document)
-    ]
-    # Sorted, so that the model depends on neither the documents' order nor the threads that read them.
-    sentences = sorted(
-        sentence for part in parts if part for sentence in (SENTENCE.findall(part) if exact else [part])
-    )
-    del documents, parts
-    proto, symbols = (
-        io.BytesIO(),
-        [marker for marker in markers_of(settings.transform) if not marker.isascii()],
-    )
+    exact, proto = settings.recipe == "exact", io.BytesIO()
+    sentences, leading_spaces = _read_sentences(text, exact)
     options = COMMON_OPTIONS | RECIPE_OPTIONS[settings.recipe]
-    if symbols:
+    if symbols := [marker for marker in markers_of(settings.transform) if not marker.isascii()]:
         options["user_defined_symbols"] = symbols
     try:
         with progress.task("training", None, "pieces"):
@@ -95,8 +75,24 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
         raise InputError(
             f"SentencePiece cannot train on this corpus: {str(error).strip()}. Try --model bpe."
         ) from None
-    _warn_of_miscounts(tokenizer, leading_spaces)
+    _warn_of_miscounts(tokenizer, leading_spaces if exact else 0)
     return tokenizer
+
+
+def _read_sentences(text: TrainingText, cut_up: bool) -> tuple[list[str], int]:
+    """Return what the library learns from, and how many documents start with a space."""
+    documents = [
+        document.decode(errors="surrogateescape")
+        for batch in text.collect(TextCollector, MAX_BYTES).batches
+        for document in batch.to_list()
+    ]
+    warn_of_bad_bytes(sum(len(BAD_BYTE.findall(document)) for document in documents))
+    sentences = []
+    for document in documents if cut_up else _within_limit(documents):
+        for part in filter(None, UNLEARNABLE.split(document)):
+            sentences += SENTENCE.findall(part) if cut_up else [part]
+    # They are sorted, so that the model depends on neither the documents' order nor the threads.
+    return sorted(sentences), sum(document.startswith(" ") for document in documents)
 
 
 def _within_limit(documents: list[str]) -> list[str]:
