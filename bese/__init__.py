@@ -1,6 +1,7 @@
 """Train tokenizers, export training shards, and verify bits per byte.
 
 The names below are the whole public API, with `bese.gpt`, `bese.submission` and `bpe_fast`.
+To learn the code, read workflows/demo.py first: it calls each of them in turn.
 
 >>> import bese
 >>> tokenizer = bese.train("low lower lowest", vocab_size=263)
@@ -21,7 +22,7 @@ _HOMES = {
     "Tokenizer": "tokenizers",
     "export": "exporter",
     "load": "tokenizers",
-    "train": "training",
+    "train": "tokenizer_training",
     "verify": "verifier",
 }
 __all__ = [
@@ -41,8 +42,8 @@ if TYPE_CHECKING:
     from bese.corpus.options import Location, ReadOptions
     from bese.errors import BeseWarning, InputError
     from bese.exporter import export
+    from bese.tokenizer_training import train
     from bese.tokenizers import Tokenizer, load
-    from bese.training import train
     from bese.verifier import Report, verify
 
 

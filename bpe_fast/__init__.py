@@ -20,20 +20,20 @@ from typing import TYPE_CHECKING
 _HOMES = {
     "Batch": "batch",
     "Decoder": "decoder",
-    "Encoder": "encoder",
+    "Encoder": "encoding.encoder",
     "Model": "model",
     "Spelling": "spelling",
-    "train": "trainer",
+    "train": "training.trainer",
 }
 __all__ = ["Batch", "Decoder", "Encoder", "Model", "Spelling", "train"]
 
 if TYPE_CHECKING:
     from bpe_fast.batch import Batch
     from bpe_fast.decoder import Decoder
-    from bpe_fast.encoder import Encoder
+    from bpe_fast.encoding.encoder import Encoder
     from bpe_fast.model import Model
     from bpe_fast.spelling import Spelling
-    from bpe_fast.trainer import train
+    from bpe_fast.training.trainer import train
 
 
 def __getattr__(name: str) -> object:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from bese.errors import InputError
 from bese.gpt import GPT, Config, make_config
-from bese.gpt.kernel_check import choose_kernels
-from bese.gpt.learner import Learner
-from bese.gpt.loader import split_batch
-from bese.gpt.presets import PRESETS
+from bese.gpt.models.kernel_check import choose_kernels
+from bese.gpt.optimization.learner import Learner
+from bese.gpt.optimization.loader import split_batch
 from bese.gpt.runtime import Runtime, choose_runtime
+from bese.gpt.settings.presets import PRESETS
 
 COMPILING_STEPS = 3
 LOSS_TOLERANCE = 0.01  # This is relative, between bf16 and float32.

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 
 from bese.gpt import GPT, Config, make_config
-from bese.gpt.artifact import pack_artifact, unpack_artifact
-from bese.gpt.evaluation import Evaluator, ttt_windows
 from bese.gpt.finishing import CALIBRATION_PASS_TOKENS
-from bese.gpt.gptq import collect_hessians
-from bese.gpt.quantization import quantize
+from bese.gpt.quantizing.artifact import pack_artifact, unpack_artifact
+from bese.gpt.quantizing.gptq import collect_hessians
+from bese.gpt.quantizing.quantization import quantize
 from bese.gpt.runtime import Runtime, choose_runtime
+from bese.gpt.scoring.evaluation import Evaluator, ttt_windows
 
 BITS_A_WEIGHT = 3.55
 

@@ -1,1 +1,1 @@
-"""The `bese` command: one module for each subcommand, which only parses and prints."""
+"""The `bese` command. Read main.py first. Each subcommand has a module, which only parses and prints."""

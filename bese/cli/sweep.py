@@ -9,7 +9,7 @@ from bese.cli.tokenizer_options import training_options
 from bese.corpus.reading import Corpus
 from bese.errors import visible
 from bese.reports.comparison import as_table
-from bese.training.settings import check_settings
+from bese.tokenizer_training.settings import check_settings
 from bese.workflows.sweep import run_sweep
 
 

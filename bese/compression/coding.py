@@ -12,7 +12,7 @@ from bese.compression.range_coder import TOLERANCE, Decoder, Encoder
 from bese.compression.version1 import VERSION_1_MODEL_SETTINGS, decompress_version_1
 from bese.errors import InputError, warn
 from bese.gpt import Config, LanguageModel, SavedRun
-from bese.gpt.scoring_settings import EVAL_MODES
+from bese.gpt.settings.scoring_settings import EVAL_MODES
 from bese.tokenizers import Tokenizer, load
 from bpe_fast import Batch
 

@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from bese import progress
 from bese.gpt import Config, LanguageModel, SavedRun
-from bese.gpt.evaluation import sliding_windows, ttt_windows
-from bese.gpt.ttt import Adapters
+from bese.gpt.scoring.evaluation import sliding_windows, ttt_windows
+from bese.gpt.scoring.ttt import Adapters
 
 MOST_LANES = 64
 MOST_CACHED_TOKENS = 1 << 15  # This bounds the memory for the keys and values of all lanes.

@@ -11,7 +11,7 @@ from bese.compression.version1_model import Version1Predictor
 from bese.errors import InputError
 from bese.formats.identity import file_sha256
 from bese.formats.run import load_run_summary
-from bese.gpt.artifact import entropy_coding, load_artifact
+from bese.gpt.quantizing.artifact import entropy_coding, load_artifact
 from bese.gpt.run_model import run_config
 from bese.tokenizers import load
 

@@ -1,1 +1,4 @@
-"""The files of a shard folder. Needs only NumPy and SentencePiece, so a submission can carry it."""
+"""The files of shard folders and runs. Read shard.py first, then byte_table.py and manifest.py.
+
+This package needs only NumPy and SentencePiece, so that a record's script can carry it.
+"""

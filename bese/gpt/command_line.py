@@ -9,12 +9,12 @@ from pathlib import Path
 
 from bese.errors import InputError, visible
 from bese.formats.run import MODEL_FILE_NAME
-from bese.gpt.config import Config, make_config
 from bese.gpt.journal import Code
-from bese.gpt.loop import DivergedError
-from bese.gpt.model_file import build_model, read_model_source
+from bese.gpt.models.model_file import build_model, read_model_source
+from bese.gpt.optimization.loop import DivergedError
 from bese.gpt.planning import describe_artifact_plan, describe_epochs
-from bese.gpt.presets import PRESETS
+from bese.gpt.settings.config import Config, make_config
+from bese.gpt.settings.presets import PRESETS
 from bese.gpt.training import open_configured_dataset, run_training
 
 

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from bese.formats.dataset import Dataset
 from bese.formats.run import SIZE_CAP_BYTES, Score
-from bese.gpt.artifact import load_artifact, pack_artifact
-from bese.gpt.config import Config
-from bese.gpt.contract import LanguageModel
-from bese.gpt.evaluation import Evaluator
-from bese.gpt.gptq import collect_hessians
 from bese.gpt.journal import Journal
-from bese.gpt.loader import TrainingBatches
-from bese.gpt.loop import require_finite
-from bese.gpt.quantization import artifact_budget, codec_name, compressor_name, quantize
+from bese.gpt.models.contract import LanguageModel
+from bese.gpt.optimization.loader import TrainingBatches
+from bese.gpt.optimization.loop import require_finite
+from bese.gpt.quantizing.artifact import load_artifact, pack_artifact
+from bese.gpt.quantizing.gptq import collect_hessians
+from bese.gpt.quantizing.quantization import artifact_budget, codec_name, compressor_name, quantize
 from bese.gpt.runtime import Runtime
+from bese.gpt.scoring.evaluation import Evaluator
+from bese.gpt.settings.config import Config
 
 CALIBRATION_PASS_TOKENS = 1 << 15
 

@@ -17,8 +17,8 @@ from bese.formats.run import (
     SCRIPT_NAME,
     load_metrics,
 )
-from bese.gpt.checkpoint import CHECKPOINT_NAME
-from bese.gpt.config import Config
+from bese.gpt.optimization.checkpoint import CHECKPOINT_NAME
+from bese.gpt.settings.config import Config
 from bese.gpt.weights_file import WEIGHTS_NAME
 
 Echo = Callable[[str], object]

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from bese.bundler.source import build_source
-from bese.gpt.config import Config
 from bese.gpt.journal import Code
-from bese.gpt.model_file import read_model_source
+from bese.gpt.models.model_file import read_model_source
 from bese.gpt.script import build_script
+from bese.gpt.settings.config import Config
 from bese.gpt.training import TrainingResult, run_training
 
 

@@ -7,11 +7,17 @@ import torch
 
 from bese.errors import InputError
 from bese.formats.run import SIZE_CAP_BYTES
-from bese.gpt.artifact import pack_artifact
-from bese.gpt.config import Config
-from bese.gpt.contract import LanguageModel, Role
-from bese.gpt.quantization import artifact_budget, codec_name, compressor_name, is_quantized, quantize
-from bese.gpt.ttt import Adapters
+from bese.gpt.models.contract import LanguageModel, Role
+from bese.gpt.quantizing.artifact import pack_artifact
+from bese.gpt.quantizing.quantization import (
+    artifact_budget,
+    codec_name,
+    compressor_name,
+    is_quantized,
+    quantize,
+)
+from bese.gpt.scoring.ttt import Adapters
+from bese.gpt.settings.config import Config
 
 STARVATION_EPOCHS = 4
 SIZE_SAMPLE_WEIGHTS = 1 << 17

@@ -9,13 +9,13 @@ from bese.errors import InputError, warn
 from bese.formats.files import read_file
 from bese.formats.identity import file_sha256
 from bese.formats.run import RUN_NAME, SCRIPT_NAME, RunSummary
-from bese.gpt.artifact import load_artifact
-from bese.gpt.config import Config
-from bese.gpt.contract import LanguageModel
-from bese.gpt.model_checks import matches_probe, require_causal
-from bese.gpt.model_file import build_model, read_model_source, source_digest
+from bese.gpt.models.contract import LanguageModel
+from bese.gpt.models.model_checks import matches_probe, require_causal
+from bese.gpt.models.model_file import build_model, read_model_source, source_digest
+from bese.gpt.quantizing.artifact import load_artifact
 from bese.gpt.runtime import Runtime
-from bese.gpt.setting import convert_setting
+from bese.gpt.settings.config import Config
+from bese.gpt.settings.setting import convert_setting
 from bese.gpt.weights_file import fit_weights
 
 # Runs of format version 1 have no probe, so their script is compared with those that bese wrote then.

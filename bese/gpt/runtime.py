@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bese.errors import InputError
-from bese.gpt.config import Config
+from bese.gpt.settings.config import Config
 
 FASTEST_ATTENTION_FIRST = [
     SDPBackend.CUDNN_ATTENTION,

@@ -14,14 +14,14 @@ from bese.errors import InputError, check_count, warn
 from bese.formats.byte_table import ByteTable, load_byte_table
 from bese.formats.dataset import count_target_bytes, open_dataset
 from bese.formats.run import RUN_TABLE_NAME, RunSummary, Score, load_run_summary
-from bese.gpt.config import Config
-from bese.gpt.contract import LanguageModel
-from bese.gpt.evaluation import Evaluator
-from bese.gpt.model_checks import require_causal
-from bese.gpt.model_file import build_model
+from bese.gpt.models.contract import LanguageModel
+from bese.gpt.models.model_checks import require_causal
+from bese.gpt.models.model_file import build_model
 from bese.gpt.run_model import load_run_model, run_config, run_model_source
 from bese.gpt.runtime import Runtime, choose_runtime, join_ranks
-from bese.gpt.scoring_settings import EVAL_MODES
+from bese.gpt.scoring.evaluation import Evaluator
+from bese.gpt.settings.config import Config
+from bese.gpt.settings.scoring_settings import EVAL_MODES
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,19 +15,19 @@ from bese.formats.dataset import Dataset, open_dataset
 from bese.formats.files import lock_folder, read_file
 from bese.formats.run import MODEL_FILE_NAME, MODEL_VERSION, RUN_NAME, RUN_TABLE_NAME, RunSummary, Score
 from bese.formats.shard import SPLITS
-from bese.gpt.checkpoint import CHECKPOINT_NAME, load_checkpoint
-from bese.gpt.config import Config
-from bese.gpt.contract import LanguageModel
-from bese.gpt.evaluation import Evaluator
 from bese.gpt.finishing import Outcome, TrainedRun, finish_run
 from bese.gpt.journal import Code, Echo, Journal, check_out_dir
-from bese.gpt.learner import Learner
-from bese.gpt.loader import TrainingBatches, split_batch
-from bese.gpt.loop import TrainingLoop
-from bese.gpt.model_checks import probe_model, require_causal, with_noisy_weights
-from bese.gpt.model_file import build_model, source_digest
+from bese.gpt.models.contract import LanguageModel
+from bese.gpt.models.model_checks import probe_model, require_causal, with_noisy_weights
+from bese.gpt.models.model_file import build_model, source_digest
+from bese.gpt.optimization.checkpoint import CHECKPOINT_NAME, load_checkpoint
+from bese.gpt.optimization.learner import Learner
+from bese.gpt.optimization.loader import TrainingBatches, split_batch
+from bese.gpt.optimization.loop import TrainingLoop
 from bese.gpt.planning import describe_artifact_plan, describe_epochs
 from bese.gpt.runtime import Runtime, join_ranks
+from bese.gpt.scoring.evaluation import Evaluator
+from bese.gpt.settings.config import Config
 from bese.gpt.weights_file import WEIGHTS_NAME, load_initial_weights, save_weights
 
 

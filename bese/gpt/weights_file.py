@@ -12,8 +12,8 @@ from torch import Tensor
 from bese.errors import InputError
 from bese.formats.files import atomic_writer, read_file
 from bese.formats.run import load_run_summary
-from bese.gpt.artifact import load_artifact, load_tensor_record
-from bese.gpt.contract import LanguageModel
+from bese.gpt.models.contract import LanguageModel
+from bese.gpt.quantizing.artifact import load_artifact, load_tensor_record
 
 WEIGHTS_NAME = "final_model.pt"
 WEIGHTS_FORMAT = "bese-weights"

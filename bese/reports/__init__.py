@@ -1,1 +1,1 @@
-"""What is made for people to read: curves, samples and comparisons."""
+"""Tables, curves and samples for people to read. Each module stands alone; read comparison.py first."""

@@ -1,1 +1,1 @@
-"""Jobs that chain several stages: the demo, the vocabulary sweep, the equal-budget experiment."""
+"""Jobs that chain several stages. Read demo.py first: it goes from text to a score in one page."""

@@ -23,7 +23,7 @@ from bese.corpus.reading import CorpusLike
 from bese.errors import InputError, warn
 from bese.formats.files import check_version, parse_json_object, read_file, write_atomically
 from bese.formats.run import RUN_NAME, SCRIPT_NAME
-from bese.gpt.model_file import read_model_source, source_digest
+from bese.gpt.models.model_file import read_model_source, source_digest
 from bese.gpt.script import build_script
 from bpe_fast.threads import thread_count
 

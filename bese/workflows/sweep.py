@@ -11,11 +11,11 @@ from bese.extras import require
 from bese.formats.files import check_writable, write_atomically
 from bese.reports.comparison import Measurement, measure, read_held_out
 from bese.reports.pictures import plot_sweep
+from bese.tokenizer_training.api import train_on
+from bese.tokenizer_training.merges import model_of
+from bese.tokenizer_training.settings import Settings
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.models.bpe import BpeModel
-from bese.training.api import train_on
-from bese.training.merges import model_of
-from bese.training.settings import Settings
 
 
 def run_sweep(

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bese.alphabets import ALPHABETS
-from bpe_fast import Batch, Decoder, Encoder, Model, Spelling, automaton, encoder, reference, train
-from bpe_fast.automaton import build_automaton
-from bpe_fast.automaton_walk import run_automaton
+from bpe_fast import Batch, Decoder, Encoder, Model, Spelling, reference, train
 from bpe_fast.batch import Scratch
-from bpe_fast.ranked import model_from_ranks
+from bpe_fast.encoding import automaton, encoder
+from bpe_fast.encoding.automaton import build_automaton
+from bpe_fast.encoding.automaton_walk import run_automaton
+from bpe_fast.encoding.ranked import model_from_ranks
 from tests.support import ALPHABET_NAMES, SPLIT_NAMES, corpora, prose, unpack
 
 

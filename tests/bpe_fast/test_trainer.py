@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import bese
 from bese.alphabets import ALPHABETS
-from bpe_fast import Batch, Spelling, reference, train, trainer
+from bpe_fast import Batch, Spelling, reference, train
 from bpe_fast.split import SPLITS
+from bpe_fast.training import trainer
 from tests.support import ALPHABET_NAMES, SPLIT_NAMES, corpora
 
 

@@ -4,9 +4,10 @@ import json
 
 import torch
 
-from bese.gpt import kernels, make_config
-from bese.gpt.kernel_check import choose_kernels
-from bese.gpt.learner import Learner
+from bese.gpt import make_config
+from bese.gpt.models import kernels
+from bese.gpt.models.kernel_check import choose_kernels
+from bese.gpt.optimization.learner import Learner
 from bese.gpt.runtime import Runtime
 
 # No size is a multiple of a kernel's tile, and the MLP needs several tiles in each direction.

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bese.errors import InputError
-from bese.gpt.artifact import StoredTensor, load_artifact, pack_artifact, unpack_artifact
+from bese.gpt.quantizing.artifact import StoredTensor, load_artifact, pack_artifact, unpack_artifact
 from tests.gpt.toy import FROZEN
 
 COMPRESSORS = ["zlib", "lzma", "ans"]

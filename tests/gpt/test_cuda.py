@@ -3,8 +3,8 @@ import torch
 
 from bese.formats.run import load_run_summary
 from bese.gpt import load_run
-from bese.gpt.kernel_check import choose_kernels
-from bese.gpt.learner import Learner
+from bese.gpt.models.kernel_check import choose_kernels
+from bese.gpt.optimization.learner import Learner
 from bese.gpt.runtime import choose_runtime
 from tests.gpt.toy import LAUNCHER, TINY, TWO_RANKS, VOCAB_SIZE, launch, tiny_config, train_tiny
 

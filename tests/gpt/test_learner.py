@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from bese.gpt import make_config
-from bese.gpt.learner import Learner
-from bese.gpt.muon import Muon, orthogonalize
+from bese.gpt.optimization.learner import Learner
+from bese.gpt.optimization.muon import Muon, orthogonalize
+from bese.gpt.optimization.schedule import rate_scale
 from bese.gpt.runtime import Runtime, choose_runtime
-from bese.gpt.schedule import rate_scale
 from tests.gpt.toy import VOCAB_SIZE, random_model, tiny_config
 
 CPU = Runtime(torch.device("cpu"), torch.float32)

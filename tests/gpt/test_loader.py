@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bese.gpt.loader import TrainingBatches, split_batch
+from bese.gpt.optimization.loader import TrainingBatches, split_batch
 from bese.gpt.runtime import Runtime
 from tests.gpt.toy import tiny_config
 from tests.support import write_shard

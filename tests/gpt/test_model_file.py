@@ -8,8 +8,10 @@ import torch
 
 from bese.errors import BeseWarning, InputError
 from bese.formats.run import load_run_summary
-from bese.gpt import bigram_bpb, load_run, model, presets
-from bese.gpt.model_file import read_model_source
+from bese.gpt import bigram_bpb, load_run
+from bese.gpt.models import model
+from bese.gpt.models.model_file import read_model_source
+from bese.gpt.settings import presets
 from tests.gpt.test_launcher import WITH_THREE_LIBRARIES_ONLY, run_main
 from tests.gpt.test_training import interrupt_at
 from tests.gpt.toy import FROZEN, ROOT, TINY, launch, train_tiny

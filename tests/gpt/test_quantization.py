@@ -7,9 +7,9 @@ import torch
 
 from bese.errors import InputError
 from bese.gpt import Role, load_run
-from bese.gpt.artifact import pack_artifact, unpack_artifact
-from bese.gpt.gptq import collect_hessians, error_feedback, round_with_feedback
-from bese.gpt.quantization import quantize
+from bese.gpt.quantizing.artifact import pack_artifact, unpack_artifact
+from bese.gpt.quantizing.gptq import collect_hessians, error_feedback, round_with_feedback
+from bese.gpt.quantizing.quantization import quantize
 from tests.gpt.toy import FROZEN, random_model, stutter, tiny_config, train_tiny
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bese.gpt import GPT, Config, Role, make_config
-from bese.gpt.techniques import ModelTechniques, TrainingTechniques
+from bese.gpt.settings.techniques import ModelTechniques, TrainingTechniques
 from tests.gpt.toy import VOCAB_SIZE, random_model, tiny_config
 
 TINY_RECORD = {"vocab_size": 64, "model_dim": 32, "num_heads": 4, "num_kv_heads": 2, "rope_dims": 4}

@@ -11,7 +11,8 @@ import torch
 
 from bese.errors import InputError
 from bese.formats.run import load_metrics
-from bese.gpt import DivergedError, bigram_bpb, load_run, loop
+from bese.gpt import DivergedError, bigram_bpb, load_run
+from bese.gpt.optimization import loop
 from tests.gpt.toy import TOKEN_BYTES, train_tiny, write_dataset
 from tests.support import read_shard, write_shard
 

@@ -8,10 +8,10 @@ import torch
 
 from bese.errors import InputError
 from bese.gpt import LanguageModel, Linear, Role, load_run
-from bese.gpt.evaluation import Evaluator
 from bese.gpt.runtime import Runtime
 from bese.gpt.saved_run import score_model
-from bese.gpt.ttt import Adapters
+from bese.gpt.scoring.evaluation import Evaluator
+from bese.gpt.scoring.ttt import Adapters
 from tests.gpt.test_evaluation import CPU, nats_token_by_token
 from tests.gpt.toy import FROZEN, LAUNCHER, TINY, TWO_RANKS, launch, random_model, stutter, tiny_config
 from tests.support import write_shard

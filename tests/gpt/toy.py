@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bese.gpt import Config, make_config, train
-from bese.gpt.model import GPT
+from bese.gpt.models.model import GPT
 from tests.support import write_shard
 
 ROOT = Path(__file__).parents[2]

@@ -4,7 +4,7 @@ import pytest
 
 import bese
 from bese.gpt import make_config
-from bese.gpt.model import GPT
+from bese.gpt.models.model import GPT
 from bese.workflows.experiment import Experiment
 from tests.support import prose, write_jsonl
 

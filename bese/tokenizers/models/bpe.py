@@ -14,7 +14,7 @@ from bese.tokenizers.loss import Loss
 from bese.tokenizers.specials import Encoded, Specials
 from bese.tokenizers.stages import TokenModel
 from bpe_fast import Batch, Decoder, Encoder, Model, Spelling
-from bpe_fast.fallback import Fallback
+from bpe_fast.encoding.fallback import Fallback
 from bpe_fast.model import MAX_TOKENS
 
 MAX_TOKEN_SYMBOLS = 2**26  # 26 merges can make this from a file of 1 KB

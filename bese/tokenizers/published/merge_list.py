@@ -12,7 +12,7 @@ from bese.formats.files import typed_field
 from bese.tokenizers.published.token_index import TokenIndex
 from bese.tokenizers.published.vocabulary import BYTE_CHARACTERS, NeedsLibrary, Vocabulary, token_bytes
 from bpe_fast import Batch, Model, Spelling
-from bpe_fast.ranked import model_from_ranks
+from bpe_fast.encoding.ranked import model_from_ranks
 
 
 def parse_merge_list(model: dict[str, Any], vocabulary: Vocabulary, split: str) -> Model:

@@ -14,8 +14,8 @@ from bese.tokenizers.published.token_index import TokenIndex
 from bese.tokenizers.specials import CONTROL_NAMES, Specials
 from bpe_fast import Batch, Model
 from bpe_fast.batch import PADDING
+from bpe_fast.encoding.ranked import model_from_ranks
 from bpe_fast.model import MAX_TOKENS
-from bpe_fast.ranked import model_from_ranks
 
 MAX_TOKEN_BYTES = 2048
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from bpe_fast.batch import PADDING, Batch
+from bpe_fast.encoding.piece_store import PieceStore, add_piece, empty_store, recall
 from bpe_fast.intrinsics import get, put
 from bpe_fast.jit import kernel
-from bpe_fast.piece_store import PieceStore, add_piece, empty_store, recall
 
 
 class TokenIndex:

@@ -14,10 +14,10 @@ from bese.tokenizers.sentence_piece.vocabulary import CONTROL, NORMAL, USER_DEFI
 from bese.tokenizers.specials import Encoded, with_bos
 from bpe_fast import Batch, Encoder
 from bpe_fast.batch import PADDING
-from bpe_fast.fallback import Fallback
+from bpe_fast.encoding.fallback import Fallback
+from bpe_fast.encoding.ranked import BYTES, model_from_ranks
 from bpe_fast.intrinsics import get, store_word
 from bpe_fast.jit import helper, kernel
-from bpe_fast.ranked import BYTES, model_from_ranks
 from bpe_fast.trie import Trie, longest_match, make_trie
 
 # What the library would alter in a text that no normalizer has seen: its sign for a space, and bad UTF-8.

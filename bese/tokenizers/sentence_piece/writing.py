@@ -17,7 +17,7 @@ from bese.tokenizers.sentence_piece.model import SentencePieceModel
 from bese.tokenizers.sentence_piece.vocabulary import BPE, BYTE, CONTROL, NORMAL, UNKNOWN, ModelProto
 from bese.tokenizers.specials import CONTROL_NAMES
 from bpe_fast import Batch
-from bpe_fast.ranked import model_from_ranks
+from bpe_fast.encoding.ranked import model_from_ranks
 
 LONGEST_PIECE = 7999  # bytes; the library refuses a longer one
 STEP_NAME = "<step {}>"  # of a token that is only a step towards a character, and that no text yields

@@ -1,4 +1,4 @@
-"""The transforms that `--transform` can name. Each module here defines one, as `TRANSFORM`."""
+"""The transforms that `--transform` can name. Read case.py first. Each module defines one `TRANSFORM`."""
 
 import importlib
 import pkgutil

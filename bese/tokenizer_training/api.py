@@ -1,0 +1,89 @@
+"""`bese.train`: check the settings, learn, and record what was learned from."""
+
+from collections.abc import Sequence
+
+from bese.corpus.options import ReadOptions
+from bese.corpus.reading import Corpus, CorpusLike
+from bese.corpus.validation import choose_validation
+from bese.corpus.workers import start_workers
+from bese.display import count_of
+from bese.errors import check_count, warn
+from bese.tokenizer_training.characters import learn_characters
+from bese.tokenizer_training.merges import learn_from_merges
+from bese.tokenizer_training.settings import SENTENCEPIECE_MODELS, Settings, check_settings
+from bese.tokenizer_training.text import TrainingText
+from bese.tokenizers import Tokenizer
+from bese.tokenizers.transforms import TRANSFORMS
+
+
+def train(
+    corpus: CorpusLike,
+    vocab_size: int | None = None,
+    alphabet: str = "bytes",
+    split: str | None = None,
+    threads: int | None = None,
+    *,
+    model: str = "bpe",
+    special_tokens: Sequence[str] = (),
+    val_docs: int | None = 0,
+    max_bytes: int | None = None,
+    recipe: str = "exact",
+    read: ReadOptions | None = None,
+    transform: str = "none",
+    cross_words_after: int | None = None,
+    whole_characters: bool = False,
+) -> Tokenizer:
+    """Train a tokenizer on text, a `Path`, or an iterable of those.
+
+    The bytes alphabet defaults to the gpt2 split and 1,024 ids, and the BESE alphabets to no split and 288.
+    The first `val_docs` documents are held out; None picks the share that the commands do. A corpus beyond
+    `max_bytes` is sampled. `recipe="challenge"` gives SentencePiece the challenge's lossy settings.
+
+    `transform` is "case", our reversible case transform, or "caseops", the challenge's. Merges may join words
+    once the vocabulary has `cross_words_after` ids. With `whole_characters`, no merge joins part of a
+    character to anything else.
+    """
+    settings = check_settings(
+        model,
+        alphabet,
+        split,
+        vocab_size,
+        special_tokens,
+        recipe,
+        transform,
+        cross_words_after,
+        whole_characters,
+    )
+    check_count("max_bytes", max_bytes, least=1)
+    return train_on(Corpus(corpus, read), settings, val_docs, max_bytes, threads)
+
+
+def train_on(
+    corpus: Corpus, settings: Settings, val_docs: int | None, max_bytes: int | None, threads: int | None
+) -> Tokenizer:
+    with start_workers(threads) as workers:
+        text = TrainingText(corpus, settings, choose_validation(corpus, val_docs), max_bytes, workers)
+        tokenizer = _learn(text, settings)
+    tokenizer.provenance = text.provenance
+    if copies := text.provenance.held_out_copies:
+        warn(
+            f"the training text has copies of {count_of(copies, 'validation document')}. Remove the "
+            "duplicates."
+        )
+    if settings.vocab_size and tokenizer.vocab_size < settings.vocab_size:
+        warn(
+            f"stopped early with {tokenizer.vocab_size:,} of {settings.vocab_size:,} ids: the corpus has "
+            "nothing more to make a token of."
+        )
+    return tokenizer
+
+
+def _learn(text: TrainingText, settings: Settings) -> Tokenizer:
+    if settings.model in SENTENCEPIECE_MODELS:
+        from bese.tokenizer_training.sentence_piece import (
+            learn_sentence_piece,  # its libraries are slow to import
+        )
+
+        return learn_sentence_piece(text, settings)
+    learn = learn_characters if settings.model == "chars" else learn_from_merges
+    return Tokenizer(learn(text, settings), TRANSFORMS[settings.transform])

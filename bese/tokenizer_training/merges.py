@@ -1,0 +1,90 @@
+"""BPE and WordPiece. They differ only in which pair they merge next."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from bese import progress
+from bese.errors import InputError, warn
+from bese.tokenizer_training.likelihood import learn_by_likelihood
+from bese.tokenizer_training.settings import Settings
+from bese.tokenizer_training.text import TextCollector, TrainingText
+from bese.tokenizers.models.bpe import MAX_TOKEN_SYMBOLS, BpeModel
+from bese.tokenizers.models.wordpiece import WordPieceModel
+from bpe_fast import Batch, Model
+from bpe_fast.training.counting import PieceCounter
+from bpe_fast.training.trainer import Pair, continue_merges, encode_all, learn_merges
+from bpe_fast.training.whole_characters import learn_whole_characters
+
+MAX_BYTES_TO_COUNT = 1_000_000_000
+MAX_BYTES_TO_HOLD = 250_000_000  # merging takes about 11 bytes for each symbol
+
+
+def learn_from_merges(text: TrainingText, settings: Settings) -> BpeModel:
+    spelling, size = settings.alphabet.spelling, settings.size_before_specials
+    try:
+        merges = _learn_within_pieces(text, settings, settings.cross_words_after or size)
+        cross_words_after = spelling.size + len(merges) if settings.cross_words_after else None
+        if cross_words_after and cross_words_after < size:
+            merges += _learn_across_pieces(text, settings, merges)
+    except InputError:
+        raise
+    except (ValueError, MemoryError) as error:
+        raise InputError(f"cannot train on this much text: {error}. Lower --max-bytes.") from None
+    too_long = np.flatnonzero(Model(merges, spelling).totals(1) > MAX_TOKEN_SYMBOLS)
+    if len(too_long):
+        warn(f"the merges end before a token that would pass the limit of {MAX_TOKEN_SYMBOLS:,} symbols.")
+        merges = merges[: too_long[0] - spelling.size]
+    return model_of(settings, merges, cross_words_after)
+
+
+def model_of(settings: Settings, merges: list[Pair], cross_words_after: int | None = None) -> BpeModel:
+    if cross_words_after and cross_words_after >= settings.alphabet.spelling.size + len(merges):
+        cross_words_after = None  # no merge came late enough
+    return (BpeModel if settings.model == "bpe" else WordPieceModel).from_merges(
+        settings.alphabet,
+        settings.split,
+        merges,
+        settings.special_tokens,
+        cross_words_after,
+        settings.whole_characters,
+    )
+
+
+def _learn_within_pieces(text: TrainingText, settings: Settings, size: int) -> list[Pair]:
+    learn: Callable[..., list[Pair]] = learn_merges if settings.model == "bpe" else learn_by_likelihood
+    if settings.whole_characters:
+        from bese.tokenizers.sentence_piece.writing import can_be_piece  # protobuf is slow to import
+
+        learn = functools.partial(learn_whole_characters, allowed=can_be_piece)
+    pieces, counts = _gather_pieces(text, settings.split)
+    spelling = settings.alphabet.spelling
+    with progress.task("merging", size - spelling.size, "merges") as advance:
+        return learn(pieces, counts, spelling, size, text.workers.count(), advance)
+
+
+def _learn_across_pieces(text: TrainingText, settings: Settings, early_merges: list[Pair]) -> list[Pair]:
+    early, threads, size = (
+        model_of(settings, early_merges),
+        text.workers.count(),
+        settings.size_before_specials,
+    )
+    documents = encode_all(early.bpe, text.collect(TextCollector, MAX_BYTES_TO_HOLD).batches, threads)
+    frozen = np.zeros(early.bpe.size, bool)
+    if settings.whole_characters:
+        frozen[[*early.character_steps(), *early.alphabet.spelling.spell(bytes(range(128, 256)))]] = True
+    with progress.task("merging across words", size - early.bpe.size, "merges") as advance:
+        learned = continue_merges(documents, None, frozen, size, threads, advance)
+    return [(left, right) for left, right, _ in learned.tolist()]
+
+
+def _gather_pieces(text: TrainingText, split: str) -> tuple[list[Batch], np.ndarray | None]:
+    if split == "none":
+        return text.collect(TextCollector, MAX_BYTES_TO_HOLD).batches, None
+    threads = text.workers.count()
+    pieces, counts = text.collect(lambda: PieceCounter(split), MAX_BYTES_TO_COUNT).totals(threads)
+    if pieces.size > MAX_BYTES_TO_HOLD and not text.max_bytes:  # text with few repeats, such as Chinese
+        del pieces, counts
+        pieces, counts = text.collect(lambda: PieceCounter(split), MAX_BYTES_TO_HOLD).totals(threads)
+    return [pieces], counts

@@ -1,0 +1,120 @@
+"""Applying a model's late merges to the tokens that its early merges left.
+
+Merges apply in order, so encoding can stop after any of them and go on by another method. The piece cache
+applies those that stay within words, or the automaton the first few hundred, and this module the rest.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bpe_fast.encoding.merge_table import MergeTable, make_table, pair_key
+from bpe_fast.encoding.merger import (
+    LANE,
+    LANE_SYMBOLS,
+    LANES,
+    MergeWorkspace,
+    has_room,
+    merge_lanes,
+    merge_long_piece,
+    open_lane,
+    write_lane,
+)
+from bpe_fast.intrinsics import as_variable, get, put, shift_right, wrapping_multiply
+from bpe_fast.jit import helper, kernel
+from bpe_fast.model import Model
+from bpe_fast.piece_keys import GOLDEN
+
+
+class LateMerges(NamedTuple):
+    table: MergeTable
+    joinable: np.ndarray  # uint8, by a hash of two early tokens: 0 if no late merge can join them
+    shift: int  # turns a hash into an index
+
+
+def make_late_merges(model: Model, first_token: int, dtype: np.dtype) -> LateMerges:
+    merges = model.merges[first_token - model.spelling.size :]
+    bits = (16 * len(merges) + 16).bit_length()
+    late = LateMerges(make_table(model, dtype, first_token), np.zeros(1 << bits, np.uint8), 64 - bits)
+    _mark_joinable(late, merges, np.repeat(np.arange(model.size), 2).reshape(-1, 2))
+    return late
+
+
+@helper
+def _index(late: LateMerges, left: int, right: int) -> int:
+    return shift_right(wrapping_multiply(pair_key(left, right), GOLDEN), late.shift)
+
+
+@helper
+def _joinable_before(late: LateMerges, tokens: np.ndarray, at: int) -> int:
+    return get(late.joinable, _index(late, get(tokens, at - 1), get(tokens, at)))
+
+
+@kernel
+def _mark_joinable(late: LateMerges, merges: np.ndarray, ends: np.ndarray) -> None:
+    """`ends[token]` becomes the first and the last early token within that token."""
+    for merge in range(len(merges)):
+        token, left, right = len(ends) - len(merges) + merge, merges[merge, 0], merges[merge, 1]
+        ends[token, 0], ends[token, 1] = ends[left, 0], ends[right, 1]
+        late.joinable[_index(late, ends[left, 1], ends[right, 0])] = 1
+
+
+@helper
+def _window_end(late: LateMerges, tokens: np.ndarray, start: int, stop: int) -> int:
+    """Return the last cut that leaves a window short enough for a lane, or else the first one after that."""
+    end = min(start + LANE_SYMBOLS, stop)
+    while start < end < stop and _joinable_before(late, tokens, end):
+        end -= 1
+    if end == start:
+        end += LANE_SYMBOLS
+        while end < stop and _joinable_before(late, tokens, end):
+            end += 1
+    return end
+
+
+@helper
+def _load(work: MergeWorkspace, lane: int, tokens: np.ndarray, start: int, stop: int) -> None:
+    for step in range(stop - start):
+        put(work.cells, lane * LANE + 1 + step, get(tokens, start + step))
+
+
+@kernel
+def apply_late_merges(
+    late: LateMerges,
+    work: MergeWorkspace,
+    tokens: np.ndarray,
+    offsets: np.ndarray,
+    bos: int,
+    out: np.ndarray,
+    out_offsets: np.ndarray,
+) -> int:
+    """Write each text's ids, after `bos` unless that is -1.
+
+    Return their number, or minus the length of a window that `work` has no room for.
+    """
+    written = as_variable(0)
+    for text in range(len(offsets) - 1):
+        out_offsets[text] = written
+        put(out, written, bos)
+        written += bos >= 0
+        start, stop, lanes = offsets[text], offsets[text + 1], as_variable(0)
+        while start < stop:
+            end = _window_end(late, tokens, start, stop)
+            is_long = end - start > LANE_SYMBOLS
+            if not is_long:
+                _load(work, lanes, tokens, start, end)
+                open_lane(work, lanes, end - start)
+                lanes += 1
+            if is_long or lanes == LANES or end == stop:
+                merge_lanes(late.table, work, lanes)
+                for lane in range(lanes):
+                    written = write_lane(late.table, work, lane, out, written)
+                lanes = 0
+            if is_long:
+                if not has_room(work, end - start):
+                    return start - end
+                _load(work, 0, tokens, start, end)
+                written = merge_long_piece(late.table, work, end - start, out, written)
+            start = end
+    out_offsets[-1] = written
+    return written
