@@ -23,7 +23,7 @@ MAX_TOKEN_BYTES = 2048
 def parse_rank_file(content: bytes, split: str, known: KnownRanks | None) -> Tokenizer:
     """Raise ValueError with the cause. In an unknown file, our control tokens take the lowest free ids."""
     tokens, ranks = parse_rank_lines(content)
-    bpe = ranked_bpe(tokens, ranks, split)
+    bpe = _sound_bpe(tokens, ranks, split) if known else ranked_bpe(tokens, ranks, split)
     if known:
         ids = {f"<|{name}|>": token for name, token in known.special_ids.items()}
         specials = Specials.published(ids, {}, known.special_ids[known.bos], known.special_ids[known.eos])
@@ -48,7 +48,12 @@ def ranked_bpe(tokens: Batch, ids: np.ndarray, split: str) -> Model:
     if (first_ids != ids).any():
         line = (first_ids != ids).argmax()
         raise ValueError(f"ranks {first_ids[line]} and {ids[line]} have the same token")
+    return _sound_bpe(tokens, ids, split)
 
+
+def _sound_bpe(tokens: Batch, ids: np.ndarray, split: str) -> Model:
+    """Do the same without the checks, which a file that is known by its hash does not need."""
+    lengths = np.diff(tokens.offsets)
     is_byte, is_merged = lengths == 1, lengths > 1
     byte_ids = np.full(256, -1)
     byte_ids[tokens.data[tokens.offsets[:-1][is_byte]]] = ids[is_byte]
