@@ -19,7 +19,7 @@ def test_the_published_vectors(test_data):
     assert len(rows) == 46
     for row in rows:
         tokenizer = bese.load(test_data / "bese" / row["tokenizer"])
-        assert tokenizer.alphabet in ALPHABETS.values()
+        assert tokenizer.model.alphabet in ALPHABETS.values()
         assert tokenizer.alphabet.spelling.spell(row["text"].encode()) == row["base_ids"]
         assert tokenizer.encode(row["text"]) == row["ids"]
         assert tokenizer.byte_table().base_bytes[row["ids"]].sum() == row["bytes"]

@@ -13,6 +13,7 @@ def test_the_prompt_follows_bos_and_a_new_bos_starts_a_paragraph():
     prompts = []
     run = SimpleNamespace(
         tokenizer_path=RUN / "tokenizer.json",
+        tokenizer_transform=None,
         generate=lambda ids, count, **_: prompts.append(list(ids)) or [8, 1, 39],
     )
     assert sample_text(run, "Sat") == "sati\n\neta"

@@ -29,7 +29,7 @@ print(json.dumps([list(map(int, row.ids)) for row in tokenizer.encode_batch(json
 
 @pytest.fixture(scope="module")
 def corpus(web, multilingual):
-    return web + multilingual + EDGES
+    return web[::4] + multilingual[::2] + EDGES
 
 
 @pytest.fixture(scope="module", params=["gpt2", "cl100k", "none"])

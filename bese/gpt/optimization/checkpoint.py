@@ -14,7 +14,8 @@ from bese.gpt.weights_file import load_tensor_file, save_tensor_file
 CHECKPOINT_NAME = "checkpoint.pt"
 CHECKPOINT_FORMAT = "bese-checkpoint"
 CHECKPOINT_VERSION = 2  # Version 1 has no probe, no weight average and none of the record's settings.
-VERSION_1_MODEL_CRC32 = 1291004185  # This is the model's section in the script that wrote version 1.
+# The script that wrote version 1 had its model in the section with this heading and this checksum.
+VERSION_1_HEADING, VERSION_1_MODEL_CRC32 = "# ---- bese/gpt/model.py", 1291004185
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,9 @@ def load_checkpoint(path: Path, experiment: dict[str, Any]) -> Checkpoint:
     ]
     if changes:
         raise InputError(f"{path}: it was made with {'; '.join(changes)}. Resume with the same settings.")
-    if "probe" not in record:  # Version 1 has only its script to show which model it trained.
-        script = path.with_name(SCRIPT_NAME).read_text("utf-8", "replace")
-        section = script.partition("# ---- bese/gpt/models/model.py")[2].partition("# ---- ")[0]
+    script = path.with_name(SCRIPT_NAME)
+    if "probe" not in record and script.exists():  # Version 1 has only its script to show its model.
+        section = script.read_text("utf-8", "replace").partition(VERSION_1_HEADING)[2].partition("# ---- ")[0]
         if section and zlib.crc32(section.encode()) != VERSION_1_MODEL_CRC32:
             raise other_model_error(path)
     return Checkpoint(record["step"], record["seconds"], saved, record["learner"], record.get("probe", []))
