@@ -16,7 +16,7 @@ BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BLOCK = ir.VectorType(BYTE, 64)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, size: int) -> Any:
+def address_of(context: Any, builder: Any, array_type: Any, array: Any, index: Any, size: int) -> Any:
     """Return the address of `array[index]`, from where `size` bytes will be touched."""
     view = context.make_array(array_type)(context, builder, array)
     if CHECKS_BOUNDS and size:
@@ -26,8 +26,10 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
     return builder.gep(view.data, [index])
 
 
-def _load(context: Any, builder: Any, array_type: Any, array: Any, index: Any, kind: Any, size: int) -> Any:
-    address = _address(context, builder, array_type, array, index, size)
+def load_from(
+    context: Any, builder: Any, array_type: Any, array: Any, index: Any, kind: Any, size: int
+) -> Any:
+    address = address_of(context, builder, array_type, array, index, size)
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
 
 
@@ -36,7 +38,7 @@ def get(_: Any, array: Any, index: Any) -> Any:
     """Return `array[index]` of an integer array as an int64, without the test for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value = builder.load(_address(context, builder, array, args[0], args[1], 1))
+        value = builder.load(address_of(context, builder, array, args[0], args[1], 1))
         return context.cast(builder, value, array.dtype, types.int64)
 
     return types.int64(array, types.int64), generate
@@ -47,7 +49,7 @@ def put(_: Any, array: Any, index: Any, value: Any) -> Any:
     """Set `array[index] = value`, without the test for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, array, args[0], args[1], 1))
+        builder.store(args[2], address_of(context, builder, array, args[0], args[1], 1))
 
     return types.void(array, types.int64, array.dtype), generate
 
@@ -57,7 +59,7 @@ def load_word(_: Any, array: Any, index: Any) -> Any:
     """Return the eight bytes from `array[index]` on, as a little-endian int64."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _load(context, builder, array, args[0], args[1], WORD, 8)
+        return load_from(context, builder, array, args[0], args[1], WORD, 8)
 
     return types.int64(array, types.int64), generate
 
@@ -65,7 +67,7 @@ def load_word(_: Any, array: Any, index: Any) -> Any:
 @intrinsic
 def store_word(_: Any, array: Any, index: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, array, args[0], args[1], 8)
+        address = address_of(context, builder, array, args[0], args[1], 8)
         builder.store(args[2], builder.bitcast(address, WORD.as_pointer()), align=1)
 
     return types.void(array, types.int64, types.int64), generate
@@ -79,8 +81,8 @@ def copy_bytes(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.VectorType(BYTE, size.literal_value)
-        value = _load(context, builder, source, args[2], args[3], kind, size.literal_value)
-        address = _address(context, builder, target, args[0], args[1], size.literal_value)
+        value = load_from(context, builder, source, args[2], args[3], kind, size.literal_value)
+        address = address_of(context, builder, target, args[0], args[1], size.literal_value)
         builder.store(value, builder.bitcast(address, kind.as_pointer()), align=1)
 
     return types.void(target, types.int64, source, types.int64, size), generate
@@ -95,7 +97,7 @@ def bytes_between(_: Any, array: Any, index: Any, low: Any, high: Any) -> Any:
             first = builder.insert_element(BLOCK(ir.Undefined), byte, INT32(0))
             return builder.shuffle_vector(first, first, ir.VectorType(INT32, 64)(None))
 
-        block = _load(context, builder, array, args[0], args[1], BLOCK, 64)
+        block = load_from(context, builder, array, args[0], args[1], BLOCK, 64)
         above_low, width = builder.sub(block, repeated(args[2])), repeated(builder.sub(args[3], args[2]))
         return builder.bitcast(builder.icmp_unsigned("<=", above_low, width), WORD)
 
@@ -108,8 +110,8 @@ def same_16_bytes(_: Any, first: Any, first_at: Any, second: Any, second_at: Any
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind, mask = ir.VectorType(BYTE, 16), ir.IntType(16)
-        left = _load(context, builder, first, args[0], args[1], kind, 16)
-        right = _load(context, builder, second, args[2], args[3], kind, 16)
+        left = load_from(context, builder, first, args[0], args[1], kind, 16)
+        right = load_from(context, builder, second, args[2], args[3], kind, 16)
         return builder.icmp_unsigned(
             "==", builder.bitcast(builder.icmp_unsigned("!=", left, right), mask), mask(0)
         )
@@ -127,7 +129,7 @@ def smallest_of_32(_: Any, array: Any, index: Any) -> Any:
             builder.module, ir.FunctionType(INT32, [kind]), "llvm.vector.reduce.smin.v32i32"
         )
         return builder.sext(
-            builder.call(reduce, [_load(context, builder, array, args[0], args[1], kind, 128)]), WORD
+            builder.call(reduce, [load_from(context, builder, array, args[0], args[1], kind, 128)]), WORD
         )
 
     return types.int64(array, types.int64), generate
@@ -138,7 +140,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start to bring `array[index]` into the cache. Any index is safe."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, args[0], args[1], 0), BYTE.as_pointer())
+        address = builder.bitcast(address_of(context, builder, array, args[0], args[1], 0), BYTE.as_pointer())
         kind = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [address, INT32(0), INT32(3), INT32(1)])  # to read; keep close; data

@@ -102,6 +102,12 @@ JOBS = {
     "export-caseops": export_job(
         "CaseOps and sidecar", "fineweb_8192_caseops.model", "fineweb_8192_bpe.model"
     ),
+    "export-sidecar": Job(
+        "export, CaseOps, sidecar for all",
+        ("bese_export_as_validation", "fineweb_8192_caseops.model"),
+        [("gigatoken_export", "fineweb_8192_bpe.model")],
+        comparable=False,
+    ),
     "export-unsplit": export_job("8,192 ids, no split", "unsplit.json", "split.json", "bese_export"),
     "export-across": export_job("8,192 ids, across words", "across.json", "split.json", "bese_export"),
 }

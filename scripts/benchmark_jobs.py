@@ -125,8 +125,8 @@ def tokenizers_encode(folder: Path, size: int) -> Contestant:
     )
 
 
-def bese_export(folder: Path, file: str) -> Contestant:
-    """Every document is validation, so that a sidecar, where there is one, covers the whole corpus."""
+def bese_export(folder: Path, file: str, validation_share: float = 0.01) -> Contestant:
+    """A sidecar covers the validation documents. The challenge's are 0.3% of its corpus."""
     from bese import export, load
     from bese.formats.shard import find_shards
 
@@ -134,17 +134,21 @@ def bese_export(folder: Path, file: str) -> Contestant:
         importlib.import_module("bese.tokenizers.sentence_piece.reading")  # imports are not timed
 
     def text_ids(manifest: Any) -> str:
-        paths = find_shards(folder / "out", "val")
+        paths = find_shards(folder / "out", "val") + find_shards(folder / "out", "train")
         ids = np.concatenate([np.fromfile(path, id_type(file), offset=1024) for path in paths])
         return digest(ids[ids != manifest["tokenizer"]["bos_id"]])
 
     corpus = folder / "corpus.jsonl"
     with corpus.open("rb") as lines:
-        documents = sum(1 for _ in lines)
+        documents = int(validation_share * sum(1 for _ in lines))
     shard_format = "golf" if id_type(file) == "<u2" else "llmc"
     return lambda: export(
         corpus, load(folder / file), folder / "out", documents, THREADS, shard_format=shard_format
     ), text_ids
+
+
+def bese_export_as_validation(folder: Path, file: str) -> Contestant:
+    return bese_export(folder, file, validation_share=1)
 
 
 def gigatoken_export(folder: Path, file: str) -> Contestant:

@@ -59,8 +59,8 @@ def fit_counts(lengths: np.ndarray, offsets: np.ndarray, marks: Marks, first_doc
     >>> fit_counts(np.array([0, 2, 70_000]), np.array([0, 3]), Marks(bos=1), 0).tolist()
     [0, 4467, 65535]
     """
-    counts = np.minimum(lengths, LARGEST_COUNT).astype(TOKEN_DTYPE)
-    too_long = np.flatnonzero(lengths > LARGEST_COUNT)
+    counts, too_long = lengths.astype(TOKEN_DTYPE), np.flatnonzero(lengths > LARGEST_COUNT)
+    counts[too_long] = LARGEST_COUNT
     for document in np.unique(np.searchsorted(offsets, too_long, "right") - 1).tolist():
         text = slice(
             offsets[document] + (marks.bos is not None), offsets[document + 1] - (marks.eos is not None)

@@ -27,10 +27,10 @@ from bpe_fast.threads import Lender
 
 SMALLEST_AUTOMATON_BATCH = 256  # bytes; below this, setting up the lanes costs more than they save
 WORD_BYTES = 6  # the piece cache is the quicker way while fragments are on average no longer than this
-# Fresh memory is slow, so a thread's cache grows only once it has read TEXT_BEFORE_GROWTH bytes. The first
-# threads then get the largest, so that many threads need little memory.
-FIRST_CACHE_BYTES, TEXT_BEFORE_GROWTH = 1 << 20, 1 << 21
-CACHE_BYTES, LAST_CACHE_BYTES = (1 << 24, 1 << 24, 1 << 22, 1 << 22, 1 << 22, 1 << 22), 1 << 21
+# Fresh memory is slow, so a thread's cache grows with the bytes that it has read. Only the first threads may
+# have a large one, so that many threads need little memory.
+CACHE_BYTES_AFTER = {0: 1 << 20, 1 << 21: 1 << 23, 1 << 28: 1 << 24}
+CACHE_LIMITS, LAST_CACHE_LIMIT = (1 << 24, 1 << 24, 1 << 22, 1 << 22, 1 << 22, 1 << 22), 1 << 21
 
 Encoded = tuple[np.ndarray, np.ndarray]  # ids, offsets
 
@@ -52,8 +52,8 @@ class Encoder:
         self._text_ids[model.ids[[symbol for code in model.spelling.codes for symbol in code]]] = True
         self._text_ids[model.ids[model.spelling.size :]] = True
         self._text_ids[list(model.whole_pieces.values())] = True
-        self._workers, self._lock = Lender(_Worker), threading.Lock()
-        self._cache_sizes = itertools.chain(CACHE_BYTES, itertools.repeat(LAST_CACHE_BYTES))
+        limits = itertools.chain(CACHE_LIMITS, itertools.repeat(LAST_CACHE_LIMIT))
+        self._workers, self._lock = Lender(lambda: _Worker(next(limits))), threading.Lock()
 
         self._unsplit = model.split == "none" and not model.whole_pieces
         self._cached = _Stages(model, model.size if self._unsplit else model.cross_words_after, self.dtype)
@@ -97,11 +97,14 @@ class Encoder:
 
     def _look_up(self, worker: "_Worker", batch: Batch, pieces: Batch, bos: int) -> Encoded:
         table = self._cached.table
+        wanted = max(size for read, size in CACHE_BYTES_AFTER.items() if worker.bytes_read >= read)
+        size = min(wanted, worker.cache_limit)
         if worker.cache is None:
-            whole_pieces = store_of(self.model.whole_pieces, table.ids.dtype)
-            worker.cache = make_cache(FIRST_CACHE_BYTES, whole_pieces, self._cached.cuts, table.ids.dtype)
-        if worker.bytes_read > TEXT_BEFORE_GROWTH and worker.cache.words.nbytes == FIRST_CACHE_BYTES:
-            worker.cache = enlarged(worker.cache, next(self._cache_sizes))
+            worker.cache = make_cache(
+                size, store_of(self.model.whole_pieces, table.ids.dtype), self._cached.cuts
+            )
+        elif worker.cache.words.nbytes < size:
+            worker.cache = enlarged(worker.cache, size)
         worker.bytes_read += batch.size
         room = batch.size * self.model.spelling.longest + batch.texts + SLACK
         out, arguments = worker.scratch.array("ids", room, table.ids.dtype), (pieces, batch.offsets, bos)
@@ -146,10 +149,10 @@ class _Stages:
 class _Worker:
     """The memory of one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache_limit: int) -> None:
         self.scratch, self._work = Scratch(), make_workspace()
         self.cache: PieceCache | None = None
-        self.bytes_read = 0
+        self.cache_limit, self.bytes_read = cache_limit, 0
 
     def run(self, merge: Callable[..., int], arguments: tuple, out: np.ndarray, texts: int) -> Encoded:
         """Call a kernel that merges, with a larger workspace whenever it asks for one."""

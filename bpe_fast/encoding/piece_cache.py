@@ -22,13 +22,13 @@ from bpe_fast.encoding.merger import (
     spell,
     write_lane,
 )
+from bpe_fast.encoding.packed_ids import count_ids, pack_ids, unpack_ids
 from bpe_fast.encoding.piece_store import ENTRIES, PieceStore, add_piece, empty_store, recall
 from bpe_fast.intrinsics import (
     as_variable,
     copy_bytes,
     folded_multiply,
     get,
-    item_size,
     prefetch,
     put,
     same_16_bytes,
@@ -48,34 +48,27 @@ Key = tuple[int, int, int]
 
 
 class PieceCache(NamedTuple):
-    """Ids are kept in 16 bytes of the output's type. The last element is their number, or 0 if too many."""
+    """Ids are kept as `packed_ids` says. A piece with too many has an entry with none."""
 
     words: np.ndarray  # int64 [lines * 2 * ENTRY]
-    ids: np.ndarray  # the same memory, in the type of the output
     store: PieceStore  # the pieces that are too long, or have too many ids
     whole_pieces: PieceStore  # the model's
     cuts: np.ndarray  # `fragments.cut_table`
     keys: np.ndarray  # int64 [BLOCK * 3]: two words and a line for each piece of the block
     misses: np.ndarray  # int64 [BLOCK]: the block's pieces that are not in the cache
-    found: np.ndarray  # the 16 bytes of each piece of the block
+    found: np.ndarray  # int64 [BLOCK * 2]: the packed ids of each piece of the block
 
 
-def make_cache(size: int, whole_pieces: PieceStore, cuts: np.ndarray, dtype: np.dtype) -> PieceCache:
-    """`size` is in bytes, and a power of two.
-
-    Wide ids fit an entry less often, so they get a larger store.
-    """
-    words, store = aligned_zeros(size // 8), empty_store(size // (2048 // dtype.itemsize**2) - 1, size // 4)
-    block = np.empty(3 * BLOCK, np.int64), np.empty(BLOCK, np.int64), aligned_zeros(2 * BLOCK).view(dtype)
-    return PieceCache(words, words.view(dtype), store, whole_pieces, cuts, *block)
+def make_cache(size: int, whole_pieces: PieceStore, cuts: np.ndarray) -> PieceCache:
+    """Return an empty cache of `size` bytes, a power of two. Its store takes up to half as much again."""
+    words, store = aligned_zeros(size // 8), empty_store(size // 256 - 1, size // 4)
+    block = np.empty(3 * BLOCK, np.int64), np.empty(BLOCK, np.int64), aligned_zeros(2 * BLOCK)
+    return PieceCache(words, store, whole_pieces, cuts, *block)
 
 
 def enlarged(cache: PieceCache, size: int) -> PieceCache:
-    """Return a cache of `size` bytes with the same short pieces.
-
-    A line goes to every place that it could have.
-    """
-    larger = make_cache(size, cache.whole_pieces, cache.cuts, cache.ids.dtype)
+    """Return a larger cache with the same short pieces. A line goes to every place that it could have."""
+    larger = make_cache(size, cache.whole_pieces, cache.cuts)
     larger.words.reshape(-1, len(cache.words))[:] = cache.words
     return larger
 
@@ -94,15 +87,10 @@ def _holds(words: np.ndarray, entry: int, low: int, high: int) -> bool:
 
 @helper
 def _find(cache: PieceCache, key: Key) -> tuple[int, bool]:
-    """Return where the piece's ids would be in `cache.ids`, and whether they are. It takes no branch."""
+    """Return where the piece's ids would be in `cache.words`, and whether they are. It takes no branch."""
     (low, high, entry), words = key, cache.words
     entry += ENTRY * (not _holds(words, entry, low, high))
-    return (entry + 2) * (8 // item_size(cache.ids)), _holds(words, entry, low, high)
-
-
-@helper
-def _slots(ids: np.ndarray) -> int:
-    return 16 // item_size(ids)
+    return entry + 2, _holds(words, entry, low, high)
 
 
 @helper
@@ -111,8 +99,7 @@ def _remember(cache: PieceCache, key: Key, out: np.ndarray, at: int, count: int)
     (low, high, entry), words = key, cache.words
     copy_bytes(words, entry + ENTRY, words, entry, 32)
     words[entry], words[entry + 1] = low, high
-    copy_bytes(words, entry + 2, out, at, 16)
-    put(cache.ids, (entry + ENTRY) * (8 // item_size(out)) - 1, count if count < _slots(out) else 0)
+    pack_ids(words, entry + 2, out, at, count)
 
 
 @kernel
@@ -139,9 +126,9 @@ def _encode_large_piece(
             end += 1
         low, high, line = _key(cache, data, start, end - start)
         place, is_cached = _find(cache, (low, high | mark, line))
-        count = get(cache.ids, place + _slots(out) - 1) if is_cached else 0
+        count = count_ids(cache.words, place) if is_cached else 0
         if count:
-            copy_bytes(out, written, cache.ids, place, 16)
+            unpack_ids(out, written, cache.words, place)
         elif not has_room(work, (end - start) * LONGEST_CODE):
             return (start - end) * LONGEST_CODE
         else:
@@ -173,7 +160,7 @@ def _look_up(cache: PieceCache, pieces: Batch, first: int, size: int) -> int:
     for index in range(size):
         entry = get(cache.keys, 3 * index + 2)  # this is `_find`, with keys that are compared in memory
         entry += ENTRY * (not same_16_bytes(cache.words, entry, cache.keys, 3 * index))
-        copy_bytes(cache.found, index * _slots(cache.found), cache.words, entry + 2, 16)
+        copy_bytes(cache.found, 2 * index, cache.words, entry + 2, 16)
         put(cache.misses, misses, index)
         misses += not same_16_bytes(cache.words, entry, cache.keys, 3 * index)
     return misses
@@ -182,9 +169,7 @@ def _look_up(cache: PieceCache, pieces: Batch, first: int, size: int) -> int:
 @helper
 def _note_ids(cache: PieceCache, index: int, ids: np.ndarray, count: int) -> None:
     """Record the ids of the block's new piece, in `found` and in the cache."""
-    slots = _slots(ids)
-    copy_bytes(cache.found, index * slots, ids, 0, 16)
-    put(cache.found, (index + 1) * slots - 1, count if count < slots else 0)
+    pack_ids(cache.found, 2 * index, ids, 0, count)
     if not _find(cache, _prepared_key(cache, index))[1]:  # it may be in the block twice
         _remember(cache, _prepared_key(cache, index), ids, 0, count)
 
@@ -203,7 +188,7 @@ def _fill_misses(
     data, lanes, has_whole_pieces = pieces.data, as_variable(0), cache.whole_pieces.used[ENTRIES] > 0
     for miss in range(misses):
         index = get(cache.misses, miss)
-        put(cache.found, (index + 1) * _slots(spare) - 1, 0)
+        put(cache.found, 2 * index + 1, 0)
         start, stop = get(pieces.offsets, first + index), get(pieces.offsets, first + index + 1)
         if 0 < stop - start <= SHORT_PIECE:
             symbols = spell(table, work, lanes, data, start, stop)
@@ -224,10 +209,10 @@ def _fill_misses(
 def _copy_found(found: np.ndarray, index: int, size: int, out: np.ndarray, written: int) -> tuple[int, int]:
     """Copy up to a piece whose ids are not in `found`. Return `index` and `written`, advanced."""
     while index < size:
-        count = get(found, (index + 1) * _slots(found) - 1)
+        count = count_ids(found, 2 * index)
         if count == 0:
             break
-        copy_bytes(out, written, found, index * _slots(found), 16)
+        unpack_ids(out, written, found, 2 * index)
         index, written = index + 1, written + count
     return index, written
 

@@ -18,7 +18,7 @@ from bpe_fast.intrinsics import (
     BYTE,
     INT32,
     WORD,
-    _address,
+    address_of,
     bytes_between,
     count_bits,
     get,
@@ -193,7 +193,7 @@ def _store_eight_sums(_: Any, array: Any, index: Any, word: Any, base: Any) -> A
         first = builder.insert_element(words(ir.Undefined), args[3], INT32(0))
         bases = builder.shuffle_vector(first, first, ir.VectorType(INT32, 8)(None))
         sums = builder.add(builder.zext(builder.bitcast(args[2], ir.VectorType(BYTE, 8)), words), bases)
-        address = _address(context, builder, array, args[0], args[1], 64)
+        address = address_of(context, builder, array, args[0], args[1], 64)
         builder.store(sums, builder.bitcast(address, words.as_pointer()), align=8)
 
     return types.void(array, types.int64, types.int64, types.int64), generate

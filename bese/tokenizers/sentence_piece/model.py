@@ -96,7 +96,7 @@ class SentencePieceModel(TokenModel):
     def token_lengths(self, batch: Batch, ids: np.ndarray) -> np.ndarray:
         if self.loss:
             return self._library.token_lengths(batch)
-        return self._texts.lengths[ids]
+        return self._texts.lengths.take(ids)
 
     def true_lengths(self, ids: np.ndarray, counted: np.ndarray) -> np.ndarray:
         """Three byte pieces that spell U+2581 stand for one space, or after BOS for the dummy."""

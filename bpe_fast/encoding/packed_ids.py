@@ -1,0 +1,64 @@
+"""A few ids in 16 bytes: seven of 16 bits or five of 24, with their number in the last byte."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from bpe_fast.intrinsics import (
+    BYTE,
+    INT32,
+    address_of,
+    get,
+    intrinsic,
+    item_size,
+    load_from,
+    put,
+    shift_right,
+)
+from bpe_fast.jit import helper
+
+ZERO = 32  # a shuffle takes this index from its second vector, which is all zeros
+
+
+def _shuffled_copy(target: Any, source: Any, source_bytes: int, order: list[int]) -> Any:
+    """Return an intrinsic's signature and code: load bytes, and store them in that order."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.VectorType(BYTE, source_bytes)
+        loaded = load_from(context, builder, source, args[2], args[3], kind, source_bytes)
+        indices = ir.VectorType(INT32, len(order))([min(index, source_bytes) for index in order])
+        shuffled = builder.shuffle_vector(loaded, kind(None), indices)
+        address = address_of(context, builder, target, args[0], args[1], len(order))
+        builder.store(shuffled, builder.bitcast(address, shuffled.type.as_pointer()), align=1)
+
+    return types.void(target, types.int64, source, types.int64), generate
+
+
+@intrinsic
+def _narrow(_: Any, words: Any, index: Any, ids: Any, at: Any) -> Any:
+    if ids.dtype.bitwidth == 16:
+        return _shuffled_copy(words, ids, 16, list(range(16)))
+    return _shuffled_copy(words, ids, 32, [4 * (byte // 3) + byte % 3 for byte in range(16)])
+
+
+@intrinsic
+def unpack_ids(_: Any, ids: Any, at: Any, words: Any, index: Any) -> Any:
+    """Write the ids in `words[index : index + 2]` to `ids[at:]`. Eight are written, needed or not."""
+    if ids.dtype.bitwidth == 16:
+        return _shuffled_copy(ids, words, 16, list(range(16)))
+    return _shuffled_copy(ids, words, 16, [ZERO if byte % 4 == 3 else byte - byte // 4 for byte in range(32)])
+
+
+@helper
+def pack_ids(words: np.ndarray, index: int, ids: np.ndarray, at: int, count: int) -> None:
+    """Put `count` ids in `words[index : index + 2]`. If they do not fit, their number is stored as 0."""
+    _narrow(words, index, ids, at)
+    stored = count if count <= (7 if item_size(ids) == 2 else 5) else 0
+    put(words, index + 1, get(words, index + 1) & (1 << 56) - 1 | stored << 56)
+
+
+@helper
+def count_ids(words: np.ndarray, index: int) -> int:
+    return shift_right(get(words, index + 1), 56)
