@@ -217,11 +217,11 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         write_inputs(arguments.corpus, arguments.bese_tokenizer, arguments.gpt2_tokenizer, Path(scratch))
-        rows = [
-            run_job(JOBS[name], Path(scratch), arguments.threads, arguments.repeats)
-            for name in arguments.jobs
-            if has_tokenizers(JOBS[name], arguments.data, Path(scratch))
-        ]
+        rows = []
+        for name in arguments.jobs:
+            if has_tokenizers(JOBS[name], arguments.data, Path(scratch)):
+                rows.append(run_job(JOBS[name], Path(scratch), arguments.threads, arguments.repeats))
+                print(*rows[-1], sep=" | ", file=sys.stderr)  # all the jobs take about ten minutes
     print(
         ", ".join(
             f"{name} {version(name)}"
