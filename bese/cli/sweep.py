@@ -30,6 +30,12 @@ def command(
     **kind: Any,
 ) -> None:
     """Train at each size, measure on the validation documents, and draw the trade-off."""
-    sizes = [check_settings(vocab_size=size, **kind) for size in set(vocab_sizes)]
+    after = kind.pop("cross_words_after")
+    check_settings(vocab_size=max(vocab_sizes), cross_words_after=after, **kind)
+    # A vocabulary that ends before that many ids has no merges across words.
+    sizes = [
+        check_settings(vocab_size=size, cross_words_after=after and min(after, size), **kind)
+        for size in set(vocab_sizes)
+    ]
     rows = run_sweep(Corpus(corpus, read), sizes, output, val_docs, max_bytes, threads)
     click.echo(f"{as_table(rows).to_text()}\nThe picture is {visible(output / 'sweep.png')}.")

@@ -146,8 +146,8 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
             raise InputError(f"{path}: its checksum is not the manifest's. Copy or export it again.")
     if given_tokenizer and file_sha256(given_tokenizer) != tokenizer.sha256:
         raise InputError(
-            f"{given_tokenizer}: not the tokenizer that made {folder}. Export the text with this one, "
-            "or leave TOKENIZER_PATH unset to train with the shards' own."
+            f"{given_tokenizer}: not the tokenizer that made {folder}. Export the text with this one. "
+            "To train a new model on these shards, leave TOKENIZER_PATH unset."
         )
     entries = {split: manifest.splits[split].shards for split in SPLITS}
     label = f"{'lossless' if tokenizer.lossless else 'LOSSY'} tokenizer ({tokenizer.description})"

@@ -13,7 +13,16 @@ import torch
 from bese.errors import InputError
 from bese.formats.dataset import Dataset, open_dataset
 from bese.formats.files import lock_folder, read_file
-from bese.formats.run import MODEL_FILE_NAME, MODEL_VERSION, RUN_NAME, RUN_TABLE_NAME, RunSummary, Score
+from bese.formats.identity import file_sha256
+from bese.formats.run import (
+    MODEL_FILE_NAME,
+    MODEL_VERSION,
+    RUN_NAME,
+    RUN_TABLE_NAME,
+    RunSummary,
+    Score,
+    load_run_summary,
+)
 from bese.formats.shard import SPLITS
 from bese.gpt.finishing import Outcome, TrainedRun, finish_run
 from bese.gpt.journal import Code, Echo, Journal, check_out_dir
@@ -55,6 +64,10 @@ def open_configured_dataset(config: Config) -> tuple[Config, Dataset]:
         raise InputError(
             f"VOCAB_SIZE={config.vocab_size}, but {dataset.tokenizer_file} has {size} ids. {remedy}"
         )
+    if config.init_from and (source := Path(config.init_from)).is_dir():
+        trained_with = source / load_run_summary(source).tokenizer_file
+        if file_sha256(trained_with) != file_sha256(dataset.tokenizer_file):
+            raise InputError(f"{trained_with}: not the tokenizer that made {dataset.folder}. {remedy}")
     if config.bos_id not in (-1, bos_id):
         raise InputError(
             f"BOS_ID={config.bos_id}, but {dataset.tokenizer_file} has {dataset.bos_id}. {remedy}"

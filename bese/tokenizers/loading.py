@@ -78,7 +78,7 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
         _warn_of_split(path, content, split)
     if transform is None and tokenizer.foreign_file and tokenizer.transform != "none":
         logger.info(
-            f"{path} reserves the markers of CaseOps, so it is applied; --transform none turns it off"
+            f"{path} reserves the markers of CaseOps, so it is applied; --transform none exports without it"
         )
     if isinstance(tokenizer.model, LibraryModel):
         logger.info(

@@ -2,9 +2,11 @@ import pytest
 import safetensors.torch
 import torch
 
+import bese
 from bese.errors import InputError
 from bese.gpt import load_run, make_config, train
 from tests.gpt.toy import FROZEN, random_model, tiny_config, train_tiny
+from tests.support import prose
 
 
 def rescored(out_dir, source, **settings):
@@ -55,3 +57,11 @@ def test_weights_that_cannot_be_used_are_refused_before_anything_is_written(data
     assert not (tmp_path / "run").exists()
     with pytest.raises(InputError, match="overwrite its INIT_FROM"):
         train_tiny(finished.folder, **data, init_from=finished.folder, overwrite=True)
+
+
+def test_shards_of_another_tokenizer_of_the_same_size_are_refused(tmp_path):
+    for seed in 1, 2:
+        bese.export(prose(30), bese.train(prose(30, seed), 300), tmp_path / f"shards{seed}", val_docs=2)
+    first = train_tiny(tmp_path / "first", data_path=tmp_path / "shards1", iterations=1)
+    with pytest.raises(InputError, match=r"not the tokenizer that made .*shards2.*INIT_FROM"):
+        train_tiny(tmp_path / "second", data_path=tmp_path / "shards2", init_from=first.folder)
