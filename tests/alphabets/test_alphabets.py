@@ -20,7 +20,7 @@ def test_the_published_vectors(test_data):
     for row in rows:
         tokenizer = bese.load(test_data / "bese" / row["tokenizer"])
         assert tokenizer.model.alphabet in ALPHABETS.values()
-        assert tokenizer.alphabet.spelling.spell(row["text"].encode()) == row["base_ids"]
+        assert tokenizer.model.alphabet.spelling.spell(row["text"].encode()) == row["base_ids"]
         assert tokenizer.encode(row["text"]) == row["ids"]
         assert tokenizer.byte_table().base_bytes[row["ids"]].sum() == row["bytes"]
         assert tokenizer.decode(row["ids"]) == row["decoded"]

@@ -160,10 +160,8 @@ def test_an_old_checkpoint_resumes_only_if_its_script_has_our_model(tmp_path):
     (run / "train_gpt.py").write_text(OLD_SCRIPT.read_text().replace(".relu()", ".tanh()"))
     with pytest.raises(InputError, match="a script with another model"):
         train_tiny(run, **data, resume=True)
-    bare = shutil.copytree(run, tmp_path / "bare", ignore=shutil.ignore_patterns("train_gpt.py"))
     shutil.copy(OLD_SCRIPT, run)
-    for folder in run, bare:
-        assert train_tiny(folder, **data, resume=True).summary.steps == 12
+    assert train_tiny(run, **data, resume=True).summary.steps == 12
 
 
 def test_a_changed_preset_changes_no_stored_run(finished, monkeypatch):

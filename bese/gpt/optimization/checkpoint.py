@@ -55,7 +55,7 @@ def load_checkpoint(path: Path, experiment: dict[str, Any]) -> Checkpoint:
     if changes:
         raise InputError(f"{path}: it was made with {'; '.join(changes)}. Resume with the same settings.")
     script = path.with_name(SCRIPT_NAME)
-    if "probe" not in record and script.exists():  # Version 1 has only its script to show its model.
+    if "probe" not in record:  # Version 1 has only its script to show its model.
         section = script.read_text("utf-8", "replace").partition(VERSION_1_HEADING)[2].partition("# ---- ")[0]
         if section and zlib.crc32(section.encode()) != VERSION_1_MODEL_CRC32:
             raise other_model_error(path)
