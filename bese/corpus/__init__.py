@@ -1,11 +1,11 @@
 """This package turns files, folders, URLs, tables and strings into batches of documents.
 
-Read `reading.py` first: every command reads through its `Corpus`. From there, the text passes these modules.
+Read `reading.py` first: every command reads through its `Corpus`. The text then passes these parts in order.
 
-- `listing` finds the files that a name stands for, and `selection` decides which of them are the corpus.
-  `python_objects` does the same for what a Python caller passes.
-- `storage` describes one file. `local`, `object_store` and `web` read one version of it, or refuse.
-- `content` undoes the compression and the encoding, and `files` picks a reader by `names` and `signatures`:
-  `text`, `jsonl`, `json_array`, `delimited`, `parquet` or `arrow`.
-- A reader yields `chunks`, which `workers` load on threads or on a `cluster`.
+- `selection/` finds the files that a name stands for. `python_inputs.py` checks what a Python caller passes.
+- `storage/` opens a file on a disk, in an object store or on a web server.
+- `readers/` parses each file format, and cuts the file into the chunks that `chunks.py` describes.
+- `workers.py` loads the chunks on threads or on a Dask cluster.
+
+`shards/` reads token shards back, for the verifier or as a corpus.
 """

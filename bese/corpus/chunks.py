@@ -53,7 +53,7 @@ class Chunk(Protocol):
 
 
 @dataclass(frozen=True)
-class ReadyChunk:
+class LoadedChunk:
     """Holds documents that are already loaded, because their file can only be read in order."""
 
     batch: Batch

@@ -14,7 +14,7 @@ Keys = tuple[int, int, int, int]
 STORED_KEYS: Keys = (0x243F6A8885A308D3, 0x13198A2E03707344, 0x24093822299F31D0, 0x452821E638D01377)
 
 
-def fresh_keys() -> Keys:
+def random_keys() -> Keys:
     """Return keys that the author of a file cannot know, and so cannot build a collision for."""
     return secrets.randbits(63), secrets.randbits(63), secrets.randbits(63), secrets.randbits(63)
 
@@ -32,7 +32,7 @@ class OverlapCounter:
         self._hashes, self._copies = np.unique(hashes, return_counts=True)
         self._seen = np.zeros(len(self._hashes), bool)
 
-    def look(self, others: np.ndarray) -> None:
+    def mark_seen(self, others: np.ndarray) -> None:
         if len(self._hashes):
             nearest = np.searchsorted(self._hashes, others) % len(self._hashes)
             self._seen[nearest[self._hashes[nearest] == others]] = True

@@ -15,18 +15,18 @@ from typing import IO, Any
 
 from bese import progress
 from bese.arguments import check_type
-from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes, ReadyChunk, group_documents
-from bese.corpus.copies import CopyFinder
-from bese.corpus.files import file_chunks
-from bese.corpus.listing import local_name
-from bese.corpus.local import LocalFile
+from bese.corpus.chunks import CHUNK_BYTES, Chunk, LoadedChunk, Notes, group_documents
+from bese.corpus.duplicate_warning import CopyFinder
 from bese.corpus.options import Location, ReadOptions
-from bese.corpus.python_objects import Table, check_texts, is_table, items_of
-from bese.corpus.records import record_chunks
-from bese.corpus.selection import Selector
-from bese.corpus.shard_corpus import ShardCorpus
-from bese.corpus.shard_folder import holds_shards
-from bese.corpus.storage import PassEnd, StoredFile
+from bese.corpus.python_inputs import Table, check_texts, is_table, items_of
+from bese.corpus.readers.dispatch import file_chunks
+from bese.corpus.readers.text_field import record_chunks
+from bese.corpus.selection.listing import local_name
+from bese.corpus.selection.selector import Selector
+from bese.corpus.shards.as_corpus import ShardCorpus
+from bese.corpus.shards.folder import holds_shards
+from bese.corpus.storage.local import LocalFile
+from bese.corpus.storage.stored_file import PassEnd, StoredFile
 from bese.corpus.workers import Workers
 from bese.display import count_of
 from bese.errors import InputError, visible, warn
@@ -85,7 +85,7 @@ class Corpus:
         with self._blaming_changes(on_cluster=False):
             for chunk in self._rest:
                 notes = Notes()
-                self._head.append(ReadyChunk(chunk.load(notes).copy(), chunk.stored_bytes, notes))
+                self._head.append(LoadedChunk(chunk.load(notes).copy(), chunk.stored_bytes, notes))
                 yield self._head[-1].load(Notes())
 
     def allow_second_pass(self) -> None:
@@ -98,13 +98,13 @@ class Corpus:
             self._spool, self.one_shot = spool, False
 
     @contextlib.contextmanager
-    def start_pass(self, workers: Workers, label: str | None) -> Iterator["Pass"]:
+    def start_pass(self, workers: Workers, label: str | None) -> Iterator["CorpusPass"]:
         with (
             progress.task(label, self.stored_bytes) as advance,
             contextlib.closing(self.chunks(workers.chunk_bytes)) as chunks,
             self._blaming_changes(workers.is_cluster),
         ):
-            reading = Pass(chunks, workers, advance, self._say)
+            reading = CorpusPass(chunks, workers, advance, self._say)
             yield reading
         self._confirm_unchanged(workers.is_cluster)
         reading.copies.finish()
@@ -176,7 +176,7 @@ class Corpus:
                 yield from record_chunks(parts, self.options, chunk_bytes)
             elif kind is bytes:
                 batches = group_documents(map(as_bytes, parts), chunk_bytes)
-                yield from (ReadyChunk(batch, batch.size) for batch in batches)
+                yield from (LoadedChunk(batch, batch.size) for batch in batches)
             else:
                 for part in parts:
                     yield from part.chunks(chunk_bytes)
@@ -189,7 +189,7 @@ class Corpus:
             yield pickle.load(spool)
 
 
-class Pass:
+class CorpusPass:
     """One reading of a corpus. The work may change: each `map` goes on where the last one stopped."""
 
     def __init__(

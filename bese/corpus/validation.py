@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from bese.corpus.listing import CHALLENGE_DOCUMENTS
-from bese.corpus.names import format_by_suffix
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus
-from bese.corpus.shard_corpus import ShardCorpus
-from bese.corpus.storage import StoredFile
+from bese.corpus.selection.listing import CHALLENGE_DOCUMENTS
+from bese.corpus.shards.as_corpus import ShardCorpus
+from bese.corpus.storage.stored_file import StoredFile
+from bese.corpus.suffixes import format_by_suffix
 from bese.errors import check_count, warn
 
 CHALLENGE_VALIDATION_DOCUMENTS = 50_000
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
     """Return `val_docs`, or with None a small share. For that, a lone text file is cut into sections."""
     check_count("val_docs", val_docs)
-    first, own = corpus.parts[0] if corpus.parts else None, own_validation(corpus)
+    first, own = corpus.parts[0] if corpus.parts else None, predefined_validation(corpus)
     if own is not None and (val_docs is None or (val_docs == 0 and isinstance(first, ShardCorpus))):
         logger.info(f"validation: the first {own:,} documents, which is this corpus's own split")
         return own
@@ -46,7 +46,7 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
     return documents
 
 
-def own_validation(corpus: Corpus) -> int | None:
+def predefined_validation(corpus: Corpus) -> int | None:
     """Return the size of the split that shards, or the challenge's documents, come with."""
     first = corpus.parts[0] if corpus.parts else None
     if isinstance(first, StoredFile) and Path(first.name).name.startswith(CHALLENGE_DOCUMENTS):

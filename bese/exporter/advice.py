@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from bese.corpus.chunks import CHUNK_BYTES
-from bese.corpus.shard_folder import ShardFolder
-from bese.corpus.shard_tokenizer import swallows_space
+from bese.corpus.shards.folder import ShardFolder
+from bese.corpus.shards.tokenizer import specials_strip_space
 from bese.display import count_of
 from bese.errors import warn
 from bese.exporter.plan import BYTE_TABLE_NAME, Plan
@@ -46,7 +46,7 @@ def _warn_about_dropped_bytes(dropped: int, plan: Plan) -> None:
     causes = []
     if missing := plan.tokenizer.missing_bytes:
         causes.append(f"The vocabulary cannot spell the byte values {missing.hex(' ')}.")
-    if plan.special_text == "token" and swallows_space(plan.tokenizer):
+    if plan.special_text == "token" and specials_strip_space(plan.tokenizer):
         causes.append("A special token swallows the white space beside it.")
     warn(
         f"the tokenizer dropped {count_of(dropped, 'byte')} of the corpus, as its own library would. "

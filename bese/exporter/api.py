@@ -10,10 +10,10 @@ import re
 from typing import Any
 
 from bese.arguments import as_path, check_flag, check_type
-from bese.corpus.chunks import ReadyChunk
+from bese.corpus.chunks import LoadedChunk
 from bese.corpus.options import ReadOptions
-from bese.corpus.reading import Corpus, CorpusLike, Pass
-from bese.corpus.shard_tokenizer import open_tokenizer
+from bese.corpus.reading import Corpus, CorpusLike, CorpusPass
+from bese.corpus.shards.tokenizer import open_tokenizer
 from bese.corpus.validation import choose_validation
 from bese.corpus.workers import Workers, start_workers
 from bese.errors import InputError, check_choice, check_count
@@ -140,13 +140,13 @@ def _export(corpus: Corpus, folder: ExportFolder, workers: Workers, earlier: Man
 
 
 def _encode_the_rest(
-    first_batch: Batch | None, reading: Pass, plan: Plan, workers: Workers, writer: Writer
+    first_batch: Batch | None, reading: CorpusPass, plan: Plan, workers: Workers, writer: Writer
 ) -> None:
     encode = functools.partial(encode_documents, plan.tokenizer, plan.layout, plan.special_text)
     results = reading.map(encode)
     if first_batch is not None:
         kept = first_batch.copy()  # This thread may load another chunk before a worker has counted this one.
-        results = itertools.chain([(ReadyChunk(kept, 0), encode(kept))], results)
+        results = itertools.chain([(LoadedChunk(kept, 0), encode(kept))], results)
     if plan.layout.has_sidecars:
         for encoded, counts in count_validation_bytes(results, writer.validation_documents, plan, workers):
             writer.add(encoded, counts)

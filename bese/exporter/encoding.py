@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bese.corpus.hashing import hash_documents
-from bese.corpus.shard_tokenizer import swallows_space
+from bese.corpus.shards.tokenizer import specials_strip_space
 from bese.errors import InputError
 from bese.formats.shard_formats.base import IndexedFormat
 from bese.formats.shard_formats.layout import Layout
@@ -36,7 +36,7 @@ def encode_documents(
     dropped_offsets = batch.offsets - drop_bytes(batch, tokenizer.missing_bytes).offsets
     if (
         special_text == "token"
-        and swallows_space(tokenizer)
+        and specials_strip_space(tokenizer)
         and (kept := tokenizer.normalize_around_specials(batch))
     ):
         swallowed = np.diff(tokenizer.normalize(batch).offsets - kept.offsets).clip(0)

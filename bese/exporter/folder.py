@@ -9,7 +9,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-from bese.corpus.shard_folder import ShardFolder, holds_part
+from bese.corpus.shards.folder import ShardFolder, matches_checksum
 from bese.errors import InputError
 from bese.exporter.plan import Plan
 from bese.formats.files import write_atomically
@@ -49,7 +49,7 @@ class ExportFolder:
         if self.complete and not self._holds_finished_files(manifest):
             return False
         parts = [part for shard in manifest.all_shards() for part in self.plan.layout.parts(shard)]
-        return all(holds_part(self._find(part.file), part) for part in parts)
+        return all(matches_checksum(self._find(part.file), part) for part in parts)
 
     def clear(self) -> None:
         """Remove the earlier export. Its record goes last, so that a kill leaves no file unaccounted for."""
@@ -103,7 +103,7 @@ class ExportFolder:
 
     def _holds_finished_files(self, manifest: Manifest) -> bool:
         try:
-            finished = ShardFolder.open_whole(self.path)
+            finished = ShardFolder.open_complete(self.path)
             for split in SPLITS:
                 stream = finished.stream(split)
                 if stream.tokens != manifest.splits[split].tokens:

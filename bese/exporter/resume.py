@@ -6,8 +6,8 @@ import logging
 
 from bese.corpus.chunks import Notes
 from bese.corpus.hashing import hash_documents
-from bese.corpus.reading import Pass
-from bese.corpus.shard_tokenizer import transform_of
+from bese.corpus.reading import CorpusPass
+from bese.corpus.shards.tokenizer import transform_of
 from bese.exporter.plan import IMPLIED_SETTINGS, Plan, choose_layout
 from bese.formats.manifest import Manifest
 from bese.tokenizers.parsing import as_recorded
@@ -70,7 +70,9 @@ def _has_planned_names(manifest: Manifest, plan: Plan) -> bool:
     )
 
 
-def skip_finished(reading: Pass, earlier: Manifest, digest: "hashlib._Hash", complete: bool) -> Batch | None:
+def skip_finished(
+    reading: CorpusPass, earlier: Manifest, digest: "hashlib._Hash", complete: bool
+) -> Batch | None:
     """Read past the finished documents, adding them to `digest`. Return what follows in the last batch."""
     left = finished = sum(split.documents for split in earlier.splits.values())
     rest = None

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bese.corpus.shard_folder import ShardFolder
+from bese.corpus.shards.folder import ShardFolder
 from bese.display import Table, number, quoted
 from bese.errors import visible
 from bese.formats.shard import SPLITS
@@ -52,7 +52,7 @@ def tokenizer_as_text(facts: Facts) -> str:
 
 
 def describe_shards(path: Path) -> Facts:
-    folder, splits = ShardFolder.open_whole(path), {}
+    folder, splits = ShardFolder.open_complete(path), {}
     streams = {split: folder.stream(split) for split in SPLITS}
     for split, stream in streams.items():
         names = zip(folder.names(split), stream.files, strict=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from bese.corpus.hashing import OverlapCounter, hash_documents
-from bese.corpus.reading import Corpus, Pass
+from bese.corpus.reading import Corpus, CorpusPass
 from bese.corpus.workers import Workers
 from bese.errors import InputError
 from bese.tokenizer_training.settings import Settings
@@ -81,7 +81,7 @@ class TrainingText:
 
         for survey in self._map(survey_and_collect, "reading"):
             trained += DocumentSet.of(survey.hashes)
-            self._copies.look(survey.hashes)
+            self._copies.mark_seen(survey.hashes)
             smallest = np.union1d(smallest, survey.smallest)[:KEPT_HASHES]
             np.add.at(bucket_bytes, survey.buckets, survey.lengths)
             total += int(survey.lengths.sum())
@@ -131,7 +131,7 @@ class TrainingText:
                 yield work(rest)
             yield from (result for _, result in reading.map(work))
 
-    def _hold_out(self, reading: Pass) -> Batch | None:
+    def _hold_out(self, reading: CorpusPass) -> Batch | None:
         """Read past the validation documents. Return what follows them in the last batch."""
         self._held_out, not_empty, rest = DocumentSet(), [np.zeros(0, np.uint64)], None
         for _, batch in reading.map(Batch.copy) if self._val_docs else ():

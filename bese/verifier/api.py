@@ -7,7 +7,7 @@ from bese import progress
 from bese.arguments import as_path, check_flag, check_type
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
-from bese.corpus.validation import own_validation
+from bese.corpus.validation import predefined_validation
 from bese.corpus.workers import start_workers
 from bese.errors import check_choice, check_count
 from bese.tokenizers import Tokenizer
@@ -60,7 +60,7 @@ def verify(
     if val_docs is None and claims.manifest:
         val_docs = claims.manifest.splits["val"].documents
     elif val_docs is None and source:
-        val_docs = own_validation(source)
+        val_docs = predefined_validation(source)
     tokens = sum(claim.stream.tokens for claim in claims.splits.values())
     with (
         start_workers(threads, scheduler) as workers,

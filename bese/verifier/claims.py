@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from bese.corpus.shard_folder import ShardFolder
-from bese.corpus.shard_tokenizer import TokenizerLike, open_tokenizer, transform_of
-from bese.corpus.token_stream import TokenStream
+from bese.corpus.shards.folder import ShardFolder
+from bese.corpus.shards.token_stream import TokenStream
+from bese.corpus.shards.tokenizer import TokenizerLike, open_tokenizer, transform_of
 from bese.errors import InputError
 from bese.formats.byte_table import CASEOPS_MARKERS, ByteTable, load_byte_table
 from bese.formats.identity import file_sha256

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bese.corpus.hashing import OverlapCounter, fresh_keys
-from bese.corpus.reading import Pass
+from bese.corpus.hashing import OverlapCounter, random_keys
+from bese.corpus.reading import CorpusPass
 from bese.corpus.workers import Workers
 from bese.progress import Advance
 from bese.verifier import unmarked
@@ -19,8 +19,10 @@ from bese.verifier.tally import Tally
 
 
 class Comparison:
-    def __init__(self, claims: Claims, reading: Pass | None, workers: Workers, advance: Advance) -> None:
-        self._workers, self._advance, self._keys = workers, advance, fresh_keys()
+    def __init__(
+        self, claims: Claims, reading: CorpusPass | None, workers: Workers, advance: Advance
+    ) -> None:
+        self._workers, self._advance, self._keys = workers, advance, random_keys()
         self.source = Source(reading, claims.splits["val"], self._keys) if reading else None
         self.val = Tally("val", claims.splits["val"], may_be_cut=False)
         self.train = Tally("train", claims.splits["train"], may_be_cut=not claims.manifest)
@@ -71,7 +73,7 @@ class Comparison:
     def _walk_training(self) -> None:
         overlap = OverlapCounter(self.validation("token_hash"))
         for found in self._rows(self.train, sys.maxsize):
-            overlap.look(found["token_hash"])
+            overlap.mark_seen(found["token_hash"])
             for _ in self._compare(self.train, found):
                 pass
         self.validation_in_training = overlap.seen

@@ -7,7 +7,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from bese.corpus.hashing import Keys, hash_documents
-from bese.corpus.token_stream import TokenBlock
+from bese.corpus.shards.token_stream import TokenBlock
 from bese.formats.byte_table import ByteTable
 from bese.tokenizers.loss import Loss
 from bese.verifier.claims import SplitClaim, marker_bytes

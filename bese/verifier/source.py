@@ -7,7 +7,7 @@ import numpy as np
 
 from bese.corpus.chunks import Chunk, Notes
 from bese.corpus.hashing import Keys
-from bese.corpus.reading import Pass
+from bese.corpus.reading import CorpusPass
 from bese.tokenizers.provenance import DocumentSet
 from bese.verifier.claims import SplitClaim
 from bese.verifier.losses import SAMPLE_BYTES
@@ -16,7 +16,7 @@ from bpe_fast import Batch
 
 
 class Source:
-    def __init__(self, reading: Pass, claim: SplitClaim, keys: Keys) -> None:
+    def __init__(self, reading: CorpusPass, claim: SplitClaim, keys: Keys) -> None:
         self._reading, tokenizer = reading, claim.tokenizer
         self._digest = functools.partial(digest_source, tokenizer, keys, claim.may_miscount)
         self._rows, self._at = np.zeros(0, SOURCE_ROW), 0

@@ -8,7 +8,7 @@ import hashlib
 import numpy as np
 
 from bese.corpus.hashing import Keys, hash_documents
-from bese.corpus.shard_tokenizer import swallows_space
+from bese.corpus.shards.tokenizer import specials_strip_space
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.missing_bytes import drop_bytes
@@ -50,7 +50,7 @@ def digest_source(
         rows["hashes"][:, first_column:] = hash_documents(texts, keys)[:, None]
 
     record(SOURCE, batch)
-    if tokenizer and (not tokenizer.lossless or swallows_space(tokenizer)):
+    if tokenizer and (not tokenizer.lossless or specials_strip_space(tokenizer)):
         record(KEPT, kept := tokenizer.normalize(batch))
         rows["losses"] = count_losses(batch, kept, tokenizer.loss.keeps_positions)
         rows["dropped"] = np.diff(batch.offsets - drop_bytes(batch, tokenizer.missing_bytes).offsets)

@@ -21,8 +21,8 @@ import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers
 
 from bese import progress
-from bese.corpus.download import TEMPORARY_STATUSES, Download
-from bese.corpus.listing import CHALLENGE_DOCUMENTS
+from bese.corpus.selection.listing import CHALLENGE_DOCUMENTS
+from bese.corpus.storage.download import TEMPORARY_STATUSES, Download
 from bese.display import count_of
 from bese.errors import InputError, visible
 from bese.formats.files import lock_folder, parse_json_object, typed_field

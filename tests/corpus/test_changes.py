@@ -9,10 +9,11 @@ import pyarrow.parquet
 import pytest
 
 import bese
-from bese.corpus import local, reading
+from bese.corpus import reading
 from bese.corpus.chunks import Notes
 from bese.corpus.reading import Corpus
-from bese.corpus.storage import PassEnd
+from bese.corpus.storage import local
+from bese.corpus.storage.stored_file import PassEnd
 from tests.support import prose, read_corpus
 
 OLD = [f"old {text}" for text in prose(800)]

@@ -44,7 +44,7 @@ def test_a_lost_scheduler_ends_the_export_and_the_same_call_goes_on(
     corpus = write_jsonl(tmp_path / "a.jsonl", prose(3000))
     bese.export(corpus, tokenizer, tmp_path / "local", 100, shard_tokens=50_000)
     monkeypatch.setattr(workers, "REMOTE_CHUNK_BYTES", 50_000)
-    map_chunks = reading.Pass.map
+    map_chunks = reading.CorpusPass.map
     with started_cluster() as (process, address):
 
         def map_and_kill(*arguments):
@@ -55,7 +55,7 @@ def test_a_lost_scheduler_ends_the_export_and_the_same_call_goes_on(
                 yield result
 
         with (
-            mock.patch.object(reading.Pass, "map", map_and_kill),
+            mock.patch.object(reading.CorpusPass, "map", map_and_kill),
             pytest.raises(bese.InputError, match="the Dask scheduler has stopped answering"),
         ):
             bese.export(corpus, tokenizer, tmp_path / "remote", 100, shard_tokens=50_000, scheduler=address)

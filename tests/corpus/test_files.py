@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 import bese
-from bese.corpus import json_array
+from bese.corpus.readers import json_array
 from tests.support import prose, read_corpus, run_bese
 
 DOCUMENTS = ["", *prose(3000)]

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bese
-from bese.corpus import jsonl
 from bese.corpus.chunks import Notes
+from bese.corpus.readers import jsonl
+from bese.corpus.readers.utf8 import valid_utf8_until
 from bese.corpus.reading import Corpus
-from bese.corpus.utf8 import valid_utf8_until
 from bpe_fast import Batch
 from tests.support import prose, read_corpus, write_jsonl
 

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 import bese
-from bese.corpus import files
+from bese.corpus.readers import dispatch
 from bese.corpus.reading import Corpus
 from bese.corpus.workers import start_workers
 from tests.support import prose, read_corpus
@@ -50,8 +50,8 @@ class Store(fsspec.AbstractFileSystem):
 
 @pytest.fixture
 def store(monkeypatch):
-    monkeypatch.setattr(files, "REMOTE_CHUNK_BYTES", 400_000)
-    monkeypatch.setattr("bese.corpus.content.REMOTE_CHUNK_BYTES", 400_000)
+    monkeypatch.setattr(dispatch, "REMOTE_CHUNK_BYTES", 400_000)
+    monkeypatch.setattr("bese.corpus.readers.decoded_file.REMOTE_CHUNK_BYTES", 400_000)
     fsspec.register_implementation("store", Store, clobber=True)
     Store.objects, Store.sent = {}, []
     return Store

@@ -9,8 +9,8 @@ import pyarrow.parquet
 import pytest
 
 import bese
-from bese.corpus import download, web
 from bese.corpus.reading import Corpus
+from bese.corpus.storage import download, web
 from bese.corpus.workers import start_workers
 from bpe_fast import Batch
 from tests.corpus.web_server import serving

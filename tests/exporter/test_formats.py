@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bese
-from bese.corpus.token_stream import TokenStream
+from bese.corpus.shards.token_stream import TokenStream
 from bese.exporter import appending
 from bese.formats.dataset import open_dataset
 from bese.formats.marks import Marks

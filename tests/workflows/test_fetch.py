@@ -11,7 +11,7 @@ from unittest import mock
 import huggingface_hub
 import pytest
 
-from bese.corpus import download
+from bese.corpus.storage import download
 from bese.formats.files import lock_folder
 from tests.corpus.web_server import serving
 from tests.support import write_shard

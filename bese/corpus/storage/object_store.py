@@ -12,7 +12,7 @@ from typing import Any
 
 import fsspec
 
-from bese.corpus.storage import PassEnd, StoredFile, cause_of
+from bese.corpus.storage.stored_file import PassEnd, StoredFile, cause_of
 from bese.errors import InputError
 
 # Stores have different names for what changes with an object's content.
@@ -93,7 +93,7 @@ def _connect(url: str) -> tuple[Any, str]:
     protocol = inner.partition("://")[0]
     if not outer or protocol not in ("http", "https"):
         return fsspec.url_to_fs(url)
-    from bese.corpus.download import open_client, wire_form
+    from bese.corpus.storage.download import open_client, wire_form
 
     options = {protocol: {"get_client": open_client, "encoded": True}}
     return fsspec.url_to_fs(f"{outer}::{wire_form(inner)}", **options)

@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow.parquet
 
-from bese.corpus.arrow import column_to_batch, find_text_column, rows_per_chunk
-from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes, ReadyChunk
-from bese.corpus.content import Content
+from bese.corpus.chunks import CHUNK_BYTES, Chunk, LoadedChunk, Notes
 from bese.corpus.options import ReadOptions
-from bese.corpus.storage import StoredFile
+from bese.corpus.readers.arrow import column_to_batch, find_text_column, rows_per_chunk
+from bese.corpus.readers.decoded_file import Content
+from bese.corpus.storage.stored_file import StoredFile
 from bpe_fast.batch import Batch
 
 LARGEST_WHOLE_GROUP = 8 * CHUNK_BYTES  # A larger row group is read in pieces, in order.
@@ -40,7 +40,7 @@ def parquet_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> 
             for piece in reader.iter_batches(step, groups, [column], use_threads=False):
                 notes = Notes()
                 batch = column_to_batch(piece.column(column), file.name, rows_before, options, notes)
-                yield ReadyChunk(batch, int(len(piece) * stored_per_row), notes)
+                yield LoadedChunk(batch, int(len(piece) * stored_per_row), notes)
                 rows_before += len(piece)
 
 

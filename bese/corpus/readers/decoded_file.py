@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from bese.corpus.chunks import CHUNK_BYTES, REMOTE_CHUNK_BYTES
-from bese.corpus.compression import decompress, find_codec
-from bese.corpus.names import COMPRESSED_SUFFIXES, suffix_of
 from bese.corpus.options import BINARY
-from bese.corpus.signatures import find_table_format, refuse_binary, refuse_unread_format
-from bese.corpus.storage import StoredFile
+from bese.corpus.readers.binary_formats import find_table_format, refuse_binary, refuse_unread_format
+from bese.corpus.readers.decompress import decompress, find_codec
+from bese.corpus.storage.stored_file import StoredFile
+from bese.corpus.suffixes import COMPRESSED_SUFFIXES, suffix_of
 from bese.errors import InputError
 from bese.formats.files import text_encoding
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from bese.corpus.chunks import Notes, check_document_size
-from bese.corpus.content import Content
 from bese.corpus.options import ReadOptions
-from bese.corpus.records import text_of
+from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.text_field import text_of
 from bese.errors import InputError
 
 NOT_SPACE = re.compile(r"[^ \t\r\n]")

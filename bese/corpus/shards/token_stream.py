@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bese.corpus.chunks import MAX_DOCUMENT_BYTES
-from bese.corpus.local import local_file
+from bese.corpus.storage.local import local_file
 from bese.errors import InputError
 from bese.formats.marks import Marks
 from bese.formats.shard import TOKEN_DTYPE, TokenFile

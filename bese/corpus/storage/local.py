@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bese.corpus.storage import PassEnd, StoredFile
+from bese.corpus.storage.stored_file import PassEnd, StoredFile
 from bese.errors import InputError
 
 STDIN = "-"

@@ -13,8 +13,8 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from bese.corpus.download import Download, Version
-from bese.corpus.storage import PassEnd, StoredFile
+from bese.corpus.storage.download import Download, Version
+from bese.corpus.storage.stored_file import PassEnd, StoredFile
 from bese.errors import InputError
 
 BLOCK_BYTES = 1 << 20

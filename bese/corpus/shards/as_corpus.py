@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bese.corpus.chunks import Chunk, Notes
-from bese.corpus.shard_folder import ShardFolder
-from bese.corpus.shard_tokenizer import transform_of
-from bese.corpus.token_stream import TokenBlock
+from bese.corpus.shards.folder import ShardFolder
+from bese.corpus.shards.token_stream import TokenBlock
+from bese.corpus.shards.tokenizer import transform_of
 from bese.errors import InputError
 from bese.formats.identity import file_sha256
 from bese.formats.shard import SPLITS
@@ -17,7 +17,7 @@ from bpe_fast import Batch
 
 class ShardCorpus:
     def __init__(self, path: Path, tokenizer_file: str) -> None:
-        folder = ShardFolder.open_whole(path)
+        folder = ShardFolder.open_complete(path)
         if manifest := folder.manifest:
             damaged = folder.damaged_shards() + folder.damaged_companions()
             if file_sha256(path / manifest.tokenizer.file) != manifest.tokenizer.sha256:

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from bese import progress
 from bese.corpus.chunks import CHUNK_BYTES, Notes
-from bese.corpus.columns import MissingColumn
-from bese.corpus.files import file_chunks
-from bese.corpus.listing import CHALLENGE_DOCUMENTS, Listing, find_files
-from bese.corpus.names import format_by_suffix, path_without_format
 from bese.corpus.options import Location, ReadOptions
-from bese.corpus.paperwork import is_ours, is_paperwork, unused_dataset_files
-from bese.corpus.shard_folder import holds_shards
-from bese.corpus.storage import StoredFile
+from bese.corpus.readers.dispatch import file_chunks
+from bese.corpus.readers.text_column import MissingColumn
+from bese.corpus.selection.listing import CHALLENGE_DOCUMENTS, Listing, find_files
+from bese.corpus.selection.metadata_files import is_ours, is_paperwork, unused_dataset_files
+from bese.corpus.shards.folder import holds_shards
+from bese.corpus.storage.stored_file import StoredFile
+from bese.corpus.suffixes import format_by_suffix, path_without_format
 from bese.errors import InputError, visible, warn
 
 NAMES_SHOWN = 5

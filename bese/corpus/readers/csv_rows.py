@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from bese.corpus.chunks import MAX_DOCUMENT_BYTES, Notes, check_document_size
-from bese.corpus.columns import find_column
-from bese.corpus.content import Content
-from bese.corpus.delimited_header import EXCEL_HINT, SEPARATORS, count_filled, find_header
 from bese.corpus.options import BINARY, ReadOptions
+from bese.corpus.readers.csv_header import EXCEL_HINT, SEPARATORS, count_filled, find_header
+from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.text_column import find_column
 from bese.display import count_of
 from bese.errors import InputError
 

@@ -4,16 +4,16 @@ import contextlib
 import re
 from collections.abc import Generator, Iterable, Iterator
 
-from bese.corpus.chunks import REMOTE_CHUNK_BYTES, Chunk, Notes, ReadyChunk, group_documents
-from bese.corpus.content import Content
-from bese.corpus.copies import mark_first_chunk
-from bese.corpus.delimited import delimited_documents
-from bese.corpus.json_array import json_documents
-from bese.corpus.jsonl import jsonl_chunks
-from bese.corpus.names import format_by_suffix
+from bese.corpus.chunks import REMOTE_CHUNK_BYTES, Chunk, LoadedChunk, Notes, group_documents
+from bese.corpus.duplicate_warning import mark_first_chunk
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.storage import StoredFile
-from bese.corpus.text import TextFiles, text_documents
+from bese.corpus.readers.csv_rows import delimited_documents
+from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.json_array import json_documents
+from bese.corpus.readers.jsonl import jsonl_chunks
+from bese.corpus.readers.text import TextFiles, text_documents
+from bese.corpus.storage.stored_file import StoredFile
+from bese.corpus.suffixes import format_by_suffix
 
 COST_OF_OPENING = 1 << 12  # in bytes read
 RECORD = re.compile(rb'\s*\{\s*"')
@@ -50,17 +50,17 @@ def _chunks_of(content: Content, options: ReadOptions, chunk_bytes: int) -> Gene
     if kind == "jsonl":
         yield from jsonl_chunks(content, options, chunk_bytes)
     elif kind == "parquet":
-        from bese.corpus.parquet import parquet_chunks  # pyarrow takes a while to import.
+        from bese.corpus.readers.parquet import parquet_chunks  # pyarrow takes a while to import.
 
         yield from parquet_chunks(content, options, chunk_bytes)
     elif kind == "arrow":
-        from bese.corpus.arrow import arrow_chunks
+        from bese.corpus.readers.arrow import arrow_chunks
 
         yield from arrow_chunks(content, options, chunk_bytes)
     else:
         notes = Notes()
         for batch in group_documents(_documents_of(content, kind, options, notes), chunk_bytes):
-            yield ReadyChunk(batch, content.take_progress(), notes.take())
+            yield LoadedChunk(batch, content.take_progress(), notes.take())
 
 
 def _documents_of(content: Content, kind: str, options: ReadOptions, notes: Notes) -> Iterator[bytes]:

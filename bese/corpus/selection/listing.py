@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bese.corpus.local import STDIN, Stdin, local_file
-from bese.corpus.storage import StoredFile
+from bese.corpus.storage.local import STDIN, Stdin, local_file
+from bese.corpus.storage.stored_file import StoredFile
 from bese.errors import InputError
 
 CHALLENGE_DOCUMENTS = "docs_selected.jsonl"
@@ -26,7 +26,7 @@ def find_files(name: str) -> Listing:
     if name == STDIN:
         return Listing([Stdin()], [], is_one_file=True)
     if re.match("(?i)https?://", name):
-        from bese.corpus.web import WebFile  # The network's libraries take a while to import.
+        from bese.corpus.storage.web import WebFile  # The network's libraries take a while to import.
 
         return Listing([WebFile.at(name)], [], is_one_file=True)
     return _find_objects(name) if "://" in name else _find_local(name)
@@ -104,7 +104,7 @@ class _Walk:
 
 
 def _find_objects(url: str) -> Listing:
-    from bese.corpus.object_store import list_objects
+    from bese.corpus.storage.object_store import list_objects
 
     named, folders = list_objects(url)
     inside = [

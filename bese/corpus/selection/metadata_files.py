@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
-from bese.corpus.names import format_by_suffix, uncompressed_path
-from bese.corpus.shard_folder import export_folder_of
-from bese.corpus.storage import StoredFile
+from bese.corpus.shards.folder import export_folder_of
+from bese.corpus.storage.stored_file import StoredFile
+from bese.corpus.suffixes import format_by_suffix, uncompressed_path
 from bese.errors import InputError
 from bese.formats.files import parse_json_object, typed_field
 from bese.formats.shard import UNFINISHED_SUFFIX

@@ -9,7 +9,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from bese.corpus.chunks import CHUNK_BYTES
-from bese.corpus.token_stream import MARK_SEARCH, NO_MARKS, TokenStream
+from bese.corpus.shards.token_stream import MARK_SEARCH, NO_MARKS, TokenStream
 from bese.errors import InputError
 from bese.formats.files import parse_json_object
 from bese.formats.manifest import MANIFEST_FORMAT, MANIFEST_NAME, Manifest, find_manifest
@@ -43,7 +43,7 @@ class ShardFolder:
         return cls(path, manifest, shard_format, sorted(shards, key=_in_order))
 
     @classmethod
-    def open_whole(cls, path: Path) -> "ShardFolder":
+    def open_complete(cls, path: Path) -> "ShardFolder":
         """Open the folder, and refuse it if it lacks a shard."""
         folder = cls.open(path)
         if missing := folder.missing_shards():
@@ -106,7 +106,7 @@ class ShardFolder:
         """Name the token files whose content is not what the manifest says."""
         assert self.manifest
         parts = [Layout.of(self.manifest).parts(shard)[0] for shard in self.manifest.all_shards()]
-        return [part.file for part in parts if not holds_part(self.path / part.file, part)]
+        return [part.file for part in parts if not matches_checksum(self.path / part.file, part)]
 
     def damaged_companions(self) -> list[str]:
         """Name the indexes, sidecars and metadata files that are not what the manifest says."""
@@ -114,7 +114,9 @@ class ShardFolder:
         layout, damaged = Layout.of(self.manifest), []
         for shard in self.manifest.all_shards():
             damaged += [
-                part.file for part in layout.parts(shard)[1:] if not holds_part(self.path / part.file, part)
+                part.file
+                for part in layout.parts(shard)[1:]
+                if not matches_checksum(self.path / part.file, part)
             ]
             if shard.metadata:
                 expected = layout.format.metadata(shard.tokens, layout.dtype, self.manifest.tokenizer.file)
@@ -124,7 +126,7 @@ class ShardFolder:
         return damaged
 
 
-def holds_part(path: Path, part: Part) -> bool:
+def matches_checksum(path: Path, part: Part) -> bool:
     """Return True if the file has the bytes that the part describes. More bytes may follow them."""
     checksum, left = 0, part.size
     if not path.is_file():

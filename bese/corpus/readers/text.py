@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from bese.corpus.chunks import Notes, check_document_size
-from bese.corpus.content import Content
-from bese.corpus.copies import note_openings
-from bese.corpus.delimited_header import looks_like_table
+from bese.corpus.duplicate_warning import note_openings
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.records import looks_like_records
-from bese.corpus.storage import StoredFile
+from bese.corpus.readers.csv_header import looks_like_table
+from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.text_field import looks_like_records
+from bese.corpus.storage.stored_file import StoredFile
 from bese.errors import InputError
 from bpe_fast import Batch
 

@@ -35,7 +35,7 @@ def transform_of(manifest: Manifest) -> str | None:
     return "caseops" if manifest.layout and manifest.layout.sidecars else "none"
 
 
-def swallows_space(tokenizer: Tokenizer) -> bool:
+def specials_strip_space(tokenizer: Tokenizer) -> bool:
     """Return True if a special token drops the white space beside it, as RoBERTa's <mask> does.
 
     Such a tokenizer is lossless only while special text stays text.

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from bese.corpus.chunks import Chunk, Notes, ReadyChunk, check_document_size
-from bese.corpus.columns import column_error, find_column
-from bese.corpus.content import Content
+from bese.corpus.chunks import Chunk, LoadedChunk, Notes, check_document_size
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.utf8 import valid_utf8_until
+from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.text_column import column_error, find_column
+from bese.corpus.readers.utf8 import valid_utf8_until
 from bese.errors import InputError
 from bpe_fast.batch import PADDING, Batch
 
@@ -30,19 +30,19 @@ def arrow_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> It
     for chunk in column_chunks(columns, name, options, chunk_bytes):
         progress = min(chunk.stored_bytes, progress_left)  # The text is about as large as the file.
         progress_left -= progress
-        yield ReadyChunk(chunk.batch, progress, chunk.notes)
+        yield LoadedChunk(chunk.batch, progress, chunk.notes)
 
 
 def column_chunks(
     columns: Iterable[Any], name: str, options: ReadOptions, chunk_bytes: int, rows_before: int = 0
-) -> Iterator[ReadyChunk]:
+) -> Iterator[LoadedChunk]:
     """Cut a column into chunks. `columns` yields its consecutive parts."""
     for column in columns:
         step = rows_per_chunk(len(column), column.nbytes, chunk_bytes)
         for first in range(0, len(column), step):
             notes = Notes()
             batch = column_to_batch(column.slice(first, step), name, rows_before + first, options, notes)
-            yield ReadyChunk(batch, batch.size, notes)
+            yield LoadedChunk(batch, batch.size, notes)
         rows_before += len(column)
 
 

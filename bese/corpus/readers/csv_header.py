@@ -4,7 +4,7 @@ import csv
 import re
 from typing import NamedTuple
 
-from bese.corpus.columns import column_error, matching_columns
+from bese.corpus.readers.text_column import column_error, matching_columns
 from bese.errors import InputError
 
 SEPARATORS = ",;\t|"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from bese.corpus.chunks import Chunk, Notes, ReadyChunk, group_documents
+from bese.corpus.chunks import Chunk, LoadedChunk, Notes, group_documents
 from bese.corpus.options import ReadOptions
 
 JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
@@ -39,7 +39,7 @@ def record_chunks(records: Iterable[Any], options: ReadOptions, chunk_bytes: int
                 notes.refuse(f"record {number}: {error}", options)
 
     for batch in group_documents(documents(), chunk_bytes):
-        yield ReadyChunk(batch, batch.size, notes.take())
+        yield LoadedChunk(batch, batch.size, notes.take())
 
 
 def looks_like_records(start: bytes, field: str) -> bool:

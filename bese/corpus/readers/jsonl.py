@@ -8,12 +8,12 @@ import numpy as np
 import orjson
 
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes, check_document_size, thread_scratch
-from bese.corpus.content import Content
-from bese.corpus.jsonl_scan import NEWLINE, scan_lines
 from bese.corpus.options import ReadOptions
-from bese.corpus.records import text_of
-from bese.corpus.storage import StoredFile
-from bese.corpus.utf8 import valid_utf8_until
+from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.jsonl_scan import NEWLINE, scan_lines
+from bese.corpus.readers.text_field import text_of
+from bese.corpus.readers.utf8 import valid_utf8_until
+from bese.corpus.storage.stored_file import StoredFile
 from bpe_fast.batch import PADDING, Batch
 
 SHORTEST_RECORD = len(b'{"":""}\n')

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 from bese.corpus.chunks import Chunk
-from bese.corpus.columns import find_column
-from bese.corpus.compression import find_codec
-from bese.corpus.delimited_header import looks_like_table
-from bese.corpus.names import format_by_suffix
 from bese.corpus.options import BINARY, Location, ReadOptions
-from bese.corpus.records import list_names, looks_like_records
-from bese.corpus.signatures import find_table_format
+from bese.corpus.readers.binary_formats import find_table_format
+from bese.corpus.readers.csv_header import looks_like_table
+from bese.corpus.readers.decompress import find_codec
+from bese.corpus.readers.text_column import find_column
+from bese.corpus.readers.text_field import list_names, looks_like_records
+from bese.corpus.suffixes import format_by_suffix
 from bese.errors import InputError, warn
 
 SINGLE_ITEMS = (str, bytes, bytearray, memoryview, os.PathLike, Location)
@@ -167,7 +167,7 @@ class Table:
     def __init__(self, table: Any, options: ReadOptions) -> None:
         import pyarrow
 
-        from bese.corpus.arrow import find_text_column
+        from bese.corpus.readers.arrow import find_text_column
 
         self.name, self._options, field = f"the {type(table).__name__}", options, options.text_field
         if isinstance(table, pyarrow.Array | pyarrow.ChunkedArray):
@@ -178,7 +178,7 @@ class Table:
         self._table, self._column = table, schema.names[find_text_column(self.name, schema, field)]
 
     def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
-        from bese.corpus.arrow import column_chunks
+        from bese.corpus.readers.arrow import column_chunks
 
         table = self._table
         if _comes_from(table, "datasets"):  # Its own iterator knows the order after `shuffle` or `select`.

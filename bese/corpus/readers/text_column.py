@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bese.corpus.records import list_names
+from bese.corpus.readers.text_field import list_names
 from bese.errors import InputError
 
 

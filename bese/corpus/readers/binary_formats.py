@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from bese.corpus.names import COMPRESSED_SUFFIXES, suffix_of
+from bese.corpus.suffixes import COMPRESSED_SUFFIXES, suffix_of
 from bese.errors import InputError
 from bese.formats.shard import SHARD_MAGIC
 
