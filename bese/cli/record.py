@@ -22,12 +22,15 @@ def command() -> None:
 @click.option("-o", "--output", required=True, type=PATH, help="The new folder: records/TRACK/DATE_Name.")
 @click.option("--corpus", multiple=True, type=PATH, help="The source text, to prove the byte accounting.")
 @click.option("--data", "data_path", type=PATH, help="The runs' shards, if they have moved.")
-@click.option("--author", help="Default: git's user.name.")
-@click.option("--github-id")
-@click.option("--name", help="Default: the folder's name.")
-@click.option("--blurb", help="Default: the model's shape.")
+@click.option("--author", help="The author's name. Default: git's user.name.")
+@click.option("--github-id", help="The author's GitHub name, for submission.json.")
+@click.option("--name", help="The record's title. Default: the folder's name.")
+@click.option("--blurb", help="A one-line summary. Default: the model's shape.")
 def pack(run_dirs: tuple[Path, ...], output: Path, **options: Any) -> None:
-    """Make a record folder from runs that differ only in their seed, then check it."""
+    """Make a record folder from runs, and check it.
+
+    The runs must differ only in their seed.
+    """
     try:
         pack_record(run_dirs, output, **options)
     except AccountingError as error:
@@ -41,7 +44,10 @@ def pack(run_dirs: tuple[Path, ...], output: Path, **options: Any) -> None:
 @command.command("repack")
 @click.argument("folder", metavar="DIR", type=PATH)
 def repack(folder: Path) -> None:
-    """Pack an edited train_gpt_source.py into the train_gpt.py beside it."""
+    """Pack an edited train_gpt_source.py again.
+
+    DIR is the folder that holds it. The train_gpt.py in DIR is replaced.
+    """
     script = repack_script(folder)
     click.echo(f"Wrote {visible(script)}: {script.stat().st_size:,} bytes")
 
@@ -50,7 +56,10 @@ def repack(folder: Path) -> None:
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 @click.option("--against", metavar="DIR|BPB", help="The record to beat: its folder, or its val_bpb.")
 @click.option(
-    "--val-bytes", type=click.IntRange(1), help="The validation text's size, if not the official one."
+    "--val-bytes",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The validation text's size, if not the official one.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--markdown", "as_markdown", is_flag=True, help="Print a table for a pull request.")

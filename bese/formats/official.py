@@ -1,4 +1,4 @@
-"""The size of the challenge's validation set: what an honest score is divided by.
+"""These are the sizes of the challenge's validation sets, by which an honest score is divided.
 
 The figures come from accepted records in openai/parameter-golf, and were not measured on the text. A log
 that prints eight decimals implies `val_loss * tokens / ln 2 / val_bpb` bytes. The token counts are those of
@@ -30,8 +30,5 @@ class ValidationSet:
 
 # Its bytes serve for every tokenizer. Its tokens are those of the baseline's 1,024 ids.
 OFFICIAL_SET = ValidationSet("the official validation set", 62_021_632, 151_080_363, "LongContextSeq2048")
-OFFICIAL_CASEOPS_SET = ValidationSet(
-    "the official validation set under CaseOps", 47_851_520, 151_074_499, "PR1626_CaseOps_Taper"
-)
 # The first records used this set. Their scores are honest, but cannot be compared with later ones.
 OLDER_SET = ValidationSet("the challenge's older validation set", 63_779_840, 155_769_746, "NaiveBaseline")

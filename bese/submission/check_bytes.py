@@ -8,13 +8,12 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
+from bese.display import count_of
 from bese.formats.official import OFFICIAL_SET, OFFICIAL_TOLERANCE, OLDER_SET
-from bese.submission.folder import OPEN_TRACK, RecordFolder
+from bese.submission.folder import NON_RECORD_TRACK, RecordFolder
 from bese.submission.log_lines import LoggedScore
-from bese.submission.matching import Evidence, Result, with_relatives
+from bese.submission.matching import Evidence, Result, runs_of_same_seed
 from bese.submission.report import RecordReport
-
-OWN_SET = "a validation set of its own"
 
 
 @dataclass(frozen=True)
@@ -52,18 +51,18 @@ def find_implied_sizes(record: RecordFolder, evidence: Evidence) -> list[Implied
 def check_bytes(
     record: RecordFolder, evidence: Evidence, val_bytes: int | None, report: RecordReport
 ) -> None:
-    """Hold each run against `val_bytes` or, without that, against the official validation set."""
+    """Compare each run's implied size with `val_bytes` or, without that, with the official size."""
     sizes = find_implied_sizes(record, evidence)
     if sizes:
         report.implied_bytes = round(fmean(size.bytes for size in sizes))
-    own_count = _own_count(record, evidence, report)
+    own_count = _find_own_count(record, evidence, report)
     source, expected = ("the size given", val_bytes) if val_bytes else (OFFICIAL_SET.name, OFFICIAL_SET.bytes)
     uses_own_set = not val_bytes and _uses_own_set(record, sizes, own_count)
     if uses_own_set and own_count:
         source, expected = "the folder's own count", round(own_count)
     older = [size for size in sizes if size.is_older_set() and not val_bytes]
     wrong = [size for size in sizes if not size.is_near(expected) and size not in older]
-    sure = [size for size in sizes if size.rounding <= OFFICIAL_TOLERANCE]
+    precise = [size for size in sizes if size.rounding <= OFFICIAL_TOLERANCE]
     if older:
         message = f"it was scored on {OLDER_SET.name} of {OLDER_SET.bytes:,} bytes"
         report.add("warning", "bytes", f"{message}: the score is honest, but not comparable with later ones")
@@ -71,12 +70,14 @@ def check_bytes(
         _report_miscount(evidence, wrong, source, expected, report)
     elif own_count and (wrong := [size for size in sizes if not size.is_near(own_count)]):
         _report_miscount(evidence, wrong, "the folder's own count", round(own_count), report)
-    elif len(sure) < len(evidence.results):
-        missing = len(evidence.results) - len(sure)
-        message = f"{missing} log(s) do not give both val_loss, to three decimals, and the validation tokens"
+    elif len(precise) < len(evidence.results):
+        logs = count_of(len(evidence.results) - len(precise), "log")
+        message = f"the validation token count, or a val_loss with three decimals, is missing from {logs}"
         report.add("unchecked", "bytes", message)
     elif uses_own_set:  # A folder can agree with itself and still be wrong.
-        message = f"it was scored on {OWN_SET}, of {expected:,} bytes, so it is no leaderboard score"
+        message = (
+            f"it is no leaderboard score, since it uses a validation set of its own ({expected:,} bytes)"
+        )
         report.add("unchecked", "bytes", f"{message}; give that text's true size with --val-bytes")
     else:
         report.corrected_bpb = evidence.val_bpb
@@ -97,18 +98,22 @@ def check_same_text(
     if both_official or all(size.is_near(theirs) for size in sizes):
         return True
     figures = f"this record's logs imply {ours:,.0f} bytes, and the other record's logs {theirs:,.0f}"
-    if report.has("ok", "bytes"):
-        odd_one = f"the other record, {rival.path.resolve().name}, {_describe(rival_sizes, ours)}"
+    # A record can be on the official set and still be unchecked, if only some of its logs give a loss.
+    is_right = not report.has("failed", "bytes") and (
+        report.has("ok", "bytes") or OFFICIAL_SET.has_bytes(ours)
+    )
+    if is_right:
+        odd_one = f"the other record, {rival.path.resolve().name}, {_describe_mismatch(rival_sizes, ours)}"
     elif OFFICIAL_SET.has_bytes(theirs):
-        odd_one = f"this record {_describe(sizes, theirs)}"
+        odd_one = f"this record {_describe_mismatch(sizes, theirs)}"
     else:
         odd_one = "neither record is on the official validation set"
-    is_cleared = report.has("ok", "bytes") or all(size.is_older_set() for size in sizes)
-    report.add("warning" if is_cleared else "failed", "bytes", f"{odd_one}: {figures}")
+    is_honest = is_right or all(size.is_older_set() for size in sizes)
+    report.add("warning" if is_honest else "failed", "bytes", f"{odd_one}: {figures}")
     return False
 
 
-def _describe(sizes: list[ImpliedSize], expected: float) -> str:
+def _describe_mismatch(sizes: list[ImpliedSize], expected: float) -> str:
     if all(size.is_older_set() for size in sizes):
         return f"is on {OLDER_SET.name}"
     excess = fmean(size.bytes for size in sizes) / expected - 1
@@ -119,23 +124,24 @@ def _report_miscount(
     evidence: Evidence, wrong: list[ImpliedSize], source: str, expected: int, report: RecordReport
 ) -> None:
     implied = fmean(size.bytes for size in wrong)
-    flattery = sum(size.result.score.bpb.value * (size.bytes / expected - 1) for size in wrong)
-    flattery /= len(evidence.results)
-    report.corrected_bpb = evidence.val_bpb + flattery
+    correction = sum(size.result.score.bpb.value * (size.bytes / expected - 1) for size in wrong)
+    correction /= len(evidence.results)
+    report.corrected_bpb = evidence.val_bpb + correction
     logs = "the logs imply" if len(wrong) == len(evidence.results) else f"{len(wrong)} of the logs imply"
     message = (
         f"{logs} {implied:,.0f} bytes; {source} is {expected:,} ({implied / expected - 1:+.1%}). "
         f"If the text is the same, the score is really {report.corrected_bpb:.4f}"
     )
-    if flattery > 0:
-        message += f", so the logged {evidence.val_bpb:.4f} is flattered by {flattery:.4f}"
+    if correction > 0:
+        message += f", so the logged {evidence.val_bpb:.4f} is flattered by {correction:.4f}"
     else:
         message += "; too few bytes more likely mean another validation set"
     report.add("failed", "bytes", message)
 
 
 def _find_tokens(result: Result, score: LoggedScore, record: RecordFolder) -> int | None:
-    for run in with_relatives(result.run, record):
+    """Return the validation token count from the run's log, or else from another log of its seed."""
+    for run in runs_of_same_seed(result.run, record):
         if tokens := run.counts.get("val_tokens"):
             # A run that trained by itself may have used another tokenizer than the others of its seed.
             is_other_experiment = run is not result.run and result.run.steps and run.final_scores
@@ -145,6 +151,7 @@ def _find_tokens(result: Result, score: LoggedScore, record: RecordFolder) -> in
 
 
 def _has_same_ratio(first: LoggedScore, second: LoggedScore) -> bool:
+    """Return True if two scores have the same bytes per token, as they do under one tokenizer."""
     if not (first.loss and second.loss):
         return False
     return math.isclose(
@@ -152,13 +159,13 @@ def _has_same_ratio(first: LoggedScore, second: LoggedScore) -> bool:
     )
 
 
-def _own_count(record: RecordFolder, evidence: Evidence, report: RecordReport) -> float | None:
+def _find_own_count(record: RecordFolder, evidence: Evidence, report: RecordReport) -> float | None:
     """Return the size that the folder itself gives its validation text."""
     run, source_bytes = evidence.results[0].run, record.claims.number("val_source_bytes")
     counted = run.counts.get("val_bytes")
     if not source_bytes or source_bytes < 1:
         return counted
-    # A tokenizer that collapses white space counts fewer bytes than the source has, which flatters nobody.
+    # A tokenizer that collapses white space counts too few bytes, which only makes its score worse.
     if run.lossy and counted and counted < source_bytes * (1 - OFFICIAL_TOLERANCE):
         message = f"the lossy tokenizer keeps {counted:,} of the source's {source_bytes:,.0f} bytes"
         report.add("warning", "bytes", f"{message}, and the score divides by those")
@@ -171,5 +178,5 @@ def _uses_own_set(record: RecordFolder, sizes: list[ImpliedSize], own_count: flo
 
     A size near the official one never counts, or a miscounting script could excuse itself by printing it.
     """
-    competes = record.track() != OPEN_TRACK and not all(size.result.run.on_cpu for size in sizes)
+    competes = record.track() != NON_RECORD_TRACK and not all(size.result.run.on_cpu for size in sizes)
     return bool(own_count and not competes and not 0.5 <= own_count / OFFICIAL_SET.bytes <= 2)

@@ -3,9 +3,11 @@
 from collections import Counter
 from statistics import fmean, pstdev, stdev
 
+from bese.display import count_of
 from bese.submission.claims import SUBMISSION_NAME
 from bese.submission.folder import RecordFolder
-from bese.submission.matching import Evidence, agrees
+from bese.submission.log_lines import Figure
+from bese.submission.matching import LARGEST_UNIT, Evidence, agrees
 from bese.submission.report import RecordReport, Status
 from bese.submission.significance import p_value_of_win
 
@@ -31,7 +33,7 @@ def check_claims(record: RecordFolder, evidence: Evidence, report: RecordReport)
 def _check_score(record: RecordFolder, evidence: Evidence, report: RecordReport) -> None:
     claim, logged = evidence.claim, "no log has a final score"
     if evidence.results:
-        logged = f"the mean of {len(evidence.results)} log(s) is {evidence.val_bpb:.6f}"
+        logged = f"the mean of {count_of(len(evidence.results), 'log')} is {evidence.val_bpb:.6f}"
     if claim is None:
         report.add("failed", "claims", f"no val_bpb is stated as a number; {logged}")
     elif evidence.agrees:
@@ -39,19 +41,19 @@ def _check_score(record: RecordFolder, evidence: Evidence, report: RecordReport)
             report.add("ok", "claims", f"val_bpb is {claim.value}, and {logged}")
         if record.claims.figure("val_bpb") is None:
             report.add("warning", "claims", "the val_bpb is stated under the key val_loss")
-    elif _is_from_before_quantization(record, evidence):
+    elif _is_from_before_quantization(record, claim):
         report.add("failed", "claims", f"val_bpb {claim.value} is from before quantization; {logged}")
     else:
         status: Status = "failed" if evidence.results else "unchecked"
         report.add(status, "claims", f"val_bpb is {claim.value}, but {logged}")
 
 
-def _is_from_before_quantization(record: RecordFolder, evidence: Evidence) -> bool:
+def _is_from_before_quantization(record: RecordFolder, claim: Figure) -> bool:
     early = [run.early_scores for run in record.runs if run.early_scores]
     candidates = [[score.bpb] for scores in early for score in scores]
     if early:
         candidates.append([scores[-1].bpb for scores in early])
-    return any(evidence.claim and agrees(evidence.claim, figures) for figures in candidates)
+    return any(agrees(claim, figures) for figures in candidates)
 
 
 def _check_listed_seeds(record: RecordFolder, evidence: Evidence, report: RecordReport) -> None:
@@ -76,7 +78,7 @@ def _check_listed_seeds(record: RecordFolder, evidence: Evidence, report: Record
 def _check_choice_of_runs(record: RecordFolder, evidence: Evidence, report: RecordReport) -> None:
     chosen, finished = [result.run for result in evidence.results], record.finished_runs
     if others := [run.name for run in finished if run not in chosen]:
-        message = f"not behind the claim: {', '.join(others)}"
+        message = f"the claim does not use {', '.join(others)}"
         if len(chosen) == 1:
             mean = fmean(run.last_score.bpb.value for run in finished)
             message = (
@@ -104,8 +106,8 @@ def _check_loss_and_spread(record: RecordFolder, evidence: Evidence, report: Rec
         report.add("warning", "claims", f"val_loss is {stated.value}, but the logs give {mean:.6f}")
     spread, values = record.claims.figure("val_bpb_std"), [score.bpb.value for score in scores]
     if spread and len(values) > 1:
-        room = min(spread.unit, 0.001) + max(score.bpb.unit for score in scores)
-        if min(abs(spread.value - measure(values)) for measure in (stdev, pstdev)) > room:
+        tolerance = min(spread.unit, LARGEST_UNIT) + max(score.bpb.unit for score in scores)
+        if min(abs(spread.value - measure(values)) for measure in (stdev, pstdev)) > tolerance:
             message = f"val_bpb_std is {spread.value}, but the logs give {stdev(values):.6f}"
             report.add("warning", "claims", message)
 
@@ -120,8 +122,8 @@ def check_significance(evidence: Evidence, to_beat: list[float], report: RecordR
     # Nats per token differ between tokenizers, so compare bits per byte, at this entry's bytes per token.
     margin = WINNING_MARGIN_NATS * fmean(ratios)
     message = (
-        f"{fmean(values):.5f} against {fmean(to_beat):.5f}, "
-        f"where a win takes {margin:.5f} bits per byte ({WINNING_MARGIN_NATS} nats)"
+        f"the score is {fmean(values):.5f} against {fmean(to_beat):.5f}, "
+        f"and a win takes {margin:.5f} bits per byte ({WINNING_MARGIN_NATS} nats)"
     )
     if len(values) < 2:
         report.add("failed", "significance", f"{message}; one run cannot show significance")

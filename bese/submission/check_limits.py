@@ -1,12 +1,15 @@
 """Check a record against the challenge's caps on size and time."""
 
+import itertools
 import lzma
+from collections.abc import Callable
 
+from bese.display import count_of
 from bese.formats.files import read_file
 from bese.formats.run import SIZE_CAP_BYTES
-from bese.submission.folder import OPEN_TRACK, RecordFolder
+from bese.submission.folder import NON_RECORD_TRACK, RecordFolder
 from bese.submission.logs import LoggedRun
-from bese.submission.matching import with_relatives
+from bese.submission.matching import runs_of_same_seed
 from bese.submission.report import RecordReport
 
 TIME_CAP_SECONDS = 600
@@ -20,11 +23,8 @@ MINIFYING_GAIN = 1.25
 
 def check_size(record: RecordFolder, runs: list[LoggedRun], report: RecordReport) -> None:
     shipped = sum(path.stat().st_size for path in record.code_files)
-    sized, unsized = [], 0
-    for run in runs:
-        source = next((other for other in with_relatives(run, record) if other.model_bytes(shipped)), None)
-        sized += [source] if source else []
-        unsized += source is None
+    sized = _find_logs_with(lambda run: run.model_bytes(shipped), runs, record)
+    unsized = len(runs) - len(sized)
     codes = _count_code(record, sized, shipped, report)
     parts = [(code, run.model_bytes(shipped) or 0) for code, run in zip(codes, sized, strict=True)]
     models = [path.stat().st_size for path in record.path.glob("*.ptz") if path.is_file()]
@@ -43,11 +43,22 @@ def check_size(record: RecordFolder, runs: list[LoggedRun], report: RecordReport
     elif not record.code_files:
         report.add("unchecked", "size", f"there is no script to count; the largest model has {model:,} bytes")
     elif unsized and not models:
-        report.add("unchecked", "size", f"{unsized} log(s) give no model size; in the others, {message}")
+        logs = count_of(unsized, "log")
+        report.add("unchecked", "size", f"the model's size is missing from {logs}; in the others, {message}")
     else:
         report.add("ok", "size", message)
     if record.code_files:
         _check_bookkeeping(record, sized, parts, report)
+
+
+def _find_logs_with(
+    figure: Callable[[LoggedRun], object], runs: list[LoggedRun], record: RecordFolder
+) -> list[LoggedRun]:
+    """Return, for each run, the nearest run of its seed whose log gives `figure`, if there is one."""
+    found = []
+    for run in runs:
+        found += [other for other in runs_of_same_seed(run, record) if figure(other)][:1]
+    return found
 
 
 def _count_code(record: RecordFolder, runs: list[LoggedRun], shipped: int, report: RecordReport) -> list[int]:
@@ -55,11 +66,11 @@ def _count_code(record: RecordFolder, runs: list[LoggedRun], shipped: int, repor
     stated = [min(run.counts.get("compressed_code_bytes", shipped), shipped) for run in runs]
     if all(size == shipped for size in stated) or shipped > SIZE_CAP_BYTES:
         return [shipped] * len(runs)
-    squeezed = len(lzma.compress(b"".join(read_file(path, "script") for path in record.code_files)))
-    codes = [size if squeezed <= MINIFYING_GAIN * size else shipped for size in stated]
-    facts = f"the code has {shipped:,} bytes as shipped, and {squeezed:,} under LZMA"
+    lzma_bytes = len(lzma.compress(b"".join(read_file(path, "script") for path in record.code_files)))
+    codes = [size if lzma_bytes <= MINIFYING_GAIN * size else shipped for size in stated]
+    facts = f"the code has {shipped:,} bytes as shipped, and {lzma_bytes:,} under LZMA"
     if codes == stated:
-        report.add("warning", "size", f"{facts}; took the logs' compressed size of {max(codes):,}")
+        report.add("warning", "size", f"{facts}; the logs' compressed size of {max(codes):,} is counted")
     else:
         report.add(
             "warning", "size", f"{facts}; a log's compressed size of {min(stated):,} is not believable"
@@ -68,12 +79,14 @@ def _count_code(record: RecordFolder, runs: list[LoggedRun], shipped: int, repor
 
 
 def _check_stated_size(record: RecordFolder, shipped: int, report: RecordReport) -> None:
-    """With no size in a log, the submission's own figure can fail the record, but cannot pass it."""
+    """Check the JSON's own total, when no log gives a size. It can fail the record, but cannot pass it."""
     stated_total, stated_code = record.claims.number("bytes_total"), record.claims.number("bytes_code")
     if not stated_total:
         report.add("unchecked", "size", "no log gives the compressed model's size")
         return
-    total = int(stated_total - stated_code + shipped if stated_code and shipped else stated_total)
+    total = int(stated_total)
+    if stated_code and shipped:
+        total += shipped - int(stated_code)
     report.bytes_total = total
     message = (
         f"no log gives the compressed model's size; by {record.claims.file_name}, the total is {total:,}"
@@ -104,44 +117,41 @@ def _check_bookkeeping(
 
 
 def check_time(record: RecordFolder, runs: list[LoggedRun], report: RecordReport) -> None:
-    sources = (
-        next((other for other in with_relatives(run, record) if other.train_seconds), None) for run in runs
-    )
-    training = {run: run.train_seconds.value for run in sources if run and run.train_seconds}
+    timed = _find_logs_with(lambda run: run.train_seconds, runs, record)
+    training = {run: run.train_seconds.value for run in timed if run.train_seconds}
     evaluation = {run: seconds for run in runs if (seconds := run.longest_eval_seconds())}
     report.train_seconds = max(training.values(), default=None)
     report.eval_seconds = max(evaluation.values(), default=None)
-    if record.track() == OPEN_TRACK:
+    if record.track() == NON_RECORD_TRACK:
         report.add("ok", "time", "the non-record track has no time cap")
         return
     if record.track() is None:
-        report.add("warning", "time", "no track is named; applied the 10-minute track's caps")
+        report.add("warning", "time", "no track is named, so the 10-minute track's caps apply")
 
     late = [run for run in training if _trains_too_long(run)]
-    excused = [run for run in late if run.counts.get("ranks", RECORD_GPUS) < RECORD_GPUS]
-    if failing := {run: training[run] for run in late if run not in excused}:
+    on_fewer_gpus = [run for run in late if run.counts.get("ranks", RECORD_GPUS) < RECORD_GPUS]
+    if failing := {run: training[run] for run in late if run not in on_fewer_gpus}:
         report.add("failed", "time", _describe_longest("training", failing))
     if max(evaluation.values(), default=0) > TIME_CAP_SECONDS:
         report.add("failed", "time", _describe_longest("evaluation", evaluation))
     if not report.has("failed", "time"):
         timings = {"training": training, "evaluation": evaluation}
         facts = [_describe_longest(phase, seconds) for phase, seconds in timings.items() if seconds]
-        gaps = [f"{phase} time is not in every log" for phase in _untimed_phases(record, runs)]
-        gaps += [f"a run on fewer GPUs does not show the time on {RECORD_GPUS}"] if excused else []
+        gaps = []
+        if len(timed) < len(runs):
+            gaps.append("training time is not in every log")
+        if len(evaluation) < len(runs):
+            gaps.append("evaluation time is not in every log")
+        if on_fewer_gpus:
+            gaps.append(f"a run on fewer GPUs does not show the time on {RECORD_GPUS}")
         report.add("unchecked" if gaps else "ok", "time", "; ".join(gaps + facts))
     for run in runs:
         if max(run.eval_seconds.values(), default=0) <= TIME_CAP_SECONDS < _summed_evaluations(run):
             report.add("warning", "time", f"the evaluations in {run.name} pass the cap when added up")
     for ranks in sorted({run.counts.get("ranks", RECORD_GPUS) for run in [*runs, *training]} - {RECORD_GPUS}):
-        report.add("warning", "time", f"a run had {ranks} rank(s); the caps are for {RECORD_GPUS} H100s")
-
-
-def _untimed_phases(record: RecordFolder, runs: list[LoggedRun]) -> list[str]:
-    is_timed = {
-        "training": all(any(other.train_seconds for other in with_relatives(run, record)) for run in runs),
-        "evaluation": all(run.longest_eval_seconds() for run in runs),
-    }
-    return [phase for phase, timed in is_timed.items() if not timed]
+        report.add(
+            "warning", "time", f"a run had {count_of(ranks, 'rank')}; the caps are for {RECORD_GPUS} H100s"
+        )
 
 
 def _trains_too_long(run: LoggedRun) -> bool:
@@ -153,9 +163,8 @@ def _trains_too_long(run: LoggedRun) -> bool:
 def _summed_evaluations(run: LoggedRun) -> float:
     """Add up a run's evaluations. Scripts print some twice, so times within a second count once."""
     times = sorted(run.eval_seconds.values())
-    return sum(
-        time for time, following in zip(times, [*times[1:], 1e30], strict=False) if following - time > 1
-    )
+    distinct = [time for time, following in itertools.pairwise(times) if following - time > 1]
+    return sum(distinct + times[-1:])
 
 
 def _describe_longest(phase: str, seconds: dict[LoggedRun, float]) -> str:

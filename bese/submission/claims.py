@@ -15,6 +15,7 @@ MAX_LISTED_SEEDS = 200
 PLAIN_NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,30})?")
 EXPONENT_NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,30})?[eE](?:-\d\d?|\+?0?\d)")
 THOUSANDS = re.compile(r"\d{1,3}(?:,\d{3})+")
+SEED_NAME = re.compile(r"\D*(\d{1,18})(?:\.0)?(?:[^\d.].*)?")  # such as "42", "seed_42" or "42 (rerun)"
 # Entrants spell these keys in several ways. The first spelling is the usual one.
 SPELLINGS = {
     "val_bpb": ("val_bpb", "mean_val_bpb", "val_bpb_mean"),
@@ -27,6 +28,8 @@ SPELLINGS = {
 
 @dataclass(frozen=True)
 class ListedSeed:
+    """A run that submission.json lists."""
+
     seed: int | None
     val_bpb: Figure | None
 
@@ -110,10 +113,6 @@ def _read_listing(listing: object) -> list[ListedSeed]:
 def _read_entry(name: object, result: object) -> ListedSeed:
     if isinstance(result, dict):
         name, result = result.get("seed", name), result.get("val_bpb", result.get("bpb"))
-    digits = (
-        re.fullmatch(r"\D*(\d{1,18})(?:\.0)?(?:[^\d.].*)?", str(name))
-        if isinstance(name, str | int)
-        else None
-    )
+    digits = SEED_NAME.fullmatch(str(name)) if isinstance(name, str | int) else None
     score = as_figure(result)
     return ListedSeed(int(digits[1]) if digits else None, score if score and score.value else None)

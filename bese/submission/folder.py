@@ -1,11 +1,12 @@
 """Find record folders, and read one as data. Its code is never run or imported."""
 
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from bese.arguments import as_path
 from bese.bundler.packed import is_packed, unpack_script
 from bese.errors import InputError
 from bese.formats.files import read_file
@@ -13,7 +14,7 @@ from bese.formats.run import SCRIPT_NAME
 from bese.submission.claims import SUBMISSION_NAME, Claims, read_claims
 from bese.submission.logs import LoggedRun, read_log
 
-RECORD_TRACK, OPEN_TRACK = "track_10min_16mb", "track_non_record_16mb"
+RECORD_TRACK, NON_RECORD_TRACK = "track_10min_16mb", "track_non_record_16mb"
 LOG_SUFFIXES = (".log", ".txt", ".out")
 MAX_RUNS, MAX_FINAL_SCORES = 1_000, 10_000
 DATED_NAME = re.compile(r"\d{4}-\d\d-\d\d")
@@ -27,8 +28,8 @@ class RecordFolder:
     path: Path
     claims: Claims
     code_files: list[Path]  # the training script, then the folder's modules that it imports
-    runs: list[LoggedRun]  # finished or not, with each copy left out
-    copies: list[str]  # a sentence about each copy
+    runs: list[LoggedRun]  # finished or not, without the runs that copy another
+    copies: list[str]  # a sentence about each run that was left out as a copy
 
     @property
     def finished_runs(self) -> list[LoggedRun]:
@@ -37,24 +38,18 @@ class RecordFolder:
     def track(self) -> str | None:
         """Return the track whose folder the record lies in, or else the one that it names."""
         parent = self.path.resolve().parent.name
-        if parent in (RECORD_TRACK, OPEN_TRACK):
+        if parent in (RECORD_TRACK, NON_RECORD_TRACK):
             return parent
         for spelling in self.claims.fields.get("track"), parent:
             letters = re.sub(r"[^a-z0-9]", "", spelling.lower()) if isinstance(spelling, str) else ""
             if "nonrecord" in letters or "unlimited" in letters:
-                return OPEN_TRACK
+                return NON_RECORD_TRACK
             if "10min" in letters or letters in ("record", "main"):
                 return RECORD_TRACK
         return None
 
 
-def as_path(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{name} is {value!r}. Give a path.")
-    return Path(value)
-
-
-def as_paths(name: str, values: object) -> list[Path]:
+def as_paths(name: str, values: Any) -> list[Path]:
     """Return the paths of an argument that is one path or several."""
     several = values if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values]
     return [as_path(name, value) for value in several]
@@ -109,7 +104,7 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _is_dated_record(child: Path, parent: Path) -> bool:
-    """A record may keep its logs in dated folders, so a dated name counts only under an undated one."""
+    """Return True for a dated folder in an undated one. A dated folder in a record may just hold logs."""
     return bool(DATED_NAME.match(child.name)) and not DATED_NAME.match(parent.resolve().name)
 
 
@@ -121,7 +116,7 @@ def _find_submission(folder: Path) -> Path | None:
 
 def _find_code(folder: Path, stated_sizes: set[float | None]) -> list[Path]:
     """Return the training script, and every file of the folder that it imports, however indirectly."""
-    scripts = _python_files(folder.glob("*.py")) or _python_files(folder.rglob("*.py"))
+    scripts = _find_files(folder, "*.py") or _find_files(folder, "**/*.py")
     if not scripts:
         return []
 
@@ -133,7 +128,7 @@ def _find_code(folder: Path, stated_sizes: set[float | None]) -> list[Path]:
     modules = {path.stem: [path] for path in scripts if path.parent == script.parent and path != script}
     # A link to a folder can lead anywhere on the disk, so it is not followed.
     packages = [path for path in _subfolders(script.parent) if not path.is_symlink()]
-    modules |= {path.name: files for path in packages if (files := _python_files(path.rglob("*.py")))}
+    modules |= {path.name: files for path in packages if (files := _find_files(path, "**/*.py"))}
     shipped, unread = [script], [script]
     while unread:
         for name in _imported_names(unread.pop()):
@@ -143,8 +138,12 @@ def _find_code(folder: Path, stated_sizes: set[float | None]) -> list[Path]:
     return shipped
 
 
-def _python_files(paths: Iterable[Path]) -> list[Path]:
-    return sorted(path for path in paths if path.is_file())
+def _find_files(folder: Path, pattern: str) -> list[Path]:
+    """Return the files that match. Hidden ones, such as those in .venv or macOS's ._ files, are left out."""
+    paths = (path for path in folder.glob(pattern) if path.is_file())
+    return sorted(
+        path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
 
 
 def _imported_names(path: Path) -> list[str]:
@@ -160,7 +159,9 @@ def _imported_names(path: Path) -> list[str]:
 
 
 def _read_runs(folder: Path) -> tuple[list[LoggedRun], list[str]]:
-    paths = [path for path in folder.rglob("*") if path.suffix.lower() in LOG_SUFFIXES and path.is_file()]
+    """Return the runs in the folder's logs, and a sentence about each copy that was left out."""
+    paths = [path for path in _find_files(folder, "**/*") if path.suffix.lower() in LOG_SUFFIXES]
+    # Of two equal logs the first is kept, so the one nearer the top and named for its seed comes first.
     paths.sort(key=lambda path: (len(path.parts), "seed" not in path.name, path))
     found = [run for path in paths for run in read_log(path, path.relative_to(folder).as_posix())]
     if len(found) > MAX_RUNS or sum(len(run.final_scores) for run in found) > MAX_FINAL_SCORES:

@@ -9,9 +9,9 @@ from typing import Any
 
 from bese.display import Table, count_of, escape_markdown, number
 from bese.errors import InputError, check_count, visible
-from bese.submission.check import judge, read_rival
+from bese.submission.check import check_folder, read_rival
 from bese.submission.folder import as_paths, find_records, read_record_folder
-from bese.submission.markdown import disarm_links
+from bese.submission.markdown import escape_links
 from bese.submission.report import Finding, RecordReport, Status
 
 HEADER = ("record", "claimed", "corrected", "bytes", "train s", "eval s", "seeds", "verdict")
@@ -42,10 +42,10 @@ class Leaderboard:
             lines += [f"Findings on {escape_markdown(name)}:", ""]
             lines += [f"- {item.status} ({item.code}): {escape_markdown(item.message)}" for item in findings]
             lines.append("")
-        return disarm_links("\n".join([*lines, self._summary()]))
+        return escape_links("\n".join([*lines, self._summary()]))
 
     def _names(self) -> list[str]:
-        """Return each folder's name, or its whole path where two share a name."""
+        """Return the folders' names, or their whole paths if any two share a name."""
         names = [folder.resolve().name for folder in self.reports]
         return names if len(set(names)) == len(names) else [str(folder) for folder in self.reports]
 
@@ -58,7 +58,8 @@ class Leaderboard:
         notes = []
         for name, report in zip(self._names(), self.reports.values(), strict=True):
             findings = [item for item in report.findings if item.status == "failed" or len(self.reports) == 1]
-            notes += [(name, findings)] if findings else []
+            if findings:
+                notes.append((name, findings))
         return notes
 
     def _summary(self) -> str:
@@ -81,7 +82,7 @@ def check_records(
     for folder in find_records(listed):
         is_rival = rival and rival.record and rival.record.path.resolve() == folder.resolve()
         try:
-            reports[folder] = judge(read_record_folder(folder), None if is_rival else rival, val_bytes)
+            reports[folder] = check_folder(read_record_folder(folder), None if is_rival else rival, val_bytes)
         except (InputError, OSError) as error:
             reports[folder] = RecordReport()
             reports[folder].add("failed", "files", str(error))
@@ -100,9 +101,10 @@ def _row(name: str, report: RecordReport) -> list[str]:
 
 def _verdict(report: RecordReport) -> str:
     def codes(status: Status) -> str:
-        # Significance is unchecked for every record unless there is a record to beat.
-        found = (item.code for item in report.findings if item.status == status)
-        return ", ".join(dict.fromkeys(c for c in found if (status, c) != ("unchecked", "significance")))
+        found = [item.code for item in report.findings if item.status == status]
+        if status == "unchecked":  # Without a record to beat, every row would list significance.
+            found = [code for code in found if code != "significance"]
+        return ", ".join(dict.fromkeys(found))
 
     if not report.ok:
         return f"FAILS: {codes('failed')}"

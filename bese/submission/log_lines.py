@@ -1,4 +1,4 @@
-"""Recognize the lines of a training log. Entrants have changed every label, so figures identify a line.
+"""Recognize the lines of a training log. Entrants rename the labels, so a line is known by its figures.
 
 Every pattern takes time in proportion to the line, and reads only numbers that fit a float.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 NUMBER = r"(\d{1,15}(?:\.\d{1,20})?)(?![.,]?\d|e[-+]?\d)"
 COUNT = r"(\d[\d,_]{0,20})(?![\d,_]|\.\d)"
-IS = r" {0,30}[:=][ \t]{0,30}"
+COLON = r" {0,30}[:=][ \t]{0,30}"  # or an equals sign
 
 COLOUR_CODE = re.compile(r"\x1b\[[\d;]{0,30}m")
 # A launcher or a logger may put these before each line. A bracket that says which score follows is a label.
@@ -18,18 +18,21 @@ PREFIXES = (
     r"\d{4}-\d\d-\d\d[T ][\d:.,+]{1,30}Z?(?: [-|])? ?",
     r"\d\d:\d\d:\d\d[\d.,]{0,10} ",
     r"\d{10}(?:\.\d{1,9})?[ \t]",  # a Unix time
-    r"INFO(?: [-|] |: ?| )",
+    r"(?:[\w.]{1,40} - )?INFO(?::root:|:__main__:| [-|] |: ?| )",  # Python's logging
+    r" {0,2}\d{1,3}: ",  # srun --label
+    r"[\w.-]{1,60}-\d{1,3} {1,30}\| ",  # docker compose
 )
 LINE_PREFIX = re.compile(f"^(?:{'|'.join(PREFIXES)}){{1,4}}", re.MULTILINE)
 # Many scripts copy their own source into the log, from their imports to `main()` and a line of "=".
 ECHO_START = re.compile(r"^(?:import \w|from [\w.]+ import |r?\"\"\"|#!|def \w|class \w)", re.MULTILINE)
 ECHO_END = re.compile(r"main\(\)\)?\s{1,20}={20,}")
 
+# For each whole number that a log can state, this is the text that stands before it.
 COUNT_LINES = {
     "seed": r"seed(?: ?: *|=)",
-    "ranks": rf"world[ _]size{IS}",
-    "val_tokens": rf"(?:val_loader\b.*\btokens|val(?:idation)?[ _]tokens){IS}",
-    "val_bytes": rf"(?:val_loader\b.*\bbytes|val_bytes){IS}",
+    "ranks": rf"world[ _]size{COLON}",
+    "val_tokens": rf"(?:val_loader\b.*\btokens|val(?:idation)?[ _]tokens){COLON}",
+    "val_bytes": rf"(?:val_loader\b.*\bbytes|val_bytes){COLON}",
     "code_bytes": r"(?:code size(?! \(compressed)[^:]{0,40}: *|(?:artifact|raw model):.*\bcode: ?)",
     "compressed_code_bytes": r"code size \(compressed\): *",
     # With no codec named, "Serialized model" and "Total submission size" describe the raw weights.
@@ -45,15 +48,15 @@ SETTINGS = {"seed": re.compile(rf" seed={COUNT}"), "ranks": re.compile(rf" world
 
 TIME = rf"{NUMBER} ?(ms|s|m|h)"
 SECONDS_IN = {"ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
-TRAIN_TIME = re.compile(rf"(?:\btrain_time{IS}|^Training complete in ){TIME}")
-STEP_TIME = re.compile(rf"\bstep_avg{IS}{TIME}")
-EVAL_TIME = re.compile(rf"\b(?:eval_time|elapsed|time){IS}{TIME}")
-TOTAL_EVAL_TIME = re.compile(rf"total_eval_time{IS}{TIME}")
+TRAIN_TIME = re.compile(rf"(?:\btrain_time{COLON}|^Training complete in ){TIME}")
+STEP_TIME = re.compile(rf"\bstep_avg{COLON}{TIME}")
+EVAL_TIME = re.compile(rf"\b(?:eval_time|elapsed|time){COLON}{TIME}")
+TOTAL_EVAL_TIME = re.compile(rf"total_eval_time{COLON}{TIME}")
 STEP = re.compile(r"(?:^|\bstep[: ] {0,9})(\d{1,9})(?:/\d| \(wall)|\((\d{1,9}) steps\)")
 ABOUT_TRAINING = re.compile(r"loss|train_time|^Stopping|^Training")
 
-LOSS, BPB = (re.compile(rf"{name}{IS}{NUMBER}") for name in ("val_loss", "val_bpb"))
-BPB_ALONE = re.compile(rf"([^:=]{{1,80}}?\bBPB\b[^:=]{{0,40}}){IS}{NUMBER}")
+LOSS, BPB = (re.compile(rf"{name}{COLON}{NUMBER}") for name in ("val_loss", "val_bpb"))
+BPB_ALONE = re.compile(rf"([^:=]{{1,80}}?\bBPB\b[^:=]{{0,40}}){COLON}{NUMBER}")
 IN_PROGRESS = re.compile(r"\b\d+/\d|^\[?(?:step|iter(?:ation)?|epoch)\b", re.IGNORECASE)
 BEFORE_QUANTIZATION = re.compile(
     r"(?:pre|before|non?|un)[-_ ]?quant|post[-_ ]?(?:ema|swa)|^\[?(?:ema|swa)\]?(?: BPB|$)", re.IGNORECASE
@@ -66,7 +69,7 @@ class Figure:
     """A number as it was printed."""
 
     value: float
-    unit: float  # one in its last decimal place
+    unit: float  # the value of its last decimal place: 0.01 for "1.25"
 
     @classmethod
     def parse(cls, printed: str, scale: float = 1.0) -> "Figure":
@@ -84,8 +87,10 @@ class LoggedScore:
 def clean_lines(text: str) -> Iterator[str]:
     """Yield a log's lines without their prefixes, and without the source that the script echoed."""
     text = COLOUR_CODE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
-    *before_echo_ends, rest = ECHO_END.split(LINE_PREFIX.sub("", text))
-    for part in [*(ECHO_START.split(part, maxsplit=1)[0] for part in before_echo_ends), rest]:
+    parts = ECHO_END.split(LINE_PREFIX.sub("", text))
+    # Each part but the last ends with an echo, so only the text before the echo's start is kept.
+    parts[:-1] = [ECHO_START.split(part, maxsplit=1)[0] for part in parts[:-1]]
+    for part in parts:
         for line in part.split("\n"):
             if (line := line.strip()) and not line.startswith("#"):
                 yield line

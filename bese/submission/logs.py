@@ -31,7 +31,7 @@ class LoggedRun:
     """What a log says of one run. A later evaluation of a saved model is a run that did not train."""
 
     file_name: str
-    number: int = 0  # its place in a file that holds several runs
+    number: int = 0  # its place from 1 in a file that holds several runs, and otherwise 0
     counts: dict[str, int] = field(default_factory=dict)  # the last value of each count
     named_seed: int | None = None  # the seed in the file's name
     final_scores: dict[str, LoggedScore] = field(default_factory=dict)  # by label, in the order logged
@@ -70,7 +70,7 @@ class LoggedRun:
         return max([*self.eval_seconds.values(), self.total_eval_seconds or 0]) or None
 
     def model_bytes(self, shipped_code_bytes: int) -> int | None:
-        """Return the compressed model's size. A total that names no code size holds the code as shipped."""
+        """Return the compressed model's size. If the log gives no code size, the shipped size is used."""
         counts = self.counts
         code = counts.get("compressed_code_bytes", counts.get("code_bytes", shipped_code_bytes))
         if "model_bytes" in counts:
@@ -95,6 +95,7 @@ def read_log(path: Path, name: str) -> list[LoggedRun]:
 
 
 def parse_log(text: str, name: str) -> list[LoggedRun]:
+    """Cut the text wherever a script starts again, then join each later evaluation to its run."""
     parts = [LoggedRun(name)]
     for line in clean_lines(text):
         counts, step = read_counts(line), read_step(line)
@@ -104,7 +105,7 @@ def parse_log(text: str, name: str) -> list[LoggedRun]:
         _read_line(parts[-1], line, step)
     runs: list[LoggedRun] = []
     for part in parts:
-        if runs and _goes_on_from(runs[-1], part):
+        if runs and _is_later_evaluation(runs[-1], part):
             runs[-1].counts |= part.counts
             runs[-1].final_scores |= part.final_scores
             runs[-1].eval_seconds |= part.eval_seconds
@@ -118,7 +119,7 @@ def parse_log(text: str, name: str) -> list[LoggedRun]:
     return runs
 
 
-def _goes_on_from(run: LoggedRun, part: LoggedRun) -> bool:
+def _is_later_evaluation(run: LoggedRun, part: LoggedRun) -> bool:
     """Return True if `part` only evaluates `run`'s model in new ways, after printing the settings again."""
     is_new_evaluation = not any(label in run.final_scores for label in part.final_scores)
     return is_new_evaluation and not part.train_seconds and not part.steps and part.seed in (None, run.seed)

@@ -12,10 +12,11 @@ def as_paragraph(text: str) -> str:
     \# Fake \<b\>
     """
     line = escape_markdown(" ".join(text.split()))
-    return disarm_links(re.sub(r"(^\d*)([-+.)])|#", lambda found: f"{found[1] or ''}\\{found[0][-1]}", line))
+    line = re.sub(r"^(\d*)([-+.)])", r"\1\\\2", line)  # These would start a list.
+    return escape_links(line.replace("#", "\\#"))
 
 
-def disarm_links(markdown: str) -> str:
+def escape_links(markdown: str) -> str:
     """Keep GitHub from making a link of an address, or a notification of an @name, in escaped text."""
     markdown = re.sub(r":(?=//)|(?<=www)\.", r"\\\g<0>", markdown, flags=re.IGNORECASE)
     return re.sub(r"@(?=\w)", "@&#8288;", markdown)  # A word joiner has no width.

@@ -15,7 +15,7 @@ from bese.submission.folder import RecordFolder
 from bese.submission.log_lines import Figure, LoggedScore
 from bese.submission.logs import LoggedRun
 
-LARGEST_UNIT = 0.001  # A figure with fewer than three decimals gets no more room than one with three.
+LARGEST_UNIT = 0.001  # A figure with fewer than three decimals gets no more tolerance than one with three.
 
 
 class Result(NamedTuple):
@@ -47,22 +47,24 @@ class Evidence:
 
 
 def agrees(claim: Figure, logged: Sequence[Figure]) -> bool:
-    """Return whether `claim` is the mean of `logged`. A claim may be rounded, cut short or a mean of both."""
-    room = min(claim.unit, LARGEST_UNIT) + min(max(figure.unit for figure in logged), LARGEST_UNIT) / 2
-    return abs(claim.value - fmean(figure.value for figure in logged)) <= room + 1e-12
+    """Return whether `claim` is the mean of `logged`, allowing for rounding or truncation on both sides."""
+    tolerance = min(claim.unit, LARGEST_UNIT) + min(max(figure.unit for figure in logged), LARGEST_UNIT) / 2
+    return abs(claim.value - fmean(figure.value for figure in logged)) <= tolerance + 1e-12
 
 
 def find_evidence(record: RecordFolder) -> Evidence:
     claim = record.claims.figure("val_bpb")
     # Some entries state their val_bpb under the key val_loss.
-    if sought := claim or record.claims.figure("val_loss"):
-        for candidates in _candidates(record):
-            if agreeing := [results for results in candidates if _supports(results, sought, record)]:
-                return Evidence(min(agreeing, key=lambda results: _distance(results, sought)), sought, True)
+    if stated := claim or record.claims.figure("val_loss"):
+        for candidates in _candidate_sets(record):
+            if agreeing := [results for results in candidates if _agrees_with_claim(results, stated, record)]:
+                return Evidence(
+                    min(agreeing, key=lambda results: _distance_from_claim(results, stated)), stated, True
+                )
     return Evidence([Result(run, run.last_score) for run in record.finished_runs], claim, False)
 
 
-def with_relatives(run: LoggedRun, record: RecordFolder) -> list[LoggedRun]:
+def runs_of_same_seed(run: LoggedRun, record: RecordFolder) -> list[LoggedRun]:
     """Return `run`, then the other runs of its seed, nearest in score first. They supply what it lacks."""
 
     def distance(other: LoggedRun) -> float:
@@ -74,23 +76,26 @@ def with_relatives(run: LoggedRun, record: RecordFolder) -> list[LoggedRun]:
     return [run, *sorted(others if run.seed is not None else [], key=distance)]
 
 
-def _candidates(record: RecordFolder) -> Iterator[list[list[Result]]]:
+def _candidate_sets(record: RecordFolder) -> Iterator[list[list[Result]]]:
     """Yield the sets of runs that a claim can stand for, in groups from the most to the least likely."""
     runs, listed = record.finished_runs, record.claims.listed_seeds
     scored = [entry for entry in listed if entry.val_bpb]
-    matched = [_match_listed(scored, kind) for kind in _kinds_of_line(runs)]
+    # The likeliest runs are those whose scores the JSON lists by seed.
+    matched = [_match_listed(scored, group) for group in _group_by_label(runs)]
     most = max(map(len, matched))
     yield [results for results in matched if len(results) == most]
+    # Next come all runs, and then the runs of the listed seeds.
     listed_seeds = {entry.seed for entry in listed}
     for chosen in runs, [run for run in runs if run.seed in listed_seeds]:
-        yield [kind for kind in _kinds_of_line(chosen) if len(kind) == len(chosen)]
-    # Only the later evaluations of saved models may have the claim's kind of line.
-    yield [kind for kind in _kinds_of_line(runs) if len(kind) > 1]
+        yield [group for group in _group_by_label(chosen) if len(group) == len(chosen)]
+    # Only the later evaluations of saved models may have a line with the claim's label.
+    yield [group for group in _group_by_label(runs) if len(group) > 1]
+    # The claim may also be a single run's score.
     yield [[Result(run, score)] for run in runs for score in run.final_scores.values()]
 
 
-def _kinds_of_line(runs: list[LoggedRun]) -> list[list[Result]]:
-    """Group the final scores by their label. The last lines of the runs are a kind too."""
+def _group_by_label(runs: list[LoggedRun]) -> list[list[Result]]:
+    """Group the final scores by their label. The last lines of the runs form one more group."""
     by_label: dict[str, list[Result]] = {}
     for run in runs:
         for label, score in run.final_scores.items():
@@ -98,15 +103,16 @@ def _kinds_of_line(runs: list[LoggedRun]) -> list[list[Result]]:
     return [[Result(run, run.last_score) for run in runs], *by_label.values()]
 
 
-def _match_listed(listed: list[ListedSeed], kind: list[Result]) -> list[Result]:
+def _match_listed(listed: list[ListedSeed], group: list[Result]) -> list[Result]:
     """Pair each listed score with the nearest run that agrees with it. A run serves one score only."""
-    pairs = [
-        (abs(entry.val_bpb.value - result.score.bpb.value), result.run.seed != entry.seed, place, result)
-        for place, entry in enumerate(listed)
-        for result in kind
-        if entry.val_bpb and abs(entry.val_bpb.value - result.score.bpb.value) <= 2 * LARGEST_UNIT
-        if agrees(entry.val_bpb, [result.score.bpb])
-    ]
+    pairs = []
+    for place, entry in enumerate(listed):
+        assert entry.val_bpb
+        for result in group:
+            gap = abs(entry.val_bpb.value - result.score.bpb.value)
+            # The first test only saves time: no figures that far apart agree.
+            if gap <= 2 * LARGEST_UNIT and agrees(entry.val_bpb, [result.score.bpb]):
+                pairs.append((gap, result.run.seed != entry.seed, place, result))
     matched: dict[int, Result] = {}
     used: set[LoggedRun] = set()
     for *_, place, result in sorted(pairs, key=lambda pair: pair[:3]):
@@ -116,7 +122,7 @@ def _match_listed(listed: list[ListedSeed], kind: list[Result]) -> list[Result]:
     return [matched[place] for place in sorted(matched)]
 
 
-def _supports(results: list[Result], claim: Figure, record: RecordFolder) -> bool:
+def _agrees_with_claim(results: list[Result], claim: Figure, record: RecordFolder) -> bool:
     if not results:
         return False
     if agrees(claim, [result.score.bpb for result in results]):
@@ -127,8 +133,8 @@ def _supports(results: list[Result], claim: Figure, record: RecordFolder) -> boo
     return is_complete and agrees(claim, [Figure(figure.value, 0) for figure in listed])
 
 
-def _distance(results: list[Result], claim: Figure) -> tuple[bool, float]:
-    """Prefer lines that give a loss, and then the mean that is surely nearest to the claim."""
+def _distance_from_claim(results: list[Result], claim: Figure) -> tuple[bool, float]:
+    """Prefer lines that give a loss, and then the mean whose distance plus rounding is least."""
     scores = [result.score for result in results]
     gap = abs(claim.value - fmean(score.bpb.value for score in scores))
     return not all(score.loss for score in scores), gap + max(score.bpb.unit for score in scores)

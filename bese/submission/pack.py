@@ -13,16 +13,17 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from bese.arguments import as_path, check_type
 from bese.bundler.packed import SOURCE_NAME
 from bese.errors import InputError
 from bese.formats.files import read_file
 from bese.formats.identity import same_data
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
-from bese.submission.accounting import open_run_shards, verify_shards
 from bese.submission.check_limits import RECORD_GPUS, TIME_CAP_SECONDS
 from bese.submission.claims import SUBMISSION_NAME
-from bese.submission.folder import OPEN_TRACK, RECORD_TRACK, as_path, as_paths
+from bese.submission.folder import NON_RECORD_TRACK, RECORD_TRACK, as_paths
 from bese.submission.readme import write_readme
+from bese.submission.run_shards import open_run_shards, verify_shards
 from bese.submission.shipped_code import collect_code
 
 
@@ -30,7 +31,7 @@ def pack_record(
     run_dirs: Sequence[str | os.PathLike],
     out_dir: str | os.PathLike,
     *,
-    corpus: Sequence[str | os.PathLike] = (),
+    corpus: Sequence[str | os.PathLike] | None = (),
     data_path: str | os.PathLike | None = None,
     author: str | None = None,
     github_id: str | None = None,
@@ -40,8 +41,7 @@ def pack_record(
     """Pack runs that differ only in their seed. `corpus` is the source text, for the byte accounting."""
     out_dir = as_path("out_dir", out_dir)
     for key, text in {"author": author, "github_id": github_id, "name": name, "blurb": blurb}.items():
-        if not isinstance(text, str | None):
-            raise InputError(f"{key} is {text!r}. Give text.")
+        check_type(key, text, str | None, "text")
     if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
         raise InputError(f"{out_dir}: it is there already, and not an empty folder. Name a new one.")
     runs = _load_runs(as_paths("run_dirs", run_dirs))
@@ -59,8 +59,8 @@ def pack_record(
     tokenizer = first_folder / first.tokenizer_file
     shards = as_path("data_path", data_path or first.settings["data_path"])
     dataset = open_run_shards(summaries, tokenizer, shards)
-    accounting = verify_shards(dataset, as_paths("corpus", corpus))
-    # The name notes a split or a transform that the file cannot hold. Older runs left that note out.
+    accounting = verify_shards(dataset, [] if corpus is None else as_paths("corpus", corpus))
+    # The file's name can say which split or transform to load it with. Older runs used a name without that.
     summaries[0] = dataclasses.replace(first, tokenizer_file=dataset.tokenizer_copy_name)
     submission["val_source_bytes"] = accounting.source_bytes if accounting else None
 
@@ -77,20 +77,21 @@ def pack_record(
 
 
 def _load_runs(folders: list[Path]) -> dict[Path, RunSummary]:
+    """Load each run, and refuse runs that differ in more than their seed."""
     if not folders:
         raise InputError("there is no run to pack. Give one folder for each seed.")
     runs: dict[Path, RunSummary] = {}
-    first_traits: dict[str, Any] = {}
+    first_recipe: dict[str, Any] = {}
     for folder in folders:
         run, script = load_run_summary(folder), read_file(folder / SCRIPT_NAME, "script")
         if len(script) != run.code_bytes:
             raise InputError(
                 f"{folder / SCRIPT_NAME}: it was changed after the run. Restore it, or train again."
             )
-        traits = {name.upper(): value for name, value in run.recipe.items()}
-        traits["the code"] = script
-        first_traits = first_traits or traits
-        differing = [key for key in traits | first_traits if traits.get(key) != first_traits.get(key)]
+        recipe = {name.upper(): value for name, value in run.recipe.items()}
+        recipe["the code"] = script
+        first_recipe = first_recipe or recipe
+        differing = [key for key in recipe | first_recipe if recipe.get(key) != first_recipe.get(key)]
         if not all(same_data(run.data_fingerprint, other.data_fingerprint) for other in runs.values()):
             differing.append("the data")
         if differing:
@@ -136,9 +137,9 @@ def _choose_track(out_dir: Path, runs: list[RunSummary]) -> str:
     if starts_trained and out_dir.resolve().parent.name == RECORD_TRACK:
         raise InputError(
             f"{out_dir}: the runs started from INIT_FROM, so their clock leaves out earlier training. "
-            f"Pack them into {OPEN_TRACK}."
+            f"Pack them into {NON_RECORD_TRACK}."
         )
-    if out_dir.resolve().parent.name in (RECORD_TRACK, OPEN_TRACK):
+    if out_dir.resolve().parent.name in (RECORD_TRACK, NON_RECORD_TRACK):
         return out_dir.resolve().parent.name
     qualifies = all(
         run.ranks == RECORD_GPUS
@@ -146,7 +147,7 @@ def _choose_track(out_dir: Path, runs: list[RunSummary]) -> str:
         and 0 < run.settings["max_wallclock_seconds"] <= TIME_CAP_SECONDS
         for run in runs
     )
-    return RECORD_TRACK if qualifies and not starts_trained else OPEN_TRACK
+    return RECORD_TRACK if qualifies and not starts_trained else NON_RECORD_TRACK
 
 
 def _summarize_results(runs: list[RunSummary]) -> dict[str, Any]:
@@ -180,5 +181,9 @@ def _write_folder(folder: Path, files: dict[str, bytes]) -> None:
         for name, content in files.items():
             (unfinished / name).write_bytes(content)
         unfinished.replace(folder)
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot write the record: {error.strerror}. Name another folder."
+        ) from None
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 from bese.bundler.packed import SOURCE_NAME
 from bese.formats.run import RunSummary
-from bese.submission.accounting import Accounting
 from bese.submission.markdown import as_paragraph, code_block
+from bese.submission.run_shards import Accounting
 
 EVALUATIONS = {
     "documents": "each document scored alone",
@@ -29,7 +29,7 @@ def write_readme(
         "## Byte accounting",
         _as_subsection(accounting.markdown)
         if accounting
-        else "Not verified against the source: the shards have no manifest. The score divides by "
+        else "The shards have no manifest, and were not verified against the source. The score divides by "
         f"{runs[0].score.bytes:,} bytes, which have not been compared with the text.",
     ]
     return "\n\n".join(sections) + "\n"
@@ -39,11 +39,12 @@ def _results(submission: dict[str, Any], runs: list[RunSummary]) -> list[str]:
     first, spread = runs[0], submission["val_bpb_std"]
     over = "one seed" if spread is None else f"mean of {len(runs)} seeds, standard deviation {spread:.4f}"
     stride, mode = first.settings["eval_stride"], str(first.settings.get("eval_mode"))
-    methods = [f", with {EVALUATIONS[mode]}"] if mode in EVALUATIONS else []
-    methods += [f", with a sliding window of stride {stride}"] if stride and mode != "ttt" else []
+    method = f", with {EVALUATIONS[mode]}" if mode in EVALUATIONS else ""
+    if stride and mode != "ttt":
+        method += f", with a sliding window of stride {stride}"
     headline = (
         f"**val_bpb {submission['val_bpb']:.4f}** ({over}), on {first.score.bytes:,} validation bytes"
-        f"{''.join(methods)}. Score label: {as_paragraph(first.label)}. "
+        f"{method}. Score label: {as_paragraph(first.label)}. "
         f"Hardware: {as_paragraph(submission['hardware'])}."
     )
     if first.settings.get("init_from"):

@@ -33,6 +33,10 @@ def collect_code(folder: Path, run: RunSummary) -> dict[str, bytes]:
 
 def repack_script(folder: Path) -> Path:
     """Pack the folder's edited readable source into its train_gpt.py, and return that file's path."""
+    if not (folder / SOURCE_NAME).is_file():
+        raise InputError(
+            f"{folder}: it is not a folder with a {SOURCE_NAME}. Give a record that bese packed."
+        )
     source, script = read_file(folder / SOURCE_NAME, "source"), folder / SCRIPT_NAME
     if (folder / RUN_NAME).exists():
         raise InputError(

@@ -35,7 +35,7 @@ def test_an_honest_record_passes_without_a_warning(folder):
             {"nats_per_bpb": NATS_PER_BPB * 1.218},
             "(+21.8%). If the text is the same, the score is really 1.4913",
         ),
-        ({"val_bpb": 1.2241}, {}, "val_bpb is 1.2241, but the mean of 3 log(s) is 1.224400"),
+        ({"val_bpb": 1.2241}, {}, "val_bpb is 1.2241, but the mean of 3 logs is 1.224400"),
         ({"val_bpb": 1.2172}, {}, "from before quantization"),
         ({"val_bpb": None}, {}, "no val_bpb is stated"),
         ({"seed_results": {"2": {"val_bpb": 1.21}}}, {}, "seed 2 claims 1.21"),
@@ -92,7 +92,7 @@ def test_irregular_logs_are_understood(folder, name, rewrite):
 def test_a_missing_file_fails(folder, pattern):
     for path in write_record(folder).glob(pattern):
         path.unlink()
-    assert findings(check_record(folder), "failed").startswith("files: missing")
+    assert findings(check_record(folder), "failed").startswith("files: the folder lacks")
 
 
 def test_the_code_is_counted_as_shipped_and_never_run(folder):
@@ -105,7 +105,7 @@ def test_the_code_is_counted_as_shipped_and_never_run(folder):
     (folder / "plot.py").write_text("#" * 5)
     report = check_record(folder)
     assert (report.ok, report.bytes_total) == (False, 15_815_847 + 200_000 + len(script))
-    for warning in "took train_gpt_sota.py", "unpacks itself", "bytes_code is 47,642":
+    for warning in "train_gpt_sota.py is read instead", "unpacks itself", "bytes_code is 47,642":
         assert warning in findings(report, "warning")
     assert not (folder / "ran").exists()
 
@@ -196,7 +196,7 @@ def test_runs_are_chosen_by_score_and_the_others_are_not_judged(folder):
     (folder / "a_seed1.log").write_text(ablation)
     report = check_record(folder)
     assert (report.ok, report.runs) == (True, 3)
-    assert "not behind the claim: a_seed1.log" in findings(report, "warning")
+    assert "the claim does not use a_seed1.log" in findings(report, "warning")
 
 
 def test_scores_with_no_log_do_not_lower_the_mean(folder):

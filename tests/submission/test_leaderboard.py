@@ -62,6 +62,27 @@ def test_a_path_with_no_record_is_bad_input(track, tmp_path):
         check_record(track / "best", against=track)
 
 
+@pytest.mark.parametrize("against", ["1,061", "nan", 0, -1.0, True, [1.06]])
+def test_a_score_to_beat_is_never_guessed(track, against):
+    with pytest.raises(InputError, match="Give"):
+        check_record(track / "best", against=against)
+
+
+def test_a_track_is_not_judged_as_one_record(track):
+    with pytest.raises(InputError, match="check_records"):
+        check_record(track)
+
+
+def test_hidden_files_are_no_part_of_a_record(track):
+    record = track / "best"
+    (record / "train_gpt.py").rename(record / "train_mine.py")
+    before = check_record(record)
+    (record / "._train_mine.py").write_bytes(bytes(47_642))
+    (record / ".venv").mkdir()
+    (record / ".venv/notes.txt").write_text("final val_loss:9.0 val_bpb:3.0")
+    assert check_record(record) == before
+
+
 def test_an_entrys_text_stays_text(track):
     name = "a|b <img src=x> [c](d) **e** `f` www.g.h @i\n# j\x1b[2J"
     folder = (track / "inflated").rename(track / name)

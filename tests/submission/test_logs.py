@@ -32,7 +32,10 @@ def figures(run):
 
 @pytest.mark.parametrize(
     "prefix",
-    ["", "1776142360.538 ", "[rank0]:", "[19:23:20] ", "2026-04-13 10:00:01,123 - INFO - ", "\x1b[32m"],
+    [
+        *("", "1776142360.538 ", "[rank0]:", "[19:23:20] ", "2026-04-13 10:00:01,123 - INFO - ", "\x1b[32m"),
+        *("0: ", "INFO:root:", "2026-04-13 10:00:01,123 - train - INFO - ", "trainer-1  | "),
+    ],
 )
 @pytest.mark.parametrize("opening", ["", ECHO, "Hyperparameters:\n  seed: 5\n" + ECHO])
 def test_prefixes_and_echoed_source_change_nothing(prefix, opening):

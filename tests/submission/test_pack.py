@@ -171,7 +171,7 @@ def test_a_lossy_run_on_bare_shards_says_so_everywhere(tmp_path):
     record = pack_record([run.folder], tmp_path / "record", author="A")
     for name in "README.md", "submission.json", "train_seed1337.log":
         assert "LOSSY" in (record / name).read_text(encoding="utf-8")
-    assert "Not verified against the source" in (record / "README.md").read_text(encoding="utf-8")
+    assert "not verified against the source" in (record / "README.md").read_text(encoding="utf-8")
     assert [warning["code"] for warning in check_record(record).to_dict()["warnings"]] == ["lossy"]
 
 
@@ -218,6 +218,12 @@ def test_the_entrants_text_stays_text(entry, tmp_path, text):
             ("text", visible(" ".join(text.split())))
         ]
     assert tokens[6].map[0] == 4  # The results follow at once.
+
+
+def test_an_output_below_a_file_is_bad_input(entry, tmp_path):
+    (tmp_path / "file").write_text("")
+    with pytest.raises(InputError, match="cannot write the record"):
+        pack_record(entry.folders, tmp_path / "file/record", author="A", corpus=None)
 
 
 def test_shards_that_changed_late_in_the_training_split_are_refused(tmp_path):

@@ -19,9 +19,11 @@ class AccountingError(RuntimeError):
 
 
 class Accounting(NamedTuple):
-    markdown: str
-    export_options: dict[str, Any]  # of `bese export`, to write the same tokens again
-    source_bytes: int | None  # of the validation text; known only with the corpus
+    """What a record's README and JSON say about its shards."""
+
+    markdown: str  # the report of `bese verify`
+    export_options: dict[str, Any]  # the options with which `bese export` writes the same tokens again
+    source_bytes: int | None  # the validation text's size, or None if no corpus was given
 
 
 def open_run_shards(runs: list[RunSummary], tokenizer: Path, shards: Path) -> Dataset:
@@ -34,7 +36,7 @@ def open_run_shards(runs: list[RunSummary], tokenizer: Path, shards: Path) -> Da
 
 
 def verify_shards(dataset: Dataset, corpus: list[Path]) -> Accounting | None:
-    """Return None for shards with no manifest, unless a corpus asks for their verification."""
+    """Verify the shards. Return None if there is neither a manifest nor a corpus to verify them against."""
     shards, manifest = dataset.folder, find_manifest(dataset.folder)
     if not manifest and not corpus:
         return None
