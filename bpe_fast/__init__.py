@@ -1,7 +1,17 @@
-"""Byte-pair encoding over NumPy arrays, for any alphabet. `bpe_fast.reference` is its readable twin.
+"""This package trains and runs byte-pair encoding over NumPy arrays, for any alphabet.
 
-Read reference.py first, then model.py. `training` learns merges, `encoding` applies them, and `split` cuts
-text into words. jit.py and intrinsics.py say how a kernel is compiled, and what it may call.
+Read reference.py first: it is the same BPE in plain Python, and the fast code must give its results. Then
+read batch.py and model.py, which hold the texts and the merges. The folder `split` cuts texts into pieces,
+`training` learns merges, and `encoding` applies them. jit.py and intrinsics.py say how a kernel is compiled
+and what it may call.
+
+The code uses these terms throughout:
+
+- A *symbol* is a token that no merge made. It is one byte, unless a `Spelling` gives bytes longer codes.
+- A *token* is a symbol or the result of a merge, numbered in that order. Callers see its *id*, which is the
+  same number unless the model says otherwise.
+- A *piece* is a part of a text that merges stay within, such as a word with its leading space.
+- A *kernel* is a function that Numba compiles to machine code. It allocates nothing and checks no bounds.
 
 >>> from bpe_fast import Batch, Decoder, Encoder, Model, train
 >>> texts = Batch.of([b"low lower lowest"])
@@ -16,8 +26,8 @@ text into words. jit.py and intrinsics.py say how a kernel is compiled, and what
 import importlib
 from typing import TYPE_CHECKING
 
-# Imported on first use, so that `bpe_fast.reference` needs only the standard library.
-_HOMES = {
+# These names are imported on first use, so that `bpe_fast.reference` needs only the standard library.
+_MODULE_OF = {
     "Batch": "batch",
     "Decoder": "decoder",
     "Encoder": "encoding.encoder",
@@ -37,6 +47,6 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -1,4 +1,4 @@
-"""Many texts in two arrays, and memory that is reused from one batch to the next."""
+"""A `Batch` holds many texts in two arrays. A `Scratch` holds memory that is reused from batch to batch."""
 
 import contextlib
 import itertools
@@ -12,9 +12,9 @@ from bpe_fast.intrinsics import get, put
 from bpe_fast.jit import kernel
 
 PADDING = 64  # kernels read whole blocks, so this many bytes of any value must follow the last text
-BATCH_BYTES = 1 << 19  # small enough for a core's cache, large enough to hide the cost of a Python call
+BATCH_BYTES = 1 << 19  # this fits a core's cache, and is enough to hide the cost of a Python call
 HUGE_PAGE = 1 << 21
-LARGEST_SCRATCH = 1 << 22  # elements; a thread does not keep the memory that one huge document needed
+LARGEST_SCRATCH = 1 << 22  # an array of more elements is not kept, since only a huge document needs it
 
 
 class Batch(NamedTuple):
@@ -34,10 +34,12 @@ class Batch(NamedTuple):
 
     @property
     def texts(self) -> int:
+        """Return the number of texts."""
         return len(self.offsets) - 1
 
     @property
     def size(self) -> int:
+        """Return the number of bytes in all texts."""
         return int(self.offsets[-1])
 
     def text(self, index: int) -> bytes:
@@ -71,7 +73,7 @@ class Batch(NamedTuple):
 
 
 class Scratch:
-    """Named arrays that grow on demand. Touching fresh memory costs more than most kernels do."""
+    """A scratch keeps named arrays for reuse, since touching fresh memory costs more than most kernels do."""
 
     def __init__(self) -> None:
         self._arrays: dict[str, np.ndarray] = {}
@@ -86,19 +88,20 @@ class Scratch:
         return array
 
 
-def aligned_zeros(words: int) -> np.ndarray:
+def aligned_zeros(length: int) -> np.ndarray:
     """Return int64 zeros for a hash table, aligned to cache lines, and if it is large to huge pages.
 
-    A large table maps its own memory, so that none is wasted and all goes back to the system with it.
+    A large table maps its own memory, so that all of it goes back to the system when the table is freed.
     """
-    if 8 * words < HUGE_PAGE:
-        array, alignment = np.zeros(words + 8, np.int64), 64
+    if 8 * length < HUGE_PAGE:
+        array, alignment = np.zeros(length + 8, np.int64), 64
     else:
-        memory, alignment = mmap.mmap(-1, 8 * words + HUGE_PAGE, mmap.MAP_PRIVATE), HUGE_PAGE
+        memory, alignment = mmap.mmap(-1, 8 * length + HUGE_PAGE, mmap.MAP_PRIVATE), HUGE_PAGE
         with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
             memory.madvise(mmap.MADV_HUGEPAGE)
         array = np.frombuffer(memory, np.int64)
-    return array[-array.ctypes.data % alignment // 8 :][:words]
+    first_aligned = (-array.ctypes.data % alignment) // 8
+    return array[first_aligned : first_aligned + length]
 
 
 @kernel

@@ -1,7 +1,8 @@
-"""Ids to bytes, as one table lookup for each token.
+"""The decoder turns ids into bytes with one table lookup for each token.
 
-A token may end in the middle of a byte's code, so what it reads as depends on the symbols left over before
-it. Those are the state; raw bytes have only one.
+Where a byte is spelled with several symbols, a token may end in the middle of a byte's code. The next token's
+bytes then depend on the symbols that were left over. So the table has a row for each such prefix of a code,
+and the row's number is the decoder's state. An alphabet of raw bytes has only state 0.
 """
 
 from collections.abc import Mapping
@@ -14,22 +15,26 @@ from bpe_fast.intrinsics import copy_bytes, get, put
 from bpe_fast.jit import kernel
 from bpe_fast.model import Model, id_dtype
 
-REPLACEMENT = "\ufffd".encode()  # for symbols that are no code
-LONGEST_ENTRY = 128  # symbols; a longer token is read through its two halves
+REPLACEMENT = "\ufffd".encode()  # symbols that spell no byte decode to this
+LONGEST_ENTRY = 128  # a token of more symbols has no entry, and is decoded through its two halves
 STATE_BITS, LENGTH_BITS = 10, 20
 Code = tuple[int, ...]
+Entry = tuple[bytes, int]  # the bytes of an id, and the next state
 
 
 class _Tables(NamedTuple):
-    entries: np.ndarray  # int64 [states, ids], flat: place in `text`, length, next state; -1 if too long
-    text: np.ndarray  # uint8
-    halves: np.ndarray  # int64 [ids, 2]; the last id is the end of a text
+    """The tables have one id more than the vocabulary. It stands for the end of a text."""
+
+    entries: np.ndarray  # int64 [states * ids]: place in `text`, length and next state, or -1 for no entry
+    text: np.ndarray  # uint8: the bytes of all entries
+    halves: np.ndarray  # int64 [ids, 2]: the two ids that each merge joined
 
 
 class Decoder:
-    """Where several bytes share a code, it reads as the lowest, unless `readings` says otherwise.
+    """A decoder turns a model's ids back into bytes.
 
-    `literals` gives the bytes of ids that are no tokens of the model. All other ids read as nothing.
+    A code that several bytes share decodes to the lowest of them, unless `readings` gives its bytes.
+    `literals` gives the bytes of ids that are not tokens of the model. All other ids decode to nothing.
 
     >>> Decoder(Model([(97, 97)])).decode(np.array([256, 98]), np.array([0, 2])).to_list()
     [b'aab']
@@ -55,8 +60,7 @@ class Decoder:
         if any(len(text) + len(REPLACEMENT) >= 1 << LENGTH_BITS for text in literals.values()):
             raise ValueError(f"a special token is longer than {(1 << LENGTH_BITS) - 4:,} bytes")
 
-        # For each state and id: the bytes that it reads as and the next state, or None if it is too long.
-        rows: list[list[tuple[bytes, int] | None]] = []
+        rows: list[list[Entry | None]] = []  # indexed by state, then by id
         for prefix in prefixes:
             unfinished = REPLACEMENT if prefix else b""
             rows.append([(unfinished, 0)] * (self.id_count + 1))
@@ -73,11 +77,9 @@ class Decoder:
             merged_ids.tolist(), halves[merged_ids].tolist(), lengths, strict=True
         ):
             for row in rows:
-                first = row[left] if length <= LONGEST_ENTRY else None
-                second = first and rows[first[1]][right]
-                row[token] = (first[0] + second[0], second[1]) if first and second else None
+                row[token] = _join_entries(rows, row[left], right) if length <= LONGEST_ENTRY else None
         self._tables = _pack([entry for row in rows for entry in row], halves)
-        self._depth = min(model.size, max(lengths, default=0)) + 2
+        self._stack_size = min(model.size, max(lengths, default=0)) + 2
 
     def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
         """Return the texts. Text i is read from `ids[offsets[i]:offsets[i + 1]]`."""
@@ -88,7 +90,7 @@ class Decoder:
         if offsets[0] < 0 or offsets[-1] > len(ids) or (np.diff(offsets) < 0).any():
             raise ValueError("offsets must rise from 0 to at most the number of ids")
         ids = np.require(ids, id_dtype(self.id_count), ["C", "W"])
-        stack, room = np.empty(self._depth, np.int64), 5 * len(ids) + 1024
+        stack, room = np.empty(self._stack_size, np.int64), 5 * len(ids) + 1024
         while True:
             texts = Batch(np.empty(room + PADDING, np.uint8), np.zeros_like(offsets))
             if _decode(self._tables, ids, offsets, stack, texts):
@@ -109,7 +111,16 @@ def _read_symbol(
     return REPLACEMENT + text.removeprefix(REPLACEMENT), rest
 
 
-def _pack(entries: list[tuple[bytes, int] | None], halves: np.ndarray) -> _Tables:
+def _join_entries(rows: list[list[Entry | None]], left: Entry | None, right_id: int) -> Entry | None:
+    """Return a merged token's entry. Its right half is read in the state that its left half leads to."""
+    if left is None:
+        return None
+    left_text, state = left
+    right = rows[state][right_id]
+    return None if right is None else (left_text + right[0], right[1])
+
+
+def _pack(entries: list[Entry | None], halves: np.ndarray) -> _Tables:
     texts = Batch.of([entry[0] if entry else b"" for entry in entries])
     states = np.array([entry[1] if entry else -1 for entry in entries], np.int64)
     packed = (texts.offsets[:-1] << LENGTH_BITS | np.diff(texts.offsets)) << STATE_BITS | states
@@ -118,20 +129,26 @@ def _pack(entries: list[tuple[bytes, int] | None], halves: np.ndarray) -> _Table
 
 @kernel
 def _decode(tables: _Tables, ids: np.ndarray, offsets: np.ndarray, stack: np.ndarray, texts: Batch) -> bool:
-    """Fill `texts`. Return False if its data is too short."""
-    row, room, size = len(tables.halves), len(texts.data) - PADDING, 0
+    """Fill `texts`, and return False if its data is too short.
+
+    `stack[:depth]` holds the right halves of long tokens, which wait until the left halves are written.
+    """
+    row_size, room, size = len(tables.halves), len(texts.data) - PADDING, 0
+    end_of_text = row_size - 1
     for text in range(len(offsets) - 1):
         state, stop = 0, offsets[text + 1]
         for position in range(offsets[text], stop + 1):
-            token, depth = get(ids, position) if position < stop else row - 1, 0
+            token = get(ids, position) if position < stop else end_of_text
+            depth = 0
             while True:
-                entry = get(tables.entries, state * row + token)
+                entry = get(tables.entries, state * row_size + token)
                 if entry < 0:
                     put(stack, depth, tables.halves[token, 1])
                     token, depth = tables.halves[token, 0], depth + 1
                     continue
-                state, length = entry & (1 << STATE_BITS) - 1, entry >> STATE_BITS & (1 << LENGTH_BITS) - 1
-                place = entry >> STATE_BITS + LENGTH_BITS
+                state = entry & ((1 << STATE_BITS) - 1)
+                length = (entry >> STATE_BITS) & ((1 << LENGTH_BITS) - 1)
+                place = entry >> (STATE_BITS + LENGTH_BITS)
                 if size + length > room:
                     return False
                 copy_bytes(texts.data, size, tables.text, place, 32)

@@ -1,6 +1,9 @@
-"""Machine operations that Numba lacks, in portable LLVM: they compile for x86-64 and Arm alike.
+"""Kernels call these machine operations, which Numba lacks. They are portable LLVM, for x86-64 and Arm.
 
-An index counts the array's own elements and is never negative. NUMBA_BOUNDSCHECK=1 checks these too.
+To read a kernel, the docstrings here are enough. Each function returns its signature and a function that
+emits its instructions, and callers leave out its first argument. A "word" here is 64 bits.
+
+An index counts the array's own elements and is never negative. NUMBA_BOUNDSCHECK=1 checks these indices too.
 """
 
 from typing import Any
@@ -29,6 +32,7 @@ def address_of(context: Any, builder: Any, array_type: Any, array: Any, index: A
 def load_from(
     context: Any, builder: Any, array_type: Any, array: Any, index: Any, kind: Any, size: int
 ) -> Any:
+    """Emit an unaligned load of `size` bytes from `array[index]` on, as the LLVM type `kind`."""
     address = address_of(context, builder, array_type, array, index, size)
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
 
@@ -66,6 +70,8 @@ def load_word(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def store_word(_: Any, array: Any, index: Any, word: Any) -> Any:
+    """Write the eight bytes of `word` from `array[index]` on."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = address_of(context, builder, array, args[0], args[1], 8)
         builder.store(args[2], builder.bitcast(address, WORD.as_pointer()), align=1)
@@ -112,9 +118,8 @@ def same_16_bytes(_: Any, first: Any, first_at: Any, second: Any, second_at: Any
         kind, mask = ir.VectorType(BYTE, 16), ir.IntType(16)
         left = load_from(context, builder, first, args[0], args[1], kind, 16)
         right = load_from(context, builder, second, args[2], args[3], kind, 16)
-        return builder.icmp_unsigned(
-            "==", builder.bitcast(builder.icmp_unsigned("!=", left, right), mask), mask(0)
-        )
+        differences = builder.bitcast(builder.icmp_unsigned("!=", left, right), mask)
+        return builder.icmp_unsigned("==", differences, mask(0))
 
     return types.boolean(first, types.int64, second, types.int64), generate
 
@@ -128,9 +133,8 @@ def smallest_of_32(_: Any, array: Any, index: Any) -> Any:
         reduce = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(INT32, [kind]), "llvm.vector.reduce.smin.v32i32"
         )
-        return builder.sext(
-            builder.call(reduce, [load_from(context, builder, array, args[0], args[1], kind, 128)]), WORD
-        )
+        values = load_from(context, builder, array, args[0], args[1], kind, 128)
+        return builder.sext(builder.call(reduce, [values]), WORD)
 
     return types.int64(array, types.int64), generate
 
@@ -143,14 +147,15 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
         address = builder.bitcast(address_of(context, builder, array, args[0], args[1], 0), BYTE.as_pointer())
         kind = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, INT32(0), INT32(3), INT32(1)])  # to read; keep close; data
+        for_reading, into_nearest_cache, as_data = INT32(0), INT32(3), INT32(1)
+        builder.call(function, [address, for_reading, into_nearest_cache, as_data])
 
     return types.void(array, types.int64), generate
 
 
 @intrinsic
 def shift_right(_: Any, word: Any, bits: Any) -> Any:
-    """Shift zeros in. Masks stay int64, since Numba makes a float of uint64 plus int64."""
+    """Shift right as if `word` were unsigned. Kernels avoid uint64: Numba adds it to an int64 as a float."""
     return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.lshr(*args)
 
 
@@ -162,6 +167,7 @@ def wrapping_add(_: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def wrapping_multiply(_: Any, first: Any, second: Any) -> Any:
+    """Return the low 64 bits of a product."""
     return types.int64(types.int64, types.int64), lambda context, builder, _, args: builder.mul(*args)
 
 
@@ -180,13 +186,17 @@ def folded_multiply(_: Any, first: Any, second: Any) -> Any:
 @intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
     """Return the position of the lowest set bit, or 64 if there is none."""
-    return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(
-        args[0], cgutils.false_bit
-    )
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.false_bit)
+
+    return types.int64(types.int64), generate
 
 
 @intrinsic
 def highest_bit(_: Any, word: Any) -> Any:
+    """Return the position of the highest set bit, or -1 if there is none."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.sub(WORD(63), builder.ctlz(args[0], cgutils.false_bit))
 
@@ -195,11 +205,14 @@ def highest_bit(_: Any, word: Any) -> Any:
 
 @intrinsic
 def count_bits(_: Any, word: Any) -> Any:
+    """Return the number of set bits."""
     return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
 
 
 @intrinsic
 def without_lowest_bit(_: Any, word: Any) -> Any:
+    """Return `word` with its lowest set bit cleared."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.and_(args[0], builder.sub(args[0], WORD(1)))
 
@@ -208,7 +221,7 @@ def without_lowest_bit(_: Any, word: Any) -> Any:
 
 @intrinsic
 def as_variable(_: Any, number: Any) -> Any:
-    """Hide a constant. A literal argument would make Numba compile the callee again, for that value."""
+    """Return `number` as a plain int64. Given a literal, Numba would compile a callee again for its value."""
     return types.int64(types.int64), lambda context, builder, _, args: args[0]
 
 

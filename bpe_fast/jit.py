@@ -1,4 +1,4 @@
-"""`@kernel`: how every Numba function here is compiled and cached."""
+"""The decorators `@kernel` and `@helper` say how every Numba function here is compiled and cached."""
 
 import contextlib
 import functools
@@ -29,8 +29,8 @@ def kernel(function: Function) -> Function:
     Numba's runtime, arrays are passed without reference counting, which would dominate the hot loops.
     """
     compiled = njit(nogil=True, _nrt=False, error_model="numpy", no_cfunc_wrapper=True)(function)
-    compiled._compilation_chain_init_hook = lambda: None  # or Numba imports every package that extends it
-    with contextlib.suppress(RuntimeError):  # there is nowhere to write a cache
+    compiled._compilation_chain_init_hook = lambda: None  # the hook would import every Numba extension
+    with contextlib.suppress(RuntimeError):  # Numba raises this if there is nowhere to write a cache
         compiled._cache = _KernelCache(function)
     return cast(Function, compiled)
 
@@ -41,8 +41,8 @@ def helper(function: Function) -> Function:
     return cast(Function, njit(_nrt=False, error_model="numpy", **options)(function))
 
 
-class _QuickToLoad(CompileResultCacheImpl):
-    """It spares a cached kernel two thirds of its loading time, which counts on a small corpus.
+class _LazyBitcodeSerializer(CompileResultCacheImpl):
+    """This class stores a kernel so that it loads in a third of the time, which counts on a small corpus.
 
     Numba parses a kernel's bitcode to learn the names in it, and imports each module that it drew on. Only
     linking it into a new caller needs the bitcode, and a kernel that makes no Python object needs no module.
@@ -65,9 +65,9 @@ class _QuickToLoad(CompileResultCacheImpl):
 
 
 class _KernelCache(FunctionCache):
-    """Numba's cache, made to notice edits to a callee's file and to survive damage."""
+    """Unlike Numba's own cache, this one notices edits to a callee's file, and survives a damaged file."""
 
-    _impl_class = _QuickToLoad
+    _impl_class = _LazyBitcodeSerializer
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -90,7 +90,7 @@ class _KernelCache(FunctionCache):
         return loaded
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(OSError):  # a full disk only costs the next run its head start
+        with contextlib.suppress(OSError):  # if the disk is full, the next run compiles again
             super().save_overload(sig, data)
 
 

@@ -1,4 +1,4 @@
-"""A trained BPE: everything that encoding and decoding are derived from."""
+"""A `Model` is a trained BPE. The encoder and the decoder derive all their tables from it."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from bpe_fast.jit import kernel
 from bpe_fast.spelling import Spelling
 from bpe_fast.split import check_split
 
-ID_BITS = 21  # three ids share one word of the merge table
+ID_BITS = 21  # three ids share one int64 of the merge table
 MAX_TOKENS = 2**ID_BITS - 1
 LENGTH_CAP = 2**40  # merges can double a length each time; no text is this long
 
@@ -24,8 +24,8 @@ class Model:
 
     `ids[token]`, if given, is the number by which callers know the token: foreign vocabularies keep theirs.
 
-    Encoding joins the earliest merge first. With `ranks`, it joins the merge of lowest `ranks[i]` first, and
-    the leftmost on a tie. A piece that is in `whole_pieces` becomes that id, without merging. Tokens from
+    Encoding applies the earliest merge first. With `ranks`, it applies the merge of lowest `ranks[i]` first,
+    and the leftmost on a tie. A piece that is in `whole_pieces` becomes that id, without merging. Tokens from
     `cross_words_after` on may join tokens of neighbouring pieces.
     """
 
@@ -46,11 +46,14 @@ class Model:
         self.size = self.spelling.size + len(self.merges)
         if self.size > MAX_TOKENS:
             raise ValueError(f"{self.size:,} tokens are more than the limit of {MAX_TOKENS:,}")
-        made = np.arange(self.spelling.size, self.size)[:, None]
-        wrong = ((self.merges < 0) | (self.merges >= made)).any(axis=1)
+        merged_tokens = np.arange(self.spelling.size, self.size)
+        wrong = ((self.merges < 0) | (self.merges >= merged_tokens[:, None])).any(axis=1)
         if wrong.any():
-            token, (left, right) = made[wrong.argmax(), 0], self.merges[wrong.argmax()]
-            raise ValueError(f"token {token} joins {left} and {right}, which are not earlier tokens")
+            first = wrong.argmax()
+            left, right = self.merges[first]
+            raise ValueError(
+                f"token {merged_tokens[first]} joins {left} and {right}, which are not earlier tokens"
+            )
         self.ids = np.arange(self.size) if ids is None else _integers(ids, "ids")
         if self.ids.shape != (self.size,) or self.ids.min() < 0 or self.ids.max() >= MAX_TOKENS:
             raise ValueError(f"each of the {self.size:,} tokens needs one id from 0 to {MAX_TOKENS - 1:,}")
@@ -70,7 +73,10 @@ class Model:
         return Model(self.merges[: size - self.spelling.size], self.spelling, self.split)
 
     def totals(self, symbol_values: Any) -> np.ndarray:
-        """Return for each token the sum of its symbols' values, capped at LENGTH_CAP."""
+        """Return for each token the sum of its symbols' values, capped at LENGTH_CAP.
+
+        So `totals(1)` gives the length of each token in symbols.
+        """
         totals = np.zeros(self.size, np.int64)
         totals[: self.spelling.size] = symbol_values
         _add_up(self.merges, totals)
@@ -79,13 +85,13 @@ class Model:
     @functools.cached_property
     def joinable_bytes(self) -> np.ndarray:
         """Return for each two bytes whether a merge joins them. If none does, a text can be cut there."""
-        joinable = np.zeros((self.spelling.size, self.spelling.size), np.bool_)
+        by_symbol = np.zeros((self.spelling.size, self.spelling.size), np.bool_)
         ends = np.repeat(np.arange(self.size), 2).reshape(-1, 2)
-        _find_joins(self.merges, ends, joinable)
-        codes, by_byte = self.spelling.codes, np.zeros((256, 256), np.bool_)
-        by_byte[: len(codes), : len(codes)] = joinable[
-            np.ix_([code[-1] for code in codes], [code[0] for code in codes])
-        ]
+        _find_joins(self.merges, ends, by_symbol)
+        codes = self.spelling.codes
+        last_symbols, first_symbols = [code[-1] for code in codes], [code[0] for code in codes]
+        by_byte = np.zeros((256, 256), np.bool_)
+        by_byte[: len(codes), : len(codes)] = by_symbol[np.ix_(last_symbols, first_symbols)]
         return by_byte
 
     def _check_options(self) -> None:
@@ -120,7 +126,7 @@ def _add_up(merges: np.ndarray, totals: np.ndarray) -> None:
 
 @kernel
 def _find_joins(merges: np.ndarray, ends: np.ndarray, joinable: np.ndarray) -> None:
-    """`ends[token]` becomes the token's first and last symbol."""
+    """Mark the two symbols that meet in each merge. `ends[token]` becomes its first and last symbol."""
     for merge in range(len(merges)):
         token, left, right = len(joinable) + merge, merges[merge, 0], merges[merge, 1]
         ends[token, 0], ends[token, 1] = ends[left, 0], ends[right, 1]

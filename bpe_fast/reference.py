@@ -1,4 +1,4 @@
-"""Byte-pair encoding as plainly as it can be written. The fast code must give exactly these results.
+"""This is byte-pair encoding in plain Python. The fast code must give exactly these results.
 
 >>> merges = train([list(b"aaabdaaabac")], base_size=256, vocab_size=259)
 >>> [bytes(symbols) for symbols in vocab(merges, base_size=256)[256:]]
@@ -53,6 +53,7 @@ def replace(sequence: Sequence[int], pair: Pair, token: int) -> list[int]:
 
 
 def encode(piece: Sequence[int], merges: Sequence[Pair], base_size: int) -> list[int]:
+    """Apply each merge to the piece, in the order in which the merges were learned."""
     tokens = list(piece)
     for token, pair in enumerate(merges, base_size):
         tokens = replace(tokens, pair, token)
@@ -76,5 +77,6 @@ def vocab(merges: Sequence[Pair], base_size: int) -> list[list[int]]:
 
 
 def decode(tokens: Iterable[int], merges: Sequence[Pair], base_size: int) -> list[int]:
+    """Return the symbols that the tokens stand for."""
     spellings = vocab(merges, base_size)
     return [symbol for token in tokens for symbol in spellings[token]]

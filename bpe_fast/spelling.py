@@ -1,4 +1,4 @@
-"""How bytes become the base symbols that merges are made of."""
+"""A `Spelling` says how bytes become the symbols that merges start from."""
 
 import functools
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from bpe_fast.batch import Batch
 
 LONGEST_CODE = 3
 MAX_BASE_SIZE = 1024
-ROW = 4  # of the code table: three symbols, then the code's length
+CODE_ROW = LONGEST_CODE + 1  # a row of `Spelling.table` holds a code's symbols, then its length
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """Byte `b` is written as the symbols `codes[b]`. Symbols are below `size`, and merges count on from it.
+    """Byte `b` is written as the symbols `codes[b]`. Symbols are below `size`; merged tokens follow.
 
     For arrays that already hold symbols, use `Spelling.identity(size)`.
     """
@@ -37,9 +37,11 @@ class Spelling:
         return [symbol for byte in text for symbol in self.codes[byte]]
 
     def check(self, batch: Batch) -> None:
-        """Kernels check no bounds, so a byte without a code must be refused before they run."""
-        if len(self.codes) < 256 and (highest := batch.data[: batch.size].max(initial=0)) >= len(self.codes):
-            raise ValueError(f"{highest} is outside this alphabet of {len(self.codes)}")
+        """Raise ValueError if a byte has no code. Kernels check no bounds, so call this before them."""
+        if len(self.codes) < 256:
+            highest = batch.data[: batch.size].max(initial=0)
+            if highest >= len(self.codes):
+                raise ValueError(f"{highest} is outside this alphabet of {len(self.codes)}")
 
     @functools.cached_property
     def longest(self) -> int:
@@ -47,6 +49,6 @@ class Spelling:
 
     @functools.cached_property
     def table(self) -> np.ndarray:
-        """Return the codes for kernels, as a flat uint16 array with a ROW for each byte."""
+        """Return the codes for kernels, as a flat uint16 array with a CODE_ROW for each byte."""
         rows = [[*code, *[0] * (LONGEST_CODE - len(code)), len(code)] for code in self.codes]
         return np.array(rows, np.uint16).ravel()

@@ -1,6 +1,7 @@
-"""Running kernels on several cores."""
+"""Kernels release the GIL, so these functions can run them on several cores with plain Python threads."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -40,6 +41,7 @@ def map_in_order(
 def map_on_threads(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int | None
 ) -> Iterator[Result]:
+    """Yield `function(item)` for each item, in order."""
     workers = thread_count(threads)
     if workers == 1:
         yield from map(function, items)
@@ -48,20 +50,25 @@ def map_on_threads(
         yield from map_in_order(executor, function, items, ahead=2 * workers + 2)
 
 
-def share_work(task: Callable[[Item], object], items: Sequence[Item], threads: int | None) -> None:
-    """Call `task` on each item. With no results to wait for, the caller is one of the threads."""
+def run_on_threads(task: Callable[[Item], object], items: Sequence[Item], threads: int | None) -> None:
+    """Call `task` on each item, in any order. The calling thread does its share of the work."""
     remaining = iter(items)
+    stopped = threading.Event()
 
     def work() -> None:
         try:
             for item in remaining:
+                if stopped.is_set():
+                    break
                 task(item)
-        finally:
-            deque(remaining, maxlen=0)  # after a failure, leave nothing for the others
+        except BaseException:
+            stopped.set()
+            raise
 
     workers = min(thread_count(threads), len(items))
     if workers <= 1:
-        return work()
+        work()
+        return
     with ThreadPoolExecutor(workers) as executor:
         others = [executor.submit(work) for _ in range(workers - 1)]
         work()
@@ -69,8 +76,8 @@ def share_work(task: Callable[[Item], object], items: Sequence[Item], threads: i
         other.result()
 
 
-class Lender(Generic[Item]):
-    """It lends each thread an object of its own, and keeps it for the next borrower."""
+class ObjectPool(Generic[Item]):
+    """A pool lends each thread an object of its own, and keeps the object for the next borrower."""
 
     def __init__(self, make: Callable[[], Item]) -> None:
         self._make = make
@@ -83,4 +90,4 @@ class Lender(Generic[Item]):
         except IndexError:
             item = self._make()
         yield item
-        self.idle.append(item)  # not after an exception, which may have left it half updated
+        self.idle.append(item)  # an exception skips this, since it may have left the item half updated

@@ -1,4 +1,4 @@
-"""A set of byte strings in which a kernel finds the longest one that starts at a position."""
+"""A trie holds byte strings, so that a kernel can find the longest one that starts at a position."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,11 +16,11 @@ class Trie(NamedTuple):
 
     edges: np.ndarray  # int64 [slots]: `parent << 8 | byte`, or -1
     values: np.ndarray  # int32 [slots]: the value of the string that ends at the node, or -1
-    shift: int
+    shift: int  # turns a hash into a slot
 
 
 def make_trie(strings: Sequence[bytes], values: Sequence[int]) -> Trie:
-    """No string may be empty. If a string is given twice, its first value counts."""
+    """Return a trie of non-empty strings. If a string is given twice, its first value counts."""
     batch = Batch.of(strings)
     bits = (2 * batch.size + 2).bit_length()
     trie = Trie(np.full(1 << bits, -1, np.int64), np.full(1 << bits, -1, np.int32), 64 - bits)

@@ -1,4 +1,4 @@
-"""Reading UTF-8 in kernels."""
+"""These helpers let a kernel read UTF-8 characters."""
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def character_at(data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
 
 @helper
 def character_before(data: np.ndarray, start: int, at: int) -> tuple[int, int]:
-    """Return the same for the character that ends at `at` and begins no earlier than `start`."""
+    """Return the code point and length of the last character of `data[start:at]`, or (0, 1)."""
     first = at - 1
     while first > max(start, at - 4) and get(data, first) & 0xC0 == 0x80:
         first -= 1

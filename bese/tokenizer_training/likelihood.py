@@ -14,13 +14,13 @@ from bpe_fast import Batch, Spelling
 from bpe_fast.intrinsics import as_variable
 from bpe_fast.jit import helper, kernel
 from bpe_fast.training.cells import Cells, lay_out
+from bpe_fast.training.initial_index import index_symbol_pairs
 from bpe_fast.training.merge_step import (
     SEEN,
     WEIGHT,
-    Workspace,
+    StepWorkspace,
     list_new_pairs,
-    make_workspace,
-    pair_in,
+    make_step_workspace,
     plan_parts,
     replace_pair,
     update_counts,
@@ -32,9 +32,9 @@ from bpe_fast.training.pair_index import (
     PairIndex,
     drop_stale_positions,
     find_slot,
-    index_symbol_pairs,
-    needs_pool,
+    needs_positions,
     needs_slots,
+    pair_of,
     with_more_slots,
 )
 from bpe_fast.training.trainer import Pair, Progress
@@ -50,7 +50,7 @@ def learn_by_likelihood(
 ) -> list[Pair]:
     cells, symbols = lay_out(pieces, counts, spelling, vocab_size, threads)
     index = index_symbol_pairs(cells, symbols, spelling.size, 0, threads)
-    work, stack = make_workspace(cells, index, 1), np.empty(128, np.int64)
+    work, stack = make_step_workspace(cells, index, 1), np.empty(128, np.int64)
     unigrams = np.zeros(cells.separator + 1, np.int64)
     _count_symbols(cells, unigrams)
     total = int(unigrams[:-1].sum())
@@ -62,7 +62,7 @@ def learn_by_likelihood(
         if needs_slots(index, slot, token):
             index = with_more_slots(index, room=2 * token + 2)
             continue
-        if needs_pool(index, slot):
+        if needs_positions(index, slot):
             drop_stale_positions(index, cells, threads)
         left, right, merged = _merge(cells, index, work, slot, token)
         unigrams[left] -= merged
@@ -110,7 +110,7 @@ def _best_gain(
         stack[depth], stack[depth + 1] = 2 * node + 2, 2 * node + 1
         depth += 2
         slot = find_slot(index, index.heap[node, KEY])
-        left, right = pair_in(index, slot)
+        left, right = pair_of(index, slot)
         if index.records[slot, COUNT] and lengths[left] + lengths[right] <= MAX_PIECE_BYTES:
             gain = _gain(index.records[slot, COUNT], unigrams[left], unigrams[right], total, left == right)
             if gain > best_gain or (
@@ -121,10 +121,12 @@ def _best_gain(
 
 
 @kernel
-def _merge(cells: Cells, index: PairIndex, work: Workspace, slot: int, token: int) -> tuple[int, int, int]:
+def _merge(
+    cells: Cells, index: PairIndex, work: StepWorkspace, slot: int, token: int
+) -> tuple[int, int, int]:
     """Make the merge. Return the pair, and how many occurrences of it were replaced."""
     only_part, parts, merged = as_variable(0), as_variable(1), 0
-    left, right = pair_in(index, slot)
+    left, right = pair_of(index, slot)
     plan_parts(cells, index, work, slot, token, parts)
     replace_pair(cells, index, work, slot, token, only_part)
     for neighbour in work.seen[0, : work.parts[0, SEEN]]:

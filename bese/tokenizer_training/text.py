@@ -20,7 +20,7 @@ from bese.tokenizers.added_tokens import AddedToken, TokenMatcher
 from bese.tokenizers.provenance import KEPT_HASHES, DocumentSet, Provenance
 from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.batch import PADDING, Batch, Scratch
-from bpe_fast.threads import Lender, Result
+from bpe_fast.threads import ObjectPool, Result
 
 BUCKET_BITS = 16
 SEGMENTS_IN_A_SAMPLE = 256  # at the least
@@ -62,7 +62,7 @@ class TrainingText:
     ) -> None:
         self.max_bytes, self.workers = max_bytes, workers
         self._corpus, self._val_docs = corpus, val_docs
-        self._transforms, self._scratches = TRANSFORMS[settings.transform], Lender(Scratch)
+        self._transforms, self._scratches = TRANSFORMS[settings.transform], ObjectPool(Scratch)
         specials = [AddedToken(text, 0) for text in settings.special_tokens]
         self._specials = TokenMatcher(specials) if specials else None
         corpus.allow_second_pass()

@@ -22,7 +22,7 @@ from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded
 from bese.tokenizers.stages import TokenModel, Transform
 from bpe_fast.batch import Batch
 from bpe_fast.model import id_dtype
-from bpe_fast.threads import share_work
+from bpe_fast.threads import run_on_threads
 
 FILE_FORMAT = "bese-tokenizer"
 FILE_VERSION = 2
@@ -95,7 +95,7 @@ class Tokenizer:
         def encode_group(number: int) -> None:
             collector.add(number, self._encode_checked(as_batch(groups[number]), special_text))
 
-        share_work(encode_group, range(len(groups)), threads)
+        run_on_threads(encode_group, range(len(groups)), threads)
         return collector.finish()
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:

@@ -17,7 +17,7 @@ from bese.tokenizers.specials import Encoded
 from bese.tokenizers.stages import TokenModel, Transform
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.split import split_batch
-from bpe_fast.threads import Lender
+from bpe_fast.threads import ObjectPool
 
 SECTION_BYTES = 1 << 19  # of text goes through the stages at a time, which bounds each thread's memory
 
@@ -38,7 +38,7 @@ class Pipeline:
             *(stage for stage in transforms if not stage.normalizes),
         ]
         self._specials = _matchers([AddedToken(*item) for item in self._allowed.items()])
-        self._scratches = Lender(Scratch)
+        self._scratches = ObjectPool(Scratch)
 
     def encode(self, batch: Batch, bos: int | None) -> Encoded:
         if batch.size < 3 * SECTION_BYTES // 2:

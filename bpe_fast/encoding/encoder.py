@@ -1,7 +1,7 @@
-"""Text to ids: what applying each merge in order would give, by the quickest way for the model.
+"""The encoder gives the ids that applying each merge in order would, by the quickest method for the model.
 
-Words go through the piece cache. A text that has no split and few other places to cut goes through the
-automaton. Either may apply only the early merges, and `late_merges` then applies the rest.
+Pieces go through the piece cache. A text that has no split, and few other places to cut, goes through the
+automaton. Either method may apply only the early merges, and late_merges.py then applies the rest.
 """
 
 import functools
@@ -18,25 +18,31 @@ from bpe_fast.encoding.automaton_walk import run_automaton
 from bpe_fast.encoding.fragments import cut_into_fragments, cut_table
 from bpe_fast.encoding.late_merges import LateMerges, apply_late_merges, make_late_merges
 from bpe_fast.encoding.merge_table import MergeTable, make_table
-from bpe_fast.encoding.merger import make_workspace
-from bpe_fast.encoding.piece_cache import SLACK, PieceCache, encode_pieces, enlarged, make_cache
-from bpe_fast.encoding.piece_store import store_of
+from bpe_fast.encoding.merge_workspace import MergeWorkspace, make_workspace
+from bpe_fast.encoding.piece_cache import PieceCache, enlarge_cache, make_cache
+from bpe_fast.encoding.piece_encoding import SPARE_IDS, encode_pieces
+from bpe_fast.encoding.piece_store import make_store
 from bpe_fast.model import Model, id_dtype
 from bpe_fast.split import split_batch
-from bpe_fast.threads import Lender
+from bpe_fast.threads import ObjectPool
 
-SMALLEST_AUTOMATON_BATCH = 256  # bytes; below this, setting up the lanes costs more than they save
-WORD_BYTES = 6  # the piece cache is the quicker way while fragments are on average no longer than this
-# Fresh memory is slow, so a thread's cache grows with the bytes that it has read. Only the first threads may
-# have a large one, so that many threads need little memory.
-CACHE_BYTES_AFTER = {0: 1 << 20, 1 << 21: 1 << 23, 1 << 28: 1 << 24}
-CACHE_LIMITS, LAST_CACHE_LIMIT = (1 << 24, 1 << 24, 1 << 22, 1 << 22, 1 << 22, 1 << 22), 1 << 21
+SMALLEST_AUTOMATON_BATCH = 256  # for fewer bytes, setting up the lanes costs more than they save
+SHORT_FRAGMENT_BYTES = 6  # the piece cache is the quicker method while fragments average no more than this
+
+MB = 1 << 20
+# Fresh memory is slow, so a thread's cache grows. This is its size once the thread has read so many bytes.
+CACHE_BYTES_AFTER = {0: MB, 2 * MB: 8 * MB, 256 * MB: 16 * MB}
+# Only the first threads may have a large cache, so that many threads need little memory.
+FIRST_CACHE_LIMITS = (16 * MB, 16 * MB, 4 * MB, 4 * MB, 4 * MB, 4 * MB)
+LATER_CACHE_LIMIT = 2 * MB
+
+NO_BOS = -1  # kernels take this for None
 
 Encoded = tuple[np.ndarray, np.ndarray]  # ids, offsets
 
 
 class Encoder:
-    """Any number of threads may share one.
+    """An encoder turns texts into a model's ids. Any number of threads may share one.
 
     >>> ids, offsets = Encoder(Model([(97, 97), (256, 98)])).encode(Batch.of([b"aaab", b"aab"]))
     >>> ids.tolist(), offsets.tolist()
@@ -48,115 +54,138 @@ class Encoder:
         self.model = model
         self._id_count = max(id_count, model.id_count)
         self.dtype = id_dtype(self._id_count)
-        self._text_ids = np.zeros(self._id_count, bool)
-        self._text_ids[model.ids[[symbol for code in model.spelling.codes for symbol in code]]] = True
-        self._text_ids[model.ids[model.spelling.size :]] = True
-        self._text_ids[list(model.whole_pieces.values())] = True
-        limits = itertools.chain(CACHE_LIMITS, itertools.repeat(LAST_CACHE_LIMIT))
-        self._workers, self._lock = Lender(lambda: _Worker(next(limits))), threading.Lock()
+        self._comes_from_text = np.zeros(self._id_count, bool)
+        self._comes_from_text[model.ids[[symbol for code in model.spelling.codes for symbol in code]]] = True
+        self._comes_from_text[model.ids[model.spelling.size :]] = True
+        self._comes_from_text[list(model.whole_pieces.values())] = True
+        limits = itertools.chain(FIRST_CACHE_LIMITS, itertools.repeat(LATER_CACHE_LIMIT))
+        self._memories = ObjectPool(lambda: _ThreadMemory(next(limits)))
 
         self._unsplit = model.split == "none" and not model.whole_pieces
-        self._cached = _Stages(model, model.size if self._unsplit else model.cross_words_after, self.dtype)
+        self._cache_plan = _Plan(model, None if self._unsplit else model.cross_words_after, self.dtype)
+        self._automaton_plan = self._cache_plan
         self._automaton: Automaton | None = None
-        self._walked, self._bytes_until_automaton = self._cached, math.inf
+        self._automaton_lock = threading.Lock()
+        self._bytes_until_automaton = math.inf
         if self._unsplit and model.ranks is None:
-            self._walked = _Stages(model, tokens_that_fit(model), self.dtype)
-            if self._walked.early is not model or self.dtype == np.uint16:  # the automaton writes 16 bits
-                self._bytes_until_automaton = bytes_that_repay_building(self._walked.early)
+            plan = self._automaton_plan = _Plan(model, tokens_that_fit(model), self.dtype)
+            if plan.has_late_merges or self.dtype == np.uint16:  # the automaton writes only 16-bit ids
+                self._bytes_until_automaton = bytes_that_repay_building(plan.early_model)
 
     def encode(self, batch: Batch, bos: int | None = None) -> Encoded:
         """Return ids and offsets: text i is `ids[offsets[i]:offsets[i + 1]]`, after `bos` if given."""
-        with self._workers.borrow() as worker:
-            return self._encode(worker, batch, split_batch(batch, self.model.split, worker.scratch), bos)
+        with self._memories.borrow() as memory:
+            return self._encode(memory, batch, split_batch(batch, self.model.split, memory.scratch), bos)
 
     def encode_pieces(self, batch: Batch, pieces: Batch, bos: int | None = None) -> Encoded:
-        """Do the same for a batch that the caller has cut into `pieces` with the model's split."""
-        with self._workers.borrow() as worker:
-            return self._encode(worker, batch, pieces, bos)
+        """Do what `encode` does, for a batch that the caller has cut into `pieces` with the model's split."""
+        with self._memories.borrow() as memory:
+            return self._encode(memory, batch, pieces, bos)
 
-    def _encode(self, worker: "_Worker", batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
-        if bos is not None and (not 0 <= bos < self._id_count or self._text_ids[bos]):
+    def _encode(self, memory: "_ThreadMemory", batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
+        if bos is not None and (not 0 <= bos < self._id_count or self._comes_from_text[bos]):
             raise ValueError(f"bos must be an id below {self._id_count} that no text produces, not {bos}")
         self.model.spelling.check(batch)
-        bos = -1 if bos is None else bos
-        if self._automaton and batch.size >= SMALLEST_AUTOMATON_BATCH:
-            stages = self._walked
-            ids, offsets = run_automaton(self._automaton, batch, -1 if stages.late else bos, worker.scratch)
+        bos = NO_BOS if bos is None else bos
+
+        is_long_enough = batch.size >= SMALLEST_AUTOMATON_BATCH
+        automaton = self._automaton if is_long_enough else None
+        if automaton is None and self._unsplit:
+            pieces = cut_into_fragments(batch, self._cache_plan.cuts, memory.scratch)
+            automaton = self._automaton_if_it_pays(pieces) if is_long_enough else None
+
+        plan = self._cache_plan if automaton is None else self._automaton_plan
+        early_bos = NO_BOS if plan.has_late_merges else bos
+        if automaton is None:
+            ids, offsets = self._run_cache(memory, batch, pieces, early_bos)
         else:
-            stages = self._cached
-            if self._unsplit:
-                pieces = cut_into_fragments(batch, stages.cuts, worker.scratch)
-                if self._builds_automaton(pieces):
-                    return self._encode(worker, batch, batch, None if bos < 0 else bos)
-            ids, offsets = self._look_up(worker, batch, pieces, -1 if stages.late else bos)
-        if stages.late:
-            late = functools.partial(apply_late_merges, stages.late)
-            out = worker.scratch.array("late ids", len(ids) + batch.texts + 1, self.dtype)
-            ids, offsets = worker.run(late, (ids, offsets, bos), out, batch.texts)
-        return ids.astype(self.dtype), offsets
+            ids, offsets = run_automaton(automaton, batch, early_bos, memory.scratch)
+        if plan.has_late_merges:
+            ids, offsets = self._run_late_merges(memory, plan.late_merges, ids, offsets, bos)
+        return ids.astype(self.dtype), offsets  # this copies the ids out of the scratch memory
 
-    def _look_up(self, worker: "_Worker", batch: Batch, pieces: Batch, bos: int) -> Encoded:
-        table = self._cached.table
-        wanted = max(size for read, size in CACHE_BYTES_AFTER.items() if worker.bytes_read >= read)
-        size = min(wanted, worker.cache_limit)
-        if worker.cache is None:
-            worker.cache = make_cache(
-                size, store_of(self.model.whole_pieces, table.ids.dtype), self._cached.cuts
-            )
-        elif worker.cache.words.nbytes < size:
-            worker.cache = enlarged(worker.cache, size)
-        worker.bytes_read += batch.size
-        room = batch.size * self.model.spelling.longest + batch.texts + SLACK
-        out, arguments = worker.scratch.array("ids", room, table.ids.dtype), (pieces, batch.offsets, bos)
-        return worker.run(
-            functools.partial(encode_pieces, table), (worker.cache, *arguments), out, batch.texts
-        )
-
-    def _builds_automaton(self, fragments: Batch) -> bool:
-        """Build the automaton once it would have been the quicker way for enough text. Say if it is there."""
-        suits_cache = self._walked.early is not self.model and fragments.size <= WORD_BYTES * fragments.texts
-        if suits_cache or fragments.size < SMALLEST_AUTOMATON_BATCH:
-            return False
-        with self._lock:
+    def _automaton_if_it_pays(self, fragments: Batch) -> Automaton | None:
+        """Build and return the automaton, once it would have been the quicker method for enough text."""
+        are_short = fragments.size <= SHORT_FRAGMENT_BYTES * fragments.texts
+        if are_short and self._automaton_plan.has_late_merges:
+            return None
+        with self._automaton_lock:
             self._bytes_until_automaton -= fragments.size
             if self._bytes_until_automaton <= 0:
-                self._automaton, self._bytes_until_automaton = build_automaton(self._walked.early), math.inf
-        return self._automaton is not None
+                self._automaton = build_automaton(self._automaton_plan.early_model)
+                self._bytes_until_automaton = math.inf
+        return self._automaton
+
+    def _run_cache(self, memory: "_ThreadMemory", batch: Batch, pieces: Batch, bos: int) -> Encoded:
+        table = self._cache_plan.table
+        wanted = max(size for read, size in CACHE_BYTES_AFTER.items() if memory.bytes_read >= read)
+        cache_size = min(wanted, memory.cache_limit)
+        if memory.cache is None:
+            whole_pieces = make_store(self.model.whole_pieces, table.ids.dtype)
+            memory.cache = make_cache(cache_size, whole_pieces, self._cache_plan.cuts)
+        elif memory.cache.entries.nbytes < cache_size:
+            memory.cache = enlarge_cache(memory.cache, cache_size)
+        memory.bytes_read += batch.size
+
+        room = batch.size * self.model.spelling.longest + batch.texts + SPARE_IDS
+        out = memory.scratch.array("ids", room, table.ids.dtype)
+        out_offsets = np.empty(batch.texts + 1, np.int64)
+        cache = memory.cache
+        written = memory.run_with_workspace(
+            lambda work: encode_pieces(table, work, cache, pieces, batch.offsets, bos, out, out_offsets)
+        )
+        return out[:written], out_offsets
+
+    def _run_late_merges(
+        self, memory: "_ThreadMemory", late: LateMerges, tokens: np.ndarray, offsets: np.ndarray, bos: int
+    ) -> Encoded:
+        out = memory.scratch.array("late ids", len(tokens) + len(offsets), self.dtype)
+        out_offsets = np.empty(len(offsets), np.int64)
+        written = memory.run_with_workspace(
+            lambda work: apply_late_merges(late, work, tokens, offsets, bos, out, out_offsets)
+        )
+        return out[:written], out_offsets
 
 
-class _Stages:
-    """A model as its early merges and its late ones. Each table is built when it is first needed."""
+class _Plan:
+    """A plan divides a model into its first `early_tokens` tokens and the late ones. None makes all early.
+
+    Each table is built when it is first needed.
+    """
 
     def __init__(self, model: Model, early_tokens: int | None, dtype: np.dtype) -> None:
         self._model, self._dtype = model, dtype
-        self.early = model if early_tokens in (None, model.size) else model.first_tokens(early_tokens or 0)
+        early_size = model.size if early_tokens is None else early_tokens
+        self.has_late_merges = early_size < model.size
+        self.early_model = model.first_tokens(early_size) if self.has_late_merges else model
 
     @functools.cached_property
     def table(self) -> MergeTable:
-        return make_table(self.early, self._dtype if self.early is self._model else id_dtype(self.early.size))
+        dtype = id_dtype(self.early_model.size) if self.has_late_merges else self._dtype
+        return make_table(self.early_model, dtype)
 
     @functools.cached_property
     def cuts(self) -> np.ndarray:
-        return cut_table(self.early.joinable_bytes)
+        return cut_table(self.early_model.joinable_bytes)
 
     @functools.cached_property
-    def late(self) -> LateMerges | None:
-        return (
-            None if self.early is self._model else make_late_merges(self._model, self.early.size, self._dtype)
-        )
+    def late_merges(self) -> LateMerges:
+        return make_late_merges(self._model, self.early_model.size, self._dtype)
 
 
-class _Worker:
-    """The memory of one thread."""
+class _ThreadMemory:
+    """One thread encodes with this scratch, workspace and piece cache, so that it needs no lock."""
 
     def __init__(self, cache_limit: int) -> None:
-        self.scratch, self._work = Scratch(), make_workspace()
+        self.scratch = Scratch()
         self.cache: PieceCache | None = None
-        self.cache_limit, self.bytes_read = cache_limit, 0
+        self.cache_limit = cache_limit
+        self.bytes_read = 0
+        self._work = make_workspace()
 
-    def run(self, merge: Callable[..., int], arguments: tuple, out: np.ndarray, texts: int) -> Encoded:
-        """Call a kernel that merges, with a larger workspace whenever it asks for one."""
-        work, offsets = self._work, np.empty(texts + 1, np.int64)
-        while (size := merge(work, *arguments, out, offsets)) < 0:
-            work = make_workspace(-size)
-        return out[:size], offsets
+    def run_with_workspace(self, merge: Callable[[MergeWorkspace], int]) -> int:
+        """Return `merge(workspace)`. A result of -n asks for another try, with room for n symbols."""
+        result = merge(self._work)
+        while result < 0:
+            result = merge(make_workspace(-result))
+        return result

@@ -1,4 +1,4 @@
-"""Byte fallback: a token that the vocabulary lacks is written as several ids, or as one unknown id."""
+"""With byte fallback, a token that the vocabulary lacks is written as several ids, or as one unknown id."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,15 +11,22 @@ ROW_BYTES = 16  # room for the four bytes of a character, as ids of either width
 
 
 class Fallback:
-    """Write token t as `ids[t]`, or as `spellings[t]` if it has one. A run of `unknown` ids becomes one."""
+    """Token t is written as `ids[t]`, or as `spellings[t]` if it has one.
+
+    A run of `unknown` ids becomes one.
+    """
 
     def __init__(self, ids: np.ndarray, spellings: Mapping[int, Sequence[int]], unknown: int = -1) -> None:
         self._rows = np.zeros((len(ids), ROW_BYTES // ids.itemsize), ids.dtype)
-        self._rows[:, 0], self._counts, self._unknown = ids, np.ones(len(ids), np.uint8), unknown
+        self._rows[:, 0] = ids
+        self._counts = np.ones(len(ids), np.uint8)
+        self._unknown = unknown
         for token, spelling in spellings.items():
-            self._rows[token, : len(spelling)], self._counts[token] = spelling, len(spelling)
+            self._rows[token, : len(spelling)] = spelling
+            self._counts[token] = len(spelling)
 
     def apply(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and offsets of the texts that `tokens` and `offsets` hold."""
         ids = np.empty(len(tokens) * int(self._counts.max()) + ROW_BYTES, self._rows.dtype)
         id_offsets = np.zeros_like(offsets)
         _write_ids(self._rows.ravel(), self._counts, self._unknown, tokens, offsets, ids, id_offsets)

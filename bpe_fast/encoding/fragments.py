@@ -1,6 +1,7 @@
-"""Cutting a text between any two bytes that no token holds side by side, which changes no id.
+"""A text can be cut between any two bytes that no token holds side by side, and no id changes.
 
-A model with no split gets its pieces this way. Those of SentencePiece turn out to be about its words.
+The parts are called fragments. A model with no split sends them through the piece cache in the place of
+pieces. For a SentencePiece model they turn out to be about its words.
 """
 
 import numpy as np
@@ -11,7 +12,7 @@ from bpe_fast.jit import helper, kernel
 
 
 def cut_table(joinable: np.ndarray) -> np.ndarray:
-    """Return 1 for each two bytes that a cut may part, indexed as the little-endian number that they are."""
+    """Return a table that has 1 at `second << 8 | first` if a text may be cut between those two bytes."""
     return np.ascontiguousarray(~joinable.T).ravel().view(np.uint8)
 
 
@@ -28,7 +29,10 @@ def may_cut_before(cuts: np.ndarray, data: np.ndarray, at: int) -> int:
 
 @kernel
 def _list_fragments(batch: Batch, cuts: np.ndarray, offsets: np.ndarray) -> int:
-    """Write every position, and move on only past those that are cuts: that takes no branch."""
+    """Fill `offsets`, and return how many there are.
+
+    The loop writes every position, and keeps it only if it is a cut. That needs no branch.
+    """
     count = 0
     for text in range(len(batch.offsets) - 1):
         start, stop = batch.offsets[text], batch.offsets[text + 1]

@@ -1,25 +1,18 @@
-"""Applying a model's late merges to the tokens that its early merges left.
+"""This module applies a model's late merges to the tokens that its early merges left.
 
-Merges apply in order, so encoding can stop after any of them and go on by another method. The piece cache
-applies those that stay within words, or the automaton the first few hundred, and this module the rest.
+Merges apply in order, so encoding can stop after any of them and go on by another method. The early merges
+are those that stay within words, or those that fit the automaton. Their tokens are cut into short windows,
+between two tokens that no late merge can join. Each window is then merged as a piece would be.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from bpe_fast.encoding.merge_long import merge_long_piece
+from bpe_fast.encoding.merge_short import merge_lanes, open_lane, write_lane
 from bpe_fast.encoding.merge_table import MergeTable, make_table, pair_key
-from bpe_fast.encoding.merger import (
-    LANE,
-    LANE_SYMBOLS,
-    LANES,
-    MergeWorkspace,
-    has_room,
-    merge_lanes,
-    merge_long_piece,
-    open_lane,
-    write_lane,
-)
+from bpe_fast.encoding.merge_workspace import LANE_CELLS, LANE_SYMBOLS, LANES, MergeWorkspace, has_room
 from bpe_fast.intrinsics import as_variable, get, put, shift_right, wrapping_multiply
 from bpe_fast.jit import helper, kernel
 from bpe_fast.model import Model
@@ -33,6 +26,7 @@ class LateMerges(NamedTuple):
 
 
 def make_late_merges(model: Model, first_token: int, dtype: np.dtype) -> LateMerges:
+    """Return the tables for the merges that make `first_token` and all later tokens."""
     merges = model.merges[first_token - model.spelling.size :]
     bits = (16 * len(merges) + 16).bit_length()
     late = LateMerges(make_table(model, dtype, first_token), np.zeros(1 << bits, np.uint8), 64 - bits)
@@ -41,22 +35,22 @@ def make_late_merges(model: Model, first_token: int, dtype: np.dtype) -> LateMer
 
 
 @helper
-def _index(late: LateMerges, left: int, right: int) -> int:
+def _joinable_index(late: LateMerges, left: int, right: int) -> int:
     return shift_right(wrapping_multiply(pair_key(left, right), GOLDEN), late.shift)
 
 
 @helper
 def _joinable_before(late: LateMerges, tokens: np.ndarray, at: int) -> int:
-    return get(late.joinable, _index(late, get(tokens, at - 1), get(tokens, at)))
+    return get(late.joinable, _joinable_index(late, get(tokens, at - 1), get(tokens, at)))
 
 
 @kernel
 def _mark_joinable(late: LateMerges, merges: np.ndarray, ends: np.ndarray) -> None:
-    """`ends[token]` becomes the first and the last early token within that token."""
+    """Mark the two early tokens that meet in each merge. `ends[token]` becomes its first and last one."""
     for merge in range(len(merges)):
         token, left, right = len(ends) - len(merges) + merge, merges[merge, 0], merges[merge, 1]
         ends[token, 0], ends[token, 1] = ends[left, 0], ends[right, 1]
-        late.joinable[_index(late, ends[left, 1], ends[right, 0])] = 1
+        late.joinable[_joinable_index(late, ends[left, 1], ends[right, 0])] = 1
 
 
 @helper
@@ -73,9 +67,9 @@ def _window_end(late: LateMerges, tokens: np.ndarray, start: int, stop: int) -> 
 
 
 @helper
-def _load(work: MergeWorkspace, lane: int, tokens: np.ndarray, start: int, stop: int) -> None:
+def _load_tokens(work: MergeWorkspace, lane: int, tokens: np.ndarray, start: int, stop: int) -> None:
     for step in range(stop - start):
-        put(work.cells, lane * LANE + 1 + step, get(tokens, start + step))
+        put(work.cells, lane * LANE_CELLS + 1 + step, get(tokens, start + step))
 
 
 @kernel
@@ -102,7 +96,7 @@ def apply_late_merges(
             end = _window_end(late, tokens, start, stop)
             is_long = end - start > LANE_SYMBOLS
             if not is_long:
-                _load(work, lanes, tokens, start, end)
+                _load_tokens(work, lanes, tokens, start, end)
                 open_lane(work, lanes, end - start)
                 lanes += 1
             if is_long or lanes == LANES or end == stop:
@@ -112,8 +106,8 @@ def apply_late_merges(
                 lanes = 0
             if is_long:
                 if not has_room(work, end - start):
-                    return start - end
-                _load(work, 0, tokens, start, end)
+                    return -(end - start)
+                _load_tokens(work, 0, tokens, start, end)
                 written = merge_long_piece(late.table, work, end - start, out, written)
             start = end
     out_offsets[-1] = written

@@ -1,4 +1,4 @@
-"""A hash table from a pair of tokens to the token that their merge makes."""
+"""The merge table is a hash table from a pair of tokens to the token that their merge makes."""
 
 from typing import NamedTuple
 
@@ -10,23 +10,23 @@ from bpe_fast.jit import helper, kernel
 from bpe_fast.model import ID_BITS, MAX_TOKENS, Model
 from bpe_fast.piece_keys import GOLDEN
 
-NO_TOKEN = MAX_TOKENS  # also the rank of a pair that no merge joins
-MAX_SYMBOLS = 2**29  # in a piece that has nowhere to be cut
-ROOMY_SLOTS = 2**15  # up to this size, a table is kept sparse, so that few lookups need a second try
+NO_TOKEN = MAX_TOKENS  # it has all ID_BITS set, and is also the rank of a pair that no merge joins
+MAX_SYMBOLS = 2**29  # a piece that cannot be cut into fragments may have this many symbols
+SPARSE_SLOTS = 2**15  # up to this size, a table is kept sparse, so that few lookups need a second try
 
 
 class MergeTable(NamedTuple):
-    slots: np.ndarray  # int64: left, right and token in one word, or -1; open addressing
+    slots: np.ndarray  # int64: left, right and token in one number, or -1; open addressing
     shift: int  # turns a hash into a slot
     ranks: np.ndarray  # int32 [tokens + 1]: the last is NO_TOKEN; empty if each token is its own rank
     lengths: np.ndarray  # int32 [tokens + 1]: the cells that each token covers; the last is 1
-    ids: np.ndarray  # [tokens]: what to write for each token
+    ids: np.ndarray  # uint16 or uint32 [tokens]: the id of each token
     codes: np.ndarray  # Spelling.table
 
 
 def empty_table(ranks: np.ndarray | None, ids: np.ndarray, codes: np.ndarray) -> MergeTable:
     """Return a table with room for a merge for each token."""
-    bits = max(3 * len(ids), min(8 * len(ids), ROOMY_SLOTS)).bit_length()
+    bits = max(3 * len(ids), min(8 * len(ids), SPARSE_SLOTS)).bit_length()
     slots = aligned_zeros(1 << bits)
     slots[:] = -1
     lengths = np.ones(len(ids) + 1, np.int32)
@@ -51,13 +51,16 @@ def pair_key(left: int, right: int) -> int:
 
 @helper
 def home_slot(table: MergeTable, pair: int) -> int:
+    """Return the slot where the search for a pair begins."""
     return shift_right(wrapping_multiply(pair, GOLDEN), table.shift)
 
 
 @helper
 def _find_slot(table: MergeTable, pair: int) -> int:
+    """Return the pair's slot, or the empty slot where it belongs."""
     slot = home_slot(table, pair)
-    while get(table.slots, slot) >> ID_BITS ^ pair > 0:  # one test finds both this pair and an empty slot
+    # The XOR is zero at this pair and negative at an empty slot, so one test stops at both.
+    while ((get(table.slots, slot) >> ID_BITS) ^ pair) > 0:
         slot = (slot + 1) & (len(table.slots) - 1)
     return slot
 
@@ -81,7 +84,7 @@ def length_of(table: MergeTable, token: int) -> int:
 @helper
 def add_merge(table: MergeTable, left: int, right: int, token: int) -> None:
     slot = _find_slot(table, pair_key(left, right))
-    if table.slots[slot] < 0:  # a repeated merge finds nothing left to join
+    if table.slots[slot] < 0:  # if a merge is listed twice, only the first can ever apply
         table.slots[slot] = pair_key(left, right) << ID_BITS | token
     table.lengths[token] = min(length_of(table, left) + length_of(table, right), MAX_SYMBOLS)
 

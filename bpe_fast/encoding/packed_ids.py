@@ -1,4 +1,4 @@
-"""A few ids in 16 bytes: seven of 16 bits or five of 24, with their number in the last byte."""
+"""A cache entry packs a few ids into 16 bytes: seven of 16 bits or five of 24, and their number last."""
 
 from typing import Any
 
@@ -37,28 +37,30 @@ def _shuffled_copy(target: Any, source: Any, source_bytes: int, order: list[int]
 
 
 @intrinsic
-def _narrow(_: Any, words: Any, index: Any, ids: Any, at: Any) -> Any:
+def _pack_without_count(_: Any, packed: Any, index: Any, ids: Any, at: Any) -> Any:
+    """Copy ids to `packed[index : index + 2]`. A 32-bit id loses its top byte, which is zero."""
     if ids.dtype.bitwidth == 16:
-        return _shuffled_copy(words, ids, 16, list(range(16)))
-    return _shuffled_copy(words, ids, 32, [4 * (byte // 3) + byte % 3 for byte in range(16)])
+        return _shuffled_copy(packed, ids, 16, list(range(16)))
+    return _shuffled_copy(packed, ids, 32, [4 * (byte // 3) + byte % 3 for byte in range(16)])
 
 
 @intrinsic
-def unpack_ids(_: Any, ids: Any, at: Any, words: Any, index: Any) -> Any:
-    """Write the ids in `words[index : index + 2]` to `ids[at:]`. Eight are written, needed or not."""
+def unpack_ids(_: Any, ids: Any, at: Any, packed: Any, index: Any) -> Any:
+    """Write the ids in `packed[index : index + 2]` to `ids[at:]`. Eight are written, needed or not."""
     if ids.dtype.bitwidth == 16:
-        return _shuffled_copy(ids, words, 16, list(range(16)))
-    return _shuffled_copy(ids, words, 16, [ZERO if byte % 4 == 3 else byte - byte // 4 for byte in range(32)])
+        return _shuffled_copy(ids, packed, 16, list(range(16)))
+    order = [ZERO if byte % 4 == 3 else byte - byte // 4 for byte in range(32)]
+    return _shuffled_copy(ids, packed, 16, order)
 
 
 @helper
-def pack_ids(words: np.ndarray, index: int, ids: np.ndarray, at: int, count: int) -> None:
-    """Put `count` ids in `words[index : index + 2]`. If they do not fit, their number is stored as 0."""
-    _narrow(words, index, ids, at)
+def pack_ids(packed: np.ndarray, index: int, ids: np.ndarray, at: int, count: int) -> None:
+    """Put `count` ids in `packed[index : index + 2]`. If they do not fit, their number is stored as 0."""
+    _pack_without_count(packed, index, ids, at)
     stored = count if count <= (7 if item_size(ids) == 2 else 5) else 0
-    put(words, index + 1, get(words, index + 1) & (1 << 56) - 1 | stored << 56)
+    put(packed, index + 1, (get(packed, index + 1) & ((1 << 56) - 1)) | (stored << 56))
 
 
 @helper
-def count_ids(words: np.ndarray, index: int) -> int:
-    return shift_right(get(words, index + 1), 56)
+def count_ids(packed: np.ndarray, index: int) -> int:
+    return shift_right(get(packed, index + 1), 56)

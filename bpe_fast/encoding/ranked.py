@@ -1,9 +1,9 @@
-"""Vocabularies that give each token a rank, and no merge: tiktoken's and SentencePiece's.
+"""This module finds the merges of a vocabulary that gives only ranks, as tiktoken's and SentencePiece's do.
 
-They join the neighbours whose joined bytes have the lowest rank. Wherever a token forms, the merges inside it
-came in the order that they would on its bytes alone. So only one of its possible merges ever happens: the
-last step of encoding its own bytes. That step needs only shorter tokens, so the merges can be found by
-length.
+Those libraries join the two neighbours whose joined bytes have the lowest rank, so a token could be made in
+several ways. But wherever a token forms, the merges inside it came in the order that they would on its bytes
+alone. So only one way ever happens: the last step of encoding the token's own bytes. That step needs only
+shorter tokens, so the merges can be found from the shortest token to the longest.
 """
 
 from collections.abc import Sequence
@@ -11,17 +11,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from bpe_fast.batch import Batch
+from bpe_fast.encoding.merge_long import merge_long_piece
+from bpe_fast.encoding.merge_short import merge_lanes, open_lane, write_lane
 from bpe_fast.encoding.merge_table import MergeTable, add_merge, empty_table
-from bpe_fast.encoding.merger import (
+from bpe_fast.encoding.merge_workspace import (
     LANE_SYMBOLS,
     LANES,
     MergeWorkspace,
+    load_symbols,
     make_workspace,
-    merge_lanes,
-    merge_long_piece,
-    open_lane,
-    spell,
-    write_lane,
 )
 from bpe_fast.intrinsics import as_variable
 from bpe_fast.jit import kernel
@@ -46,23 +44,25 @@ def model_from_ranks(
     """
     lengths, ids = np.diff(tokens.offsets), np.asarray(ids, np.int64)
     if BYTES + tokens.texts > MAX_TOKENS or lengths.min(initial=2) < 2:
-        raise ValueError(f"it needs at most {MAX_TOKENS:,} tokens, of two bytes or more")
+        raise ValueError(
+            f"a vocabulary can have at most {MAX_TOKENS:,} tokens, and a merged one needs two bytes"
+        )
     ranks = np.unique(ranks, return_inverse=True)[1]
     by_length = np.argsort(lengths, kind="stable")
-    parts = _find_parts(tokens, ranks, by_length)
+    halves = _find_halves(tokens, ranks, by_length)
 
     # Where the ranks are an order in which the merges could have been learned, the model needs none.
-    reachable = parts[:, 0] >= 0
+    reachable = halves[:, 0] >= 0
     order = by_length[reachable[by_length]]
-    part_ranks = np.pad(ranks, (BYTES, 0), constant_values=-1)[parts[order]]
-    in_order = (part_ranks < ranks[order, None]).all() and np.bincount(ranks[order]).max(initial=0) <= 1
+    half_ranks = np.pad(ranks, (BYTES, 0), constant_values=-1)[halves[order]]
+    in_order = (half_ranks < ranks[order, None]).all() and np.bincount(ranks[order]).max(initial=0) <= 1
     if in_order:
         order = order[np.argsort(ranks[order])]
-    numbers = np.arange(BYTES + tokens.texts)
-    numbers[BYTES + order] = BYTES + np.arange(len(order))
+    renumbered = np.arange(BYTES + tokens.texts)
+    renumbered[BYTES + order] = BYTES + np.arange(len(order))
     unreachable = np.flatnonzero(~reachable).tolist() if whole_pieces else []
     return Model(
-        numbers[parts[order]],
+        renumbered[halves[order]],
         split=split,
         ids=np.concatenate([np.asarray(byte_ids, np.int64), ids[order]]),
         ranks=None if in_order else ranks[order],
@@ -70,14 +70,14 @@ def model_from_ranks(
     )
 
 
-def _find_parts(tokens: Batch, ranks: np.ndarray, by_length: np.ndarray) -> np.ndarray:
-    """Return each token's two parts, or -1. A part is a byte, or BYTES plus an index into `tokens`."""
+def _find_halves(tokens: Batch, ranks: np.ndarray, by_length: np.ndarray) -> np.ndarray:
+    """Return each token's two halves, or -1. A half is a byte, or BYTES plus an index into `tokens`."""
     size, longest = BYTES + tokens.texts, int(np.diff(tokens.offsets).max(initial=0))
     numbers = np.arange(size, dtype=np.uint32)
     table = empty_table(np.pad(ranks, (BYTES, 0)), numbers, Spelling.identity().table)
-    parts = np.full((tokens.texts, 2), -1, np.int64)
-    _encode_tokens(table, make_workspace(longest), tokens, by_length, np.empty(longest, np.uint32), parts)
-    return parts
+    halves = np.full((tokens.texts, 2), -1, np.int64)
+    _encode_tokens(table, make_workspace(longest), tokens, by_length, np.empty(longest, np.uint32), halves)
+    return halves
 
 
 @kernel
@@ -87,9 +87,12 @@ def _encode_tokens(
     tokens: Batch,
     by_length: np.ndarray,
     out: np.ndarray,
-    parts: np.ndarray,
+    halves: np.ndarray,
 ) -> None:
-    """Encode each token with the merges of the shorter ones. Tokens of one length share the lanes."""
+    """Encode each token with the merges of the shorter ones. If two tokens are left, they are its halves.
+
+    Short tokens of one length are encoded side by side.
+    """
     data, offsets = tokens
     done, start = 0, as_variable(0)
     while done < len(by_length):
@@ -97,7 +100,7 @@ def _encode_tokens(
         for index in by_length[done : done + (LANES if length <= LANE_SYMBOLS else 1)]:
             if offsets[index + 1] - offsets[index] > length:
                 break
-            spell(table, work, lanes, data, offsets[index], offsets[index + 1])
+            load_symbols(table, work, lanes, data, offsets[index], offsets[index + 1])
             lanes += 1
         if length <= LANE_SYMBOLS:
             for lane in range(lanes):
@@ -110,6 +113,6 @@ def _encode_tokens(
                 count = merge_long_piece(table, work, length, out, start)
             if count == 2:
                 index = by_length[done + lane]
-                parts[index, 0], parts[index, 1] = out[0], out[1]
-                add_merge(table, parts[index, 0], parts[index, 1], BYTES + index)
+                halves[index, 0], halves[index, 1] = out[0], out[1]
+                add_merge(table, halves[index, 0], halves[index, 1], BYTES + index)
         done += lanes

@@ -1,4 +1,7 @@
-"""Splits cut a text into the pieces that no merge may cross. Read table.py first, then masks.py and gpt2.py.
+"""A split cuts a text into the pieces that no merge may cross.
+
+Read table.py first: it defines each split by a regular expression, which reference.py runs. masks.py explains
+how the kernels find the same pieces with bit masks, and gpt2.py is the simplest of them.
 
 Importing this package needs only the standard library. A kernel is imported and compiled when its split is
 first used.

@@ -1,9 +1,14 @@
-"""What all split kernels share. They work on 64 bytes at a time, with no regular expression.
+"""The split kernels share these helpers. They work on blocks of 64 bytes, with no regular expression.
 
-`classify` turns the bytes into masks with one bit for each byte: is it part of a letter, a number, white
+`classify` turns each block into masks with one bit for each byte: is it part of a letter, a number, white
 space? Whether a piece starts at a byte depends on little but its neighbours' classes, so a kernel finds
 nearly all starts with shifts and ANDs. The rare rules that look further visit their bits one by one.
-`list_pieces` turns the starts into offsets.
+`list_pieces` turns the starts into offsets. For example, with the first byte's bit on the left:
+
+    text                     to be 42
+    letter                   11011000
+    after(letter)            01101100
+    letter & ~after(letter)  10010000   a run of letters starts at these bytes
 """
 
 import functools
@@ -36,24 +41,27 @@ from bpe_fast.utf8 import decode_character
 
 # Each block of 64 bytes has a row of masks. Columns 1 to 6 are the classes of unicode_classes.py.
 EDGE = 0  # a text starts here, or the last one has just ended; no rule looks across an edge
-TRAIL = 7  # this is not the first byte of its character
+CONTINUATION = 7  # this byte continues a UTF-8 character
 START = 8  # a piece starts here
 COLUMNS = 9
 
-# Each byte of word i holds the position of one set bit of i, lowest first.
+SPACE, APOSTROPHE, SLASH, LINE_FEED, CARRIAGE_RETURN = b" '/\n\r"
+
+# The bytes of element i are the positions of the set bits of i, lowest first.
 BIT_POSITIONS = np.array(
-    [sum(bit << 8 * rank for rank, bit in enumerate(b for b in range(8) if i >> b & 1)) for i in range(256)]
+    [int.from_bytes(bytes(bit for bit in range(8) if i >> bit & 1), "little") for i in range(256)]
 )
 
 
 def classify(batch: Batch, scratch: Scratch) -> np.ndarray:
     """Return a row of masks for each block and a spare row, with no START set."""
     masks = scratch.array("masks", (batch.size // 64 + 2) * COLUMNS, np.int64)
-    _classify(batch.data, batch.offsets, class_table(), masks)
+    _classify_bytes(batch.data, batch.offsets, class_table(), masks)
     return masks
 
 
 def list_pieces(batch: Batch, masks: np.ndarray, scratch: Scratch) -> Batch:
+    """Return the same bytes with an offset for each START. The offsets live in `scratch`."""
     offsets = scratch.array("piece offsets", batch.size + 9, np.int64)
     return Batch(batch.data, offsets[: _list_starts(masks, batch.size, BIT_POSITIONS, offsets)])
 
@@ -65,23 +73,25 @@ def class_table() -> np.ndarray:
 
 @helper
 def row_of(at: int) -> int:
+    """Return where the masks of the block that holds byte `at` begin."""
     return (at >> 6) * COLUMNS
 
 
 @helper
 def bit(masks: np.ndarray, column: int, at: int) -> int:
+    """Return the bit of byte `at` in a column."""
     return (get(masks, row_of(at) + column) >> (at & 63)) & 1
 
 
 @helper
 def set_bit(masks: np.ndarray, column: int, at: int, value: int) -> None:
-    cell = row_of(at) + column
-    put(masks, cell, get(masks, cell) & ~(1 << (at & 63)) | value << (at & 63))
+    index = row_of(at) + column
+    put(masks, index, get(masks, index) & ~(1 << (at & 63)) | value << (at & 63))
 
 
 @helper
-def add_bits(masks: np.ndarray, cell: int, bits: int) -> None:
-    put(masks, cell, get(masks, cell) | bits)
+def add_bits(masks: np.ndarray, index: int, bits: int) -> None:
+    put(masks, index, get(masks, index) | bits)
 
 
 @helper
@@ -93,31 +103,37 @@ def after(mask: int, previous_mask: int) -> int:
 @helper
 def ahead(masks: np.ndarray, column: int, at: int) -> int:
     """Return the 64 bits of a column from byte `at` on."""
-    cell = row_of(at) + column
-    return shift_right(get(masks, cell), at & 63) | get(masks, cell + COLUMNS) << 1 << (63 - (at & 63))
+    index = row_of(at) + column
+    from_next_block = get(masks, index + COLUMNS) << 1 << (63 - (at & 63))  # one shift by 64 is undefined
+    return shift_right(get(masks, index), at & 63) | from_next_block
 
 
 @helper
 def extend(seeds: int, run: int, previous_result: int) -> int:
-    """Return the bits of `run` from each seed to the end of its run. An addition carries them there."""
+    """Return the bits of `run` from each seed to the end of the run of ones that holds it.
+
+    Adding a seed to a run of ones carries through the run and clears it, which shows where it ends. A run
+    that reached the end of `previous_result`, in the previous block, goes on in this one.
+    """
     seeds = (seeds | shift_right(previous_result, 63)) & run
     return seeds | run & ~wrapping_add(run, seeds)
 
 
 @helper
 def character_start(masks: np.ndarray, at: int) -> int:
-    while bit(masks, TRAIL, at):
+    """Return where the character that holds byte `at` starts."""
+    while bit(masks, CONTINUATION, at):
         at -= 1
     return at
 
 
 @helper
-def start_at_last_whites(masks: np.ndarray, at: int, candidates: int) -> None:
+def start_at_last_white_character(masks: np.ndarray, at: int, candidates: int) -> None:
     """Start a piece at the last white character before a visible one in the same text."""
     row = row_of(at)
     last_bytes = candidates & ~(ahead(masks, WHITE, at + 1) | ahead(masks, EDGE, at + 1))
-    add_bits(masks, row + START, last_bytes & ~get(masks, row + TRAIL))
-    last_bytes &= get(masks, row + TRAIL)
+    add_bits(masks, row + START, last_bytes & ~get(masks, row + CONTINUATION))
+    last_bytes &= get(masks, row + CONTINUATION)
     while last_bytes:
         set_bit(masks, START, character_start(masks, at + lowest_bit(last_bytes)), 1)
         last_bytes = without_lowest_bit(last_bytes)
@@ -126,20 +142,21 @@ def start_at_last_whites(masks: np.ndarray, at: int, candidates: int) -> None:
 @helper
 def contraction_length(data: np.ndarray, masks: np.ndarray, at: int, any_case: bool) -> int:
     """Return how many bytes from `at` on spell s, d, m, t, ll, ve or re within one text, or 0."""
-    written = load_word(data, at) & 0xFFFF
-    two = written | 0x2020 if any_case else written
+    exact = load_word(data, at) & 0xFFFF
+    two = exact | 0x2020 if any_case else exact  # bit 0x20 makes an ASCII letter lower case
     one = two & 0xFF
     is_short = (one == ord("s")) | (one == ord("d")) | (one == ord("m")) | (one == ord("t"))
-    is_long_s = any_case & (written == 0xBFC5)  # the capital of U+017F is S
-    length = is_short + 2 * ((two == 0x6C6C) | (two == 0x6576) | (two == 0x6572) | is_long_s)
+    is_long = (two == 0x6C6C) | (two == 0x6576) | (two == 0x6572)  # ll, ve and re, little-endian
+    is_long_s = any_case & (exact == 0xBFC5)  # U+017F counts as an s, since its capital is S
+    length = is_short + 2 * (is_long | is_long_s)
     return length if lowest_bit(ahead(masks, EDGE, at)) >= length else 0
 
 
 @helper
 def cut_contractions(data: np.ndarray, size: int, masks: np.ndarray, any_case: bool) -> None:
-    """An apostrophe that starts a piece takes a following contraction, and nothing more."""
+    """Where an apostrophe starts a piece and a contraction follows, make the two one piece."""
     for block in range(0, size, 64):
-        apostrophes = bytes_between(data, block, 39, 39) & get(masks, row_of(block) + START)
+        apostrophes = bytes_between(data, block, APOSTROPHE, APOSTROPHE) & get(masks, row_of(block) + START)
         while apostrophes:
             at = block + lowest_bit(apostrophes) + 1
             apostrophes = without_lowest_bit(apostrophes)
@@ -150,19 +167,21 @@ def cut_contractions(data: np.ndarray, size: int, masks: np.ndarray, any_case: b
 
 
 @kernel
-def _classify(data: np.ndarray, offsets: np.ndarray, classes: np.ndarray, masks: np.ndarray) -> None:
+def _classify_bytes(data: np.ndarray, offsets: np.ndarray, classes: np.ndarray, masks: np.ndarray) -> None:
+    """Fill the masks. ASCII is classified 64 bytes at once, and each other character by `classes`."""
     size = offsets[-1]
-    for cell in range((size // 64 + 2) * COLUMNS):
-        put(masks, cell, 0)
+    for index in range((size // 64 + 2) * COLUMNS):
+        put(masks, index, 0)
     for offset in offsets:
         set_bit(masks, EDGE, offset, 1)
     for at in range(0, size, 64):
         row = row_of(at)
-        add_bits(masks, row + LOWER, bytes_between(data, at, 97, 122))
-        add_bits(masks, row + UPPER, bytes_between(data, at, 65, 90))
-        add_bits(masks, row + NUMBER, bytes_between(data, at, 48, 57))
-        add_bits(masks, row + WHITE, bytes_between(data, at, 9, 13) | bytes_between(data, at, 32, 32))
-        leads = bytes_between(data, at, 0xC2, 0xF4)
+        add_bits(masks, row + LOWER, bytes_between(data, at, ord("a"), ord("z")))
+        add_bits(masks, row + UPPER, bytes_between(data, at, ord("A"), ord("Z")))
+        add_bits(masks, row + NUMBER, bytes_between(data, at, ord("0"), ord("9")))
+        controls = bytes_between(data, at, ord("\t"), CARRIAGE_RETURN)
+        add_bits(masks, row + WHITE, controls | bytes_between(data, at, SPACE, SPACE))
+        leads = bytes_between(data, at, 0xC2, 0xF4)  # these bytes start the longer characters
         while leads:
             lead = lowest_bit(leads)
             leads = without_lowest_bit(leads)
@@ -172,16 +191,17 @@ def _classify(data: np.ndarray, offsets: np.ndarray, classes: np.ndarray, masks:
             span = (1 << length) - 1
             if ahead(masks, EDGE, at + lead) & span > 1:  # the end of its text cuts it off
                 continue
-            _add_span(masks, row + TRAIL, lead, span - 1)
+            _add_span(masks, row + CONTINUATION, lead, span - 1)
             if get(classes, point):
                 _add_span(masks, row + get(classes, point), lead, span)
 
 
 @helper
-def _add_span(masks: np.ndarray, cell: int, first: int, span: int) -> None:
-    add_bits(masks, cell, span << first)
+def _add_span(masks: np.ndarray, index: int, first: int, span: int) -> None:
+    """Set a character's bits from bit `first` on. They may reach into the next block."""
+    add_bits(masks, index, span << first)
     if first > 60:
-        put(masks, cell + COLUMNS, span >> (64 - first))
+        put(masks, index + COLUMNS, span >> (64 - first))
 
 
 @intrinsic

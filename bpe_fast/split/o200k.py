@@ -1,7 +1,7 @@
-"""GPT-4o's split and Tekken's. They add four rules to cl100k.py.
+"""These kernels run GPT-4o's split and Tekken's. They add four rules to those of cl100k.py.
 
-A combining mark is a letter, unless it lies inside punctuation. A word is cut where its case rises. A word
-keeps its contraction. Punctuation keeps slashes among the newlines that follow it.
+A combining mark is a letter, unless it lies inside punctuation. A word is cut where a capital follows a
+lower-case letter. A word keeps its contraction. Punctuation keeps slashes among the newlines that follow it.
 """
 
 import numpy as np
@@ -11,7 +11,12 @@ from bpe_fast.intrinsics import bytes_between, get, lowest_bit, without_lowest_b
 from bpe_fast.jit import helper, kernel
 from bpe_fast.split.cl100k import mark_starts
 from bpe_fast.split.masks import (
+    APOSTROPHE,
+    CARRIAGE_RETURN,
     EDGE,
+    LINE_FEED,
+    SLASH,
+    SPACE,
     START,
     add_bits,
     after,
@@ -26,13 +31,19 @@ from bpe_fast.split.masks import (
 )
 from bpe_fast.split.unicode_classes import CASELESS, LOWER, MARK, NUMBER, UPPER, WHITE
 
-SPACE, SLASH = ord(" "), ord("/")
-
 
 def cut(batch: Batch, scratch: Scratch, digits: int, contractions: bool) -> Batch:
     masks = classify(batch, scratch)
     _prepare_words(batch.data, batch.size, masks, contractions)
-    mark_starts(batch.data, batch.size, masks, digits, False, True, True)
+    mark_starts(
+        batch.data,
+        batch.size,
+        masks,
+        digits,
+        keeps_final_white=False,
+        marks_are_letters=True,
+        keeps_slashes=True,
+    )
     return list_pieces(batch, masks, scratch)
 
 
@@ -43,7 +54,7 @@ def _prepare_words(data: np.ndarray, size: int, masks: np.ndarray, contractions:
     `lowered` runs from a lower-case letter to the next capital, which starts a piece. `capitals` are those
     that follow a caseless letter: they start a piece if they end the word.
     """
-    letter = caseless = lowered = capitals = contracted = 0
+    letter = caseless = lowered = capitals = carried_over = 0
     for at in range(0, size + 1, 64):
         row = row_of(at)
         old_letter, old_caseless, old_lowered, old_capitals = letter, caseless, lowered, capitals
@@ -52,8 +63,9 @@ def _prepare_words(data: np.ndarray, size: int, masks: np.ndarray, contractions:
             _leave_marks_to_punctuation(data, size, masks, at, old_letter)
         caseless = get(masks, row + CASELESS) | get(masks, row + MARK)
         letter = lower | upper | caseless
-        apostrophes = bytes_between(data, at, 39, 39) & after(letter, old_letter) if contractions else 0
-        joined, contracted = _join_contractions(data, size, masks, at, apostrophes, contracted)
+        apostrophes = bytes_between(data, at, APOSTROPHE, APOSTROPHE) if contractions else 0
+        apostrophes &= after(letter, old_letter)
+        joined, carried_over = _join_contractions(data, size, masks, at, apostrophes, carried_over)
 
         inside = ~get(masks, row + EDGE)
         lowered = lower | extend(after(lower, old_lowered), (lower | caseless) & inside, 0)
@@ -84,6 +96,7 @@ def _join_contractions(
 
 @helper
 def _start_at_final_capitals(masks: np.ndarray, size: int, at: int, ends: int) -> None:
+    """Start a piece at each run of capitals that ends just before a bit of `ends`."""
     while ends:
         first = at + lowest_bit(ends)
         ends = without_lowest_bit(ends)
@@ -111,7 +124,7 @@ def _leave_marks_to_punctuation(
         if position >= size or bit(masks, EDGE, previous) or not _is_punctuation(data, masks, previous):
             continue
         if get(data, previous - 1) == SPACE or _is_punctuation(data, masks, previous - 1):
-            while bit(masks, MARK, position) > bit(masks, EDGE, position):
+            while bit(masks, MARK, position) and not bit(masks, EDGE, position):
                 set_bit(masks, MARK, position, 0)
                 position += 1
 
@@ -124,11 +137,11 @@ def _is_other(masks: np.ndarray, at: int) -> bool:
 
 @helper
 def _is_punctuation(data: np.ndarray, masks: np.ndarray, at: int) -> bool:
-    """A slash does not count if it is among the newlines that earlier punctuation keeps."""
+    """Return whether this is punctuation. A slash among the newlines that punctuation keeps is not."""
     if get(data, at) != SLASH:
         return _is_other(masks, at)
     while not bit(masks, EDGE, at):
-        is_newline = get(data, at) == 10 or get(data, at) == 13
+        is_newline = get(data, at) == LINE_FEED or get(data, at) == CARRIAGE_RETURN
         if is_newline and _is_other(masks, at - 1):
             return False
         if not is_newline and get(data, at) != SLASH:

@@ -1,4 +1,4 @@
-"""Each split as a plain regular expression. The kernels must give exactly these pieces."""
+"""This module runs each split as a plain regular expression. The kernels must give exactly these pieces."""
 
 import functools
 import re
@@ -30,7 +30,7 @@ def split(text: bytes, name: str) -> list[bytes]:
 
 @functools.cache
 def _compile(name: str) -> re.Pattern[str]:
-    """Python's `re` has no Unicode classes, so write each of them out as ranges."""
+    """Compile a split's pattern. Python's `re` has no Unicode classes, so each is written out as ranges."""
 
     def write_out(match: re.Match[str]) -> str:
         bracketed = match[0] if match[0].startswith("[") else f"[{match[0]}]"

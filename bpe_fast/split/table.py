@@ -1,4 +1,4 @@
-"""The table of splits. To add a split, add a row here; the tests compare its kernel with its pattern.
+"""This table defines the splits. To add one, add a row; the tests compare its kernel with its pattern.
 
 A new pattern is usually a variant of an old one, and then it needs only other options for the same kernel.
 """
@@ -81,4 +81,7 @@ SPLITS = {
 
 def split_with_pattern(pattern: str) -> str | None:
     """Return the name of the split that a published file's pattern describes, if there is one."""
-    return next((name for name, row in SPLITS.items() if pattern in (row.pattern, *row.other_patterns)), None)
+    for name, row in SPLITS.items():
+        if pattern == row.pattern or pattern in row.other_patterns:
+            return name
+    return None

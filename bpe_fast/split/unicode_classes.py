@@ -1,4 +1,4 @@
-"""The class of each character: a kind of letter, a combining mark, a number, white space or anything else.
+"""Each character has a class: a kind of letter, a combining mark, a number, white space or anything else.
 
 The classes are frozen at Unicode 16, as in tiktoken and Hugging Face, so a tokenizer means the same on
 every Python.

@@ -1,4 +1,4 @@
-"""Counting the distinct pieces of a corpus. With a split, they are all that training needs."""
+"""This module counts the distinct pieces of a corpus. With a split, they are all that training needs."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,22 @@ from bpe_fast.intrinsics import copy_bytes, get, prefetch, put, shift_right
 from bpe_fast.jit import kernel
 from bpe_fast.piece_keys import any_key, mix, same_bytes, short_key
 from bpe_fast.split import split_batch
-from bpe_fast.threads import Lender, map_on_threads
+from bpe_fast.threads import ObjectPool, map_on_threads
 
-LOW, HIGH, COUNT, INDEX, ENTRY = range(5)  # a hash table entry's words; HIGH is 0 in an empty one
-LOOK_AHEAD = 16
-LARGEST_SECTION = 1 << 22  # bytes; it bounds the memory for the pieces' offsets
+# An entry holds a piece's key, its count, and its index among the distinct pieces. HIGH is 0 in an empty one.
+LOW, HIGH, COUNT, INDEX = range(4)
+ENTRY_SIZE = 4
+LOOK_AHEAD = 16  # the loop fetches the entry of the piece this far ahead
+LARGEST_SECTION = 1 << 22  # so many bytes are split at a time, which bounds the memory for the offsets
 NO_WEIGHTS = np.empty(0, np.int64)
 
 
 class PieceCounter:
-    """Any number of threads may `add` at once: each counts in a table of its own."""
+    """A counter splits texts and counts their pieces. Threads may `add` at once: each has its own table."""
 
     def __init__(self, split: str) -> None:
         self._split = split
-        self._tables = Lender(_PieceTable)
+        self._tables = ObjectPool(_PieceTable)
 
     def add(self, batch: Batch) -> None:
         with self._tables.borrow() as table:
@@ -33,25 +35,27 @@ class PieceCounter:
         """Return the distinct pieces, in no particular order, and how often each occurs."""
         tables = self._tables.idle
         while len(tables) > 1:
-            twos = [tables[first : first + 2] for first in range(0, len(tables), 2)]
-            tables[:] = list(map_on_threads(_join, twos, threads))
+            pairs_of_tables = [tables[first : first + 2] for first in range(0, len(tables), 2)]
+            tables[:] = list(map_on_threads(_combine_tables, pairs_of_tables, threads))
         return (tables[0] if tables else _PieceTable()).totals()
 
 
-def _join(tables: list["_PieceTable"]) -> "_PieceTable":
+def _combine_tables(tables: list["_PieceTable"]) -> "_PieceTable":
     for other in tables[1:]:
         tables[0].add(*other.totals())
     return tables[0]
 
 
-class _Arrays(NamedTuple):
-    entries: np.ndarray  # int64 [slots * ENTRY], open addressing, at most half full
+class _TableArrays(NamedTuple):
+    entries: np.ndarray  # int64 [slots * ENTRY_SIZE], open addressing, at most half full
     shift: int  # turns a hash into a slot
     data: np.ndarray  # with `offsets`, the distinct pieces as a batch
     offsets: np.ndarray
 
 
 class _PieceTable:
+    """One thread counts in this hash table. The kernel stops when it is full, and Python enlarges it."""
+
     def __init__(self) -> None:
         self.scratch = Scratch()
         self._distinct = 0
@@ -84,12 +88,16 @@ class _PieceTable:
             _rehash(old.entries, self._arrays)
 
 
-def _empty_arrays(bits: int, data: np.ndarray) -> _Arrays:
-    return _Arrays(aligned_zeros(ENTRY << bits), 64 - bits, data, np.zeros((1 << bits - 1) + 1, np.int64))
+def _empty_arrays(bits: int, data: np.ndarray) -> _TableArrays:
+    return _TableArrays(
+        aligned_zeros(ENTRY_SIZE << bits), 64 - bits, data, np.zeros(2 ** (bits - 1) + 1, np.int64)
+    )
 
 
 @kernel
-def _count(table: _Arrays, distinct: int, pieces: Batch, weights: np.ndarray, first: int) -> tuple[int, int]:
+def _count(
+    table: _TableArrays, distinct: int, pieces: Batch, weights: np.ndarray, first: int
+) -> tuple[int, int]:
     """Count pieces from `first` on, until the table is full. Return the next piece and the new `distinct`.
 
     `weights` has a count for each piece, or is empty for one each.
@@ -100,13 +108,14 @@ def _count(table: _Arrays, distinct: int, pieces: Batch, weights: np.ndarray, fi
         if piece + LOOK_AHEAD < total:
             start = get(offsets, piece + LOOK_AHEAD)
             low, high = short_key(data, start, get(offsets, piece + LOOK_AHEAD + 1) - start)
-            prefetch(entries, shift_right(mix(low, high), table.shift) * ENTRY)
+            prefetch(entries, shift_right(mix(low, high), table.shift) * ENTRY_SIZE)
         start = get(offsets, piece)
         length = get(offsets, piece + 1) - start
         low, high = any_key(data, start, length)
-        entry = shift_right(mix(low, high), table.shift) * ENTRY
+        entry = shift_right(mix(low, high), table.shift) * ENTRY_SIZE
         while True:
-            if (get(entries, entry + LOW) ^ low) | (get(entries, entry + HIGH) ^ high) == 0 and (
+            same_key = ((get(entries, entry + LOW) ^ low) | (get(entries, entry + HIGH) ^ high)) == 0
+            if same_key and (
                 high >= 0
                 or same_bytes(data, start, table.data, table.offsets[entries[entry + INDEX]], length)
             ):
@@ -121,26 +130,27 @@ def _count(table: _Arrays, distinct: int, pieces: Batch, weights: np.ndarray, fi
                 distinct += 1
                 table.offsets[distinct] = used + length
                 break
-            entry = (entry + ENTRY) & (len(entries) - 1)
-        put(
-            entries, entry + COUNT, get(entries, entry + COUNT) + (get(weights, piece) if len(weights) else 1)
-        )
+            entry = (entry + ENTRY_SIZE) & (len(entries) - 1)
+        weight = get(weights, piece) if len(weights) else 1
+        put(entries, entry + COUNT, get(entries, entry + COUNT) + weight)
     return total, distinct
 
 
 @kernel
-def _rehash(old_entries: np.ndarray, table: _Arrays) -> None:
+def _rehash(old_entries: np.ndarray, table: _TableArrays) -> None:
     entries = table.entries
-    for old in range(0, len(old_entries), ENTRY):
+    for old in range(0, len(old_entries), ENTRY_SIZE):
         if old_entries[old + HIGH]:
-            entry = shift_right(mix(old_entries[old + LOW], old_entries[old + HIGH]), table.shift) * ENTRY
+            entry = (
+                shift_right(mix(old_entries[old + LOW], old_entries[old + HIGH]), table.shift) * ENTRY_SIZE
+            )
             while entries[entry + HIGH]:
-                entry = (entry + ENTRY) & (len(entries) - 1)
+                entry = (entry + ENTRY_SIZE) & (len(entries) - 1)
             copy_bytes(entries, entry, old_entries, old, 32)
 
 
 @kernel
 def _collect_counts(entries: np.ndarray, counts: np.ndarray) -> None:
-    for entry in range(0, len(entries), ENTRY):
+    for entry in range(0, len(entries), ENTRY_SIZE):
         if entries[entry + HIGH]:
             counts[entries[entry + INDEX]] = entries[entry + COUNT]

@@ -1,11 +1,12 @@
-"""For each pair of tokens: how often it occurs, where, and which pair is the commonest.
+"""The pair index knows how often each pair of tokens occurs, where, and which pair is the commonest.
 
-A pair's occurrences all appear at one moment, when the later of its tokens is made. So its positions are
-one sorted list that is written once, and its count can only fall. Positions and heap entries that have gone
-stale are skipped when met. Pairs that start out rarer than a floor are not recorded at all.
+A pair's occurrences all appear at one moment, when the later of its two tokens is made. So its positions are
+one sorted list that is written once, and its count can only fall. Later merges destroy some occurrences, but
+the lists and the heap are not corrected then: a stale position or count is noticed when it is next read.
+
+A pair that starts out rarer than `min_count` is not recorded at all, which saves most of the bookkeeping.
 """
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -14,27 +15,34 @@ from bpe_fast.batch import aligned_zeros
 from bpe_fast.intrinsics import get, prefetch, put, shift_right, wrapping_multiply
 from bpe_fast.jit import helper, kernel
 from bpe_fast.piece_keys import GOLDEN
-from bpe_fast.threads import share_work
+from bpe_fast.threads import run_on_threads
 from bpe_fast.training.cells import Cells, pair_starts_at
 
-KEY, COUNT, FIRST, LENGTH = range(4)  # a record's columns; LENGTH is 0 in an empty one
-RECORDS, HEAP_SIZE, POOL_USED = range(3)  # the index's sizes
-LOOK_AHEAD = 24
+# A record holds a pair's key and count, and the place and length of its list. LENGTH is 0 in an empty one.
+KEY, COUNT, FIRST, LENGTH = range(4)
+USED_RECORDS, HEAP_SIZE, USED_POSITIONS = range(3)
+LOOK_AHEAD = 24  # a loop over a list fetches the cells of the position this far ahead
 
 
 class PairIndex(NamedTuple):
     records: np.ndarray  # int64 [slots, 4], open addressing, at most half full
     shift: int  # turns a hash into a slot
     heap: np.ndarray  # int64 [slots / 2, 2]: KEY, and a COUNT that may be too high; the best comes first
-    pool: np.ndarray  # uint32; a pair's positions are `pool[FIRST : FIRST + LENGTH]`
-    sizes: np.ndarray  # int64 [3]
-    floor: int
+    positions: np.ndarray  # uint32: all the lists; a pair's is `positions[FIRST : FIRST + LENGTH]`
+    sizes: np.ndarray  # int64 [3]: USED_RECORDS, HEAP_SIZE and USED_POSITIONS
+    min_count: int
 
 
 @helper
 def pair_key(left: int, right: int) -> int:
-    """Keys sort as (left, right) does, which settles ties."""
+    """Return the pair as one number. Keys sort as (left, right) does, which settles ties."""
     return left << 32 | right
+
+
+@helper
+def pair_of(index: PairIndex, slot: int) -> tuple[int, int]:
+    """Return the left and right token of the record in `slot`."""
+    return index.records[slot, KEY] >> 32, index.records[slot, KEY] & 0xFFFFFFFF
 
 
 @helper
@@ -53,11 +61,12 @@ def _ranks_before(count: int, key: int, other_count: int, other_key: int) -> boo
 
 @helper
 def add_pair(index: PairIndex, key: int, count: int, first: int, length: int) -> None:
+    """Record a new pair, and sift it up the heap."""
     records, heap, slot = index.records, index.heap, find_slot(index, key)
     records[slot, KEY], records[slot, COUNT] = key, count
     records[slot, FIRST], records[slot, LENGTH] = first, length
     node = index.sizes[HEAP_SIZE]
-    index.sizes[RECORDS] += 1
+    index.sizes[USED_RECORDS] += 1
     index.sizes[HEAP_SIZE] += 1
     while node and _ranks_before(count, key, heap[(node - 1) >> 1, COUNT], heap[(node - 1) >> 1, KEY]):
         parent = (node - 1) >> 1
@@ -68,7 +77,11 @@ def add_pair(index: PairIndex, key: int, count: int, first: int, length: int) ->
 
 @helper
 def best_slot(index: PairIndex) -> int:
-    """Return the slot of the commonest pair, or -1 if no recorded pair reaches the floor."""
+    """Return the slot of the commonest pair, or -1 if no recorded pair reaches `min_count`.
+
+    Counts only fall. So if the count at the top of the heap is still right, that pair is the commonest.
+    Otherwise the pair is sifted down with its true count, or dropped if it has become too rare.
+    """
     heap = index.heap
     while index.sizes[HEAP_SIZE]:
         key = heap[0, KEY]
@@ -76,7 +89,7 @@ def best_slot(index: PairIndex) -> int:
         count = index.records[slot, COUNT]
         if count == heap[0, COUNT]:
             return slot
-        if count < index.floor:
+        if count < index.min_count:
             index.sizes[HEAP_SIZE] -= 1
             key, count = heap[index.sizes[HEAP_SIZE], KEY], heap[index.sizes[HEAP_SIZE], COUNT]
         node, size = 0, index.sizes[HEAP_SIZE]
@@ -92,124 +105,49 @@ def best_slot(index: PairIndex) -> int:
     return -1
 
 
-def index_symbol_pairs(cells: Cells, symbols: int, base_size: int, rarity: float, threads: int) -> PairIndex:
-    """Index freshly spelled cells. The floor is `rarity` times the number of pairs."""
-    bounds = list(itertools.pairwise(np.linspace(0, len(cells.ids) - 1, threads + 1).astype(int).tolist()))
-    tallies = np.zeros((threads, base_size**2, 2), np.int64)
-    parts = range(threads)
-    share_work(lambda part: _tally(cells, *bounds[part], base_size, tallies[part]), parts, threads)
-    counts, lengths = tallies.sum(axis=0).T
-    floor = max(1, int(counts.sum(dtype=float) * rarity))
-
-    firsts = np.cumsum(lengths) - lengths
-    cursors = firsts + np.cumsum(tallies[:, :, 1], axis=0) - tallies[:, :, 1]
-    pool = _empty_pool(symbols)
-    share_work(lambda part: _list(cells, *bounds[part], base_size, cursors[part], pool), parts, threads)
-    lefts, rights = np.divmod(np.arange(base_size**2), base_size)
-    records = np.column_stack([lefts << 32 | rights, counts, firsts, lengths])
-    return _build(records[counts >= floor], 0, pool, int(lengths.sum()), floor)
-
-
-def index_token_pairs(cells: Cells, symbols: int, rarity: float) -> PairIndex:
-    """Do the same for cells of so many distinct symbols that their pairs must be counted in a hash table."""
-    pool, position = _empty_pool(symbols), 0
-    counted = _build(np.zeros((0, 4), np.int64), 1024, pool, 0, 1)
-    while (position := _count_pairs(counted, cells, position)) < len(cells.ids) - 1:
-        counted = with_more_slots(counted, room=0)
-    floor = max(1, int(counted.records[:, COUNT].sum(dtype=float) * rarity))
-    records = counted.records[counted.records[:, COUNT] >= floor]
-    records[:, FIRST] = np.cumsum(records[:, LENGTH])
-    index = _build(records, 0, pool, int(records[:, LENGTH].sum()), floor)
-    _list_pairs(index, cells)
-    return index
-
-
-def _empty_pool(symbols: int) -> np.ndarray:
-    """Live positions never outnumber the symbols, and one merge adds at most two thirds as many."""
-    return np.empty(symbols + symbols * 2 // 3 + 4, np.uint32)
-
-
-@kernel
-def _count_pairs(index: PairIndex, cells: Cells, start: int) -> int:
-    """Count from `start` on, until the table is half full. Return the next position."""
-    for position in range(start, len(cells.ids) - 1):
-        left, right = get(cells.ids, position), get(cells.ids, position + 1)
-        if max(left, right) < cells.separator:
-            if index.sizes[RECORDS] == len(index.heap):
-                return position
-            slot = find_slot(index, pair_key(left, right))
-            index.sizes[RECORDS] += index.records[slot, LENGTH] == 0
-            index.records[slot, KEY] = pair_key(left, right)
-            index.records[slot, COUNT] += get(cells.weights, position >> cells.shift)
-            index.records[slot, LENGTH] += 1
-    return len(cells.ids) - 1
-
-
-@kernel
-def _list_pairs(index: PairIndex, cells: Cells) -> None:
-    """Fill each list from its end, to which FIRST points when this begins."""
-    for position in range(len(cells.ids) - 2, -1, -1):
-        slot = find_slot(index, pair_key(get(cells.ids, position), get(cells.ids, position + 1)))
-        if index.records[slot, LENGTH]:
-            index.records[slot, FIRST] -= 1
-            put(index.pool, index.records[slot, FIRST], position)
-
-
 @kernel
 def needs_slots(index: PairIndex, slot: int, token: int) -> bool:
     """Return whether merging this pair into `token` may make more new pairs than there is room for."""
-    return index.sizes[RECORDS] + 2 * min(index.records[slot, LENGTH], token + 1) > len(index.heap)
+    return index.sizes[USED_RECORDS] + 2 * min(index.records[slot, LENGTH], token + 1) > len(index.heap)
 
 
 @kernel
-def needs_pool(index: PairIndex, slot: int) -> bool:
-    return index.sizes[POOL_USED] + min(2 * index.records[slot, LENGTH], len(index.pool) * 2 // 5) > len(
-        index.pool
-    )
+def needs_positions(index: PairIndex, slot: int) -> bool:
+    """Return whether merging this pair may list more new positions than there is room for.
+
+    Each occurrence makes two new pairs, but one merge never lists more than two fifths of `positions`.
+    """
+    most_new = min(2 * index.records[slot, LENGTH], len(index.positions) * 2 // 5)
+    return index.sizes[USED_POSITIONS] + most_new > len(index.positions)
 
 
 def with_more_slots(index: PairIndex, room: int) -> PairIndex:
-    live = index.records[index.records[:, COUNT] >= index.floor]
-    return _build(live, room, index.pool, index.sizes[POOL_USED], index.floor)
+    """Return the index without the pairs that have become too rare, and with `room` for more pairs."""
+    live = index.records[index.records[:, COUNT] >= index.min_count]
+    return make_index(live, room, index.positions, index.sizes[USED_POSITIONS], index.min_count)
 
 
-def _build(records: np.ndarray, room: int, pool: np.ndarray, pool_used: int, floor: int) -> PairIndex:
+def make_index(
+    records: np.ndarray, room: int, positions: np.ndarray, used_positions: int, min_count: int
+) -> PairIndex:
+    """Return an index of these records, with room for as many again and `room` more."""
     bits = (4 * len(records) + 2 * room + 16).bit_length()
     table, heap = aligned_zeros(4 << bits).reshape(-1, 4), np.empty((1 << bits - 1, 2), np.int64)
-    index = PairIndex(table, 64 - bits, heap, pool, np.array([0, 0, pool_used], np.int64), floor)
+    index = PairIndex(
+        table, 64 - bits, heap, positions, np.array([0, 0, used_positions], np.int64), min_count
+    )
     _add_pairs(index, np.ascontiguousarray(records))
     return index
 
 
 def drop_stale_positions(index: PairIndex, cells: Cells, threads: int) -> None:
-    """Make room in the pool."""
-    slots = np.flatnonzero(index.records[:, COUNT] >= index.floor)
+    """Make room in `index.positions`, by dropping the occurrences that merges have destroyed."""
+    slots = np.flatnonzero(index.records[:, COUNT] >= index.min_count)
     slots = slots[np.argsort(index.records[slots, FIRST])]
-    work = np.cumsum(index.records[slots, LENGTH])
-    shares = np.split(slots, np.searchsorted(work, np.linspace(0, work[-1], 4 * threads)[1:-1]))
-    share_work(lambda share: _filter_lists(index, cells, share), shares, threads)
+    ends = np.cumsum(index.records[slots, LENGTH])
+    shares = np.split(slots, np.searchsorted(ends, np.linspace(0, ends[-1], 4 * threads)[1:-1]))
+    run_on_threads(lambda share: _filter_lists(index, cells, share), shares, threads)
     _close_gaps(index, slots)
-
-
-@kernel
-def _tally(cells: Cells, start: int, stop: int, base_size: int, tally: np.ndarray) -> None:
-    """Add each pair's weight and number of positions to `tally[left * base_size + right]`."""
-    for position in range(start, stop):
-        left, right = get(cells.ids, position), get(cells.ids, position + 1)
-        if max(left, right) < base_size:
-            tally[left * base_size + right, 0] += get(cells.weights, position >> cells.shift)
-            tally[left * base_size + right, 1] += 1
-
-
-@kernel
-def _list(cells: Cells, start: int, stop: int, base_size: int, cursors: np.ndarray, pool: np.ndarray) -> None:
-    for position in range(start, stop):
-        left, right = get(cells.ids, position), get(cells.ids, position + 1)
-        if max(left, right) < base_size:
-            cursor = get(cursors, left * base_size + right)
-            put(pool, cursor, position)
-            prefetch(pool, cursor + 16)
-            put(cursors, left * base_size + right, cursor + 1)
 
 
 @kernel
@@ -220,27 +158,28 @@ def _add_pairs(index: PairIndex, records: np.ndarray) -> None:
 
 @kernel
 def _filter_lists(index: PairIndex, cells: Cells, slots: np.ndarray) -> None:
-    records, pool = index.records, index.pool
+    """Shrink the list of each of `slots` to the positions where its pair still starts."""
+    records, positions = index.records, index.positions
     for slot in slots:
-        left, right = records[slot, KEY] >> 32, records[slot, KEY] & 0xFFFFFFFF
+        left, right = pair_of(index, slot)
         kept = first = records[slot, FIRST]
         stop, left_length = first + records[slot, LENGTH], cells.lengths[left]
         for entry in range(first, stop):
-            prefetch(cells.ids, get(pool, min(entry + LOOK_AHEAD, stop - 1)))
-            position = get(pool, entry)
-            put(pool, kept, position)
+            prefetch(cells.ids, get(positions, min(entry + LOOK_AHEAD, stop - 1)))
+            position = get(positions, entry)
+            put(positions, kept, position)
             kept += pair_starts_at(cells, position, left, right, left_length)
         records[slot, LENGTH] = kept - first
 
 
 @kernel
 def _close_gaps(index: PairIndex, slots: np.ndarray) -> None:
-    """Move the lists of `slots`, which are in pool order, to the front of the pool."""
+    """Move the lists of `slots`, which are sorted by FIRST, to the front of `index.positions`."""
     used = 0
     for slot in slots:
         first, length = index.records[slot, FIRST], index.records[slot, LENGTH]
         for step in range(length):
-            put(index.pool, used + step, get(index.pool, first + step))
+            put(index.positions, used + step, get(index.positions, first + step))
         index.records[slot, FIRST] = used
         used += length
-    index.sizes[POOL_USED] = used
+    index.sizes[USED_POSITIONS] = used

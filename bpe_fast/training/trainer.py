@@ -1,4 +1,7 @@
-"""Learning merges: the loop that takes the commonest pair until the vocabulary is full."""
+"""The trainer merges the commonest pair until the vocabulary is full.
+
+The loop runs in a kernel, which returns to Python only when it needs more memory or the help of threads.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -15,11 +18,11 @@ from bpe_fast.split import check_split
 from bpe_fast.threads import map_on_threads, thread_count
 from bpe_fast.training.cells import Cells, lay_out, lay_out_tokens
 from bpe_fast.training.counting import PieceCounter
+from bpe_fast.training.initial_index import index_symbol_pairs, index_token_pairs
 from bpe_fast.training.merge_step import (
-    Workspace,
+    StepWorkspace,
     list_new_pairs,
-    make_workspace,
-    pair_in,
+    make_step_workspace,
     plan_parts,
     replace_pair,
     update_counts,
@@ -30,10 +33,9 @@ from bpe_fast.training.pair_index import (
     PairIndex,
     best_slot,
     drop_stale_positions,
-    index_symbol_pairs,
-    index_token_pairs,
-    needs_pool,
+    needs_positions,
     needs_slots,
+    pair_of,
     with_more_slots,
 )
 
@@ -41,11 +43,12 @@ Pair = tuple[int, int]
 Progress = Callable[[int], None]
 
 POSITIONS_PER_PART = 20_000  # fewer are not worth waking a thread for
-POSITIONS_PER_CALL = 2_000_000  # keeps Ctrl-C and progress prompt
+POSITIONS_PER_CALL = 2_000_000  # the kernel pauses this often, so that Ctrl-C and the progress bar respond
 # In natural text the last of V merges has about 1 / (50 V) of all pairs. Far rarer pairs go unrecorded.
-FLOOR_MARGIN = 512
+RARE_PAIR_FACTOR = 512
 
-PAUSED, NO_PAIR_LEFT, NEEDS_SLOTS, NEEDS_POOL, NEEDS_THREADS = range(5)
+# The kernel returns to Python for one of these reasons.
+PAUSED, NO_PAIR_LEFT, NEEDS_SLOTS, NEEDS_POSITIONS, NEEDS_THREADS = range(5)
 
 
 def train(
@@ -66,7 +69,8 @@ def train(
         return learn_merges(list(batches), None, spelling, vocab_size, threads)
     counter = PieceCounter(split)
     sections = (section for batch in batches for section in batch.sections())
-    list(map_on_threads(counter.add, sections, threads))
+    for _ in map_on_threads(counter.add, sections, threads):
+        pass
     pieces, counts = counter.totals(threads)
     return learn_merges([pieces], counts, spelling, vocab_size, threads)
 
@@ -90,9 +94,9 @@ def learn_merges(
         spelling.check(batch)
     workers = thread_count(threads)
 
-    def prepare(rarity: float) -> tuple[Cells, PairIndex]:
+    def prepare(min_share: float) -> tuple[Cells, PairIndex]:
         cells, symbols = lay_out(pieces, counts, spelling, vocab_size, workers)
-        return cells, index_symbol_pairs(cells, symbols, spelling.size, rarity, workers)
+        return cells, index_symbol_pairs(cells, symbols, spelling.size, min_share, workers)
 
     learned = _learn(prepare, spelling.size, vocab_size, workers, progress)
     return [(left, right) for left, right, _ in learned.tolist()]
@@ -117,9 +121,9 @@ def continue_merges(
     `frozen` says for each of that model's tokens whether it must never be joined.
     """
 
-    def prepare(rarity: float) -> tuple[Cells, PairIndex]:
+    def prepare(min_share: float) -> tuple[Cells, PairIndex]:
         cells, symbols = lay_out_tokens(pieces, counts, frozen, vocab_size)
-        return cells, index_token_pairs(cells, symbols, rarity)
+        return cells, index_token_pairs(cells, symbols, min_share)
 
     return _learn(prepare, len(frozen), vocab_size, threads, progress)
 
@@ -131,54 +135,63 @@ def _learn(
     threads: int,
     progress: Progress,
 ) -> np.ndarray:
-    cells, index = prepare(1 / (FLOOR_MARGIN * vocab_size))
+    """Return each merge's left, right and count. `prepare` gives the cells and index for a `min_share`."""
+    cells, index = prepare(1 / (RARE_PAIR_FACTOR * vocab_size))
     merges = _merge_all(cells, index, base_size, threads, progress)
-    if index.floor == 1 or base_size + len(merges) == vocab_size:
+    if index.min_count == 1 or base_size + len(merges) == vocab_size:
         return merges
+    # The recorded pairs ran out, so start again and record all. The first try's memory is freed before that.
     del cells, index
-    return _merge_all(*prepare(0), base_size, threads, progress)  # the unrecorded pairs are needed after all
+    cells, index = prepare(0)
+    return _merge_all(cells, index, base_size, threads, progress)
 
 
 def _merge_all(
     cells: Cells, index: PairIndex, base_size: int, threads: int, progress: Progress
 ) -> np.ndarray:
-    work = make_workspace(cells, index, threads)
-    merges = np.zeros((cells.separator, 3), np.int64)
-    shared_from = 2 * POSITIONS_PER_PART if threads > 1 else len(index.pool)
-    token, state = base_size, PAUSED
+    """Merge until the vocabulary is full or no recorded pair is left. Return what `_learn` does."""
+    vocab_size = cells.separator
+    work = make_step_workspace(cells, index, threads)
+    merges = np.zeros((vocab_size, 3), np.int64)
+    threaded_from = 2 * POSITIONS_PER_PART if threads > 1 else len(index.positions)
+    token, reason = base_size, PAUSED
     with ThreadPoolExecutor(threads) as executor:
-        while token < cells.separator and state != NO_PAIR_LEFT:
-            token, state, slot = _merge_alone(cells, index, work, merges, token, shared_from)
-            if state == NEEDS_SLOTS:
+        while token < vocab_size and reason != NO_PAIR_LEFT:
+            token, reason, slot = _merge_on_one_thread(cells, index, work, merges, token, threaded_from)
+            if reason == NEEDS_SLOTS:
                 index = with_more_slots(index, room=2 * token + 2)
-            elif state == NEEDS_POOL:
+            elif reason == NEEDS_POSITIONS:
                 drop_stale_positions(index, cells, threads)
-            elif state == NEEDS_THREADS:
-                _merge_together(executor, cells, index, work, slot, token)
+            elif reason == NEEDS_THREADS:
+                _merge_on_threads(executor, cells, index, work, slot, token)
                 token += 1
             progress(token - base_size)
     return merges[base_size:token]
 
 
 @kernel
-def _merge_alone(
-    cells: Cells, index: PairIndex, work: Workspace, merges: np.ndarray, token: int, shared_from: int
+def _merge_on_one_thread(
+    cells: Cells, index: PairIndex, work: StepWorkspace, merges: np.ndarray, token: int, threaded_from: int
 ) -> tuple[int, int, int]:
-    """Merge until something needs Python. Return the next token, the reason, and the best pair's slot."""
+    """Merge until something needs Python. Return the next token, the reason, and the best pair's slot.
+
+    `merges[token]` gets each merge's left, right and count. A pair with `threaded_from` positions or more
+    is left to threads.
+    """
     budget = POSITIONS_PER_CALL
     only_part, parts = as_variable(0), as_variable(1)
     while token < cells.separator and budget > 0:
         slot = best_slot(index)
         if slot < 0:
             return token, NO_PAIR_LEFT, slot
-        merges[token, 0], merges[token, 1] = pair_in(index, slot)
+        merges[token, 0], merges[token, 1] = pair_of(index, slot)
         merges[token, 2] = index.records[slot, COUNT]
         length = index.records[slot, LENGTH]
         if needs_slots(index, slot, token):
             return token, NEEDS_SLOTS, slot
-        if needs_pool(index, slot):
-            return token, NEEDS_POOL, slot
-        if length >= shared_from:
+        if needs_positions(index, slot):
+            return token, NEEDS_POSITIONS, slot
+        if length >= threaded_from:
             return token, NEEDS_THREADS, slot
         plan_parts(cells, index, work, slot, token, parts)
         replace_pair(cells, index, work, slot, token, only_part)
@@ -189,18 +202,19 @@ def _merge_alone(
     return token, PAUSED, -1
 
 
-def _merge_together(
-    executor: Executor, cells: Cells, index: PairIndex, work: Workspace, slot: int, token: int
+def _merge_on_threads(
+    executor: Executor, cells: Cells, index: PairIndex, work: StepWorkspace, slot: int, token: int
 ) -> None:
+    """Make one merge whose list of positions is long enough for threads to share."""
     parts = min(len(work.parts), int(index.records[slot, LENGTH]) // POSITIONS_PER_PART)
 
-    def share(phase: Callable[[int], None]) -> None:
+    def run_parts(phase: Callable[[int], None]) -> None:
         others = [executor.submit(phase, part) for part in range(1, parts)]
         phase(0)
         for other in others:
             other.result()
 
     plan_parts(cells, index, work, slot, token, parts)
-    share(lambda part: replace_pair(cells, index, work, slot, token, part))
+    run_parts(lambda part: replace_pair(cells, index, work, slot, token, part))
     update_counts(cells, index, work, slot, token, parts)
-    share(lambda part: list_new_pairs(cells, index, work, slot, part))
+    run_parts(lambda part: list_new_pairs(cells, index, work, slot, part))

@@ -1,8 +1,8 @@
-"""Training a BPE of bytes whose tokens are whole UTF-8 characters, as SentencePiece's are.
+"""This module trains a BPE of bytes whose tokens are whole UTF-8 characters, as SentencePiece's are.
 
-A character of several bytes is built from left to right, in steps that are merges like any other. Nothing
-else ever joins a step or a byte that is not ASCII. Merges are learned as if every character were built. Then
-each character gets its steps before the first merge that is no commoner than it.
+A character of several bytes is built from left to right, in steps that are merges like any other. No other
+merge joins part of a character. Training has two passes. The first learns merges as if every character were
+already built. The second puts each character's steps before the first merge that is no commoner than it.
 """
 
 import sys
@@ -18,7 +18,7 @@ from bpe_fast.spelling import Spelling
 from bpe_fast.training.trainer import Pair, Progress, continue_merges, encode_all
 from bpe_fast.utf8 import decode_character
 
-SPARE_MERGES = 256  # are learned beyond the vocabulary, to take the places of those that are not allowed
+SPARE_MERGES = 256  # so many more are learned, to take the places of merges that are not allowed
 
 
 def learn_whole_characters(
@@ -30,40 +30,38 @@ def learn_whole_characters(
     progress: Progress,
     allowed: Callable[[bytes], bool],
 ) -> list[Pair]:
-    """Learn merges as `learn_merges` does.
-
-    No token is made that is not `allowed`, nor any that would hold it.
-    """
+    """Learn merges as `learn_merges` does, but make no token that is not `allowed`, or that contains one."""
     characters = _count_characters(pieces, counts)
     commonest = sorted(filter(allowed, characters), key=lambda text: (-characters[text], text))[:vocab_size]
-    trial = _Vocabulary(spelling)
+    all_built = _Vocabulary(spelling)
     for character in sorted(commonest):
-        trial.build(character)
-    given = Model(trial.merges, spelling)
-    size = given.size + vocab_size - spelling.size + SPARE_MERGES
-    frozen = partial_tokens(trial.texts) | ~np.array([allowed(text) for text in trial.texts])
-    learned = continue_merges(encode_all(given, pieces, threads), counts, frozen, size, threads, progress)
+        all_built.build(character)
+    model = Model(all_built.merges, spelling)
+    size = model.size + vocab_size - spelling.size + SPARE_MERGES
+    frozen = np.array([_holds_part_of_a_character(text) or not allowed(text) for text in all_built.texts])
+    learned = continue_merges(encode_all(model, pieces, threads), counts, frozen, size, threads, progress)
 
-    vocabulary, unbuilt, texts = _Vocabulary(spelling), commonest[::-1], trial.texts
+    vocabulary = _Vocabulary(spelling)
+    unbuilt = commonest[::-1]  # the commonest is last, where `pop` takes it
+    texts = all_built.texts  # the bytes of each token of the first pass, or none if it was left out
     for left, right, count in learned.tolist():
         while unbuilt and characters[unbuilt[-1]] >= count:
             vocabulary.build(unbuilt.pop())
-        is_made = texts[left] in vocabulary.ids and texts[right] in vocabulary.ids
-        texts.append(texts[left] + texts[right] if is_made else b"")
-        if is_made and allowed(texts[-1]):
+        has_both_halves = texts[left] in vocabulary.ids and texts[right] in vocabulary.ids
+        texts.append(texts[left] + texts[right] if has_both_halves else b"")
+        if has_both_halves and allowed(texts[-1]):
             vocabulary.join(texts[left], texts[right])
     while unbuilt:
         vocabulary.build(unbuilt.pop())
     return vocabulary.merges[: vocab_size - spelling.size]
 
 
-def partial_tokens(texts: Sequence[bytes]) -> np.ndarray:
-    """Return for each token whether it holds part of a character."""
-    return np.array([text.decode(errors="ignore").encode() != text for text in texts])
+def _holds_part_of_a_character(text: bytes) -> bool:
+    return text.decode(errors="ignore").encode() != text
 
 
 class _Vocabulary:
-    """Merges that are written down by their tokens' bytes."""
+    """A vocabulary collects merges that are given as the bytes of their two halves."""
 
     def __init__(self, spelling: Spelling) -> None:
         self.ids = {bytes([byte]): code[0] for byte, code in enumerate(spelling.codes)}
@@ -79,6 +77,7 @@ class _Vocabulary:
             self.texts.append(left + right)
 
     def build(self, character: bytes) -> None:
+        """Add the merges that make a character, one byte at a time."""
         for length in range(1, len(character)):
             self.join(character[:length], character[length : length + 1])
 
@@ -99,4 +98,5 @@ def _add_characters(pieces: Batch, counts: np.ndarray, totals: np.ndarray) -> No
         for at in range(pieces.offsets[piece], stop):
             if get(pieces.data, at) >= 0xC2:
                 point, length = decode_character(load_word(pieces.data, at))
-                totals[point] += counts[piece] * (at + 1 < at + length <= stop)
+                if length > 1 and at + length <= stop:
+                    totals[point] += counts[piece]

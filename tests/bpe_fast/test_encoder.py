@@ -34,7 +34,10 @@ def check_both_encoders(model, texts):
         with (
             mock.patch.object(automaton, "MAX_MERGES", len(model.merges) // 2),
             mock.patch.multiple(
-                encoder, SMALLEST_AUTOMATON_BATCH=0, WORD_BYTES=0, bytes_that_repay_building=lambda model: 0
+                encoder,
+                SMALLEST_AUTOMATON_BATCH=0,
+                SHORT_FRAGMENT_BYTES=0,
+                bytes_that_repay_building=lambda model: 0,
             ),
         ):
             check_encoder(model, texts, expected)

@@ -32,7 +32,7 @@ def test_merges_equal_the_reference(alphabet, split, texts, merges, threads, mar
     pieces = [spelling.spell(piece) for text in texts for piece in reference.split(text, split)]
     expected = reference.train(pieces, spelling.size, spelling.size + merges)
     # So that even these small texts share merges among threads, and leave rare pairs unrecorded.
-    with mock.patch.multiple(trainer, POSITIONS_PER_PART=2, FLOOR_MARGIN=margin):
+    with mock.patch.multiple(trainer, POSITIONS_PER_PART=2, RARE_PAIR_FACTOR=margin):
         batches = [Batch.of(texts[::-1][:3]), Batch.of(texts[::-1][3:])]
         assert train(batches, spelling.size + merges, spelling, split, threads) == expected
 

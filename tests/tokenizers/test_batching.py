@@ -8,7 +8,7 @@ import bese
 from bese.tokenizers.batching import IdCollector
 from bpe_fast import Batch
 from bpe_fast.batch import BATCH_BYTES
-from bpe_fast.threads import share_work
+from bpe_fast.threads import run_on_threads
 
 
 @pytest.mark.parametrize("expected_ids", [0, 100])
@@ -32,7 +32,7 @@ def test_a_failure_on_either_thread_reaches_the_caller(caller_fails):
             raise LookupError(number)
 
     with pytest.raises(LookupError):
-        share_work(task, range(2), threads=2)
+        run_on_threads(task, range(2), threads=2)
 
 
 @pytest.mark.parametrize("threads", [1, 4])

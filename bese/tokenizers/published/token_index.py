@@ -3,7 +3,7 @@
 import numpy as np
 
 from bpe_fast.batch import PADDING, Batch
-from bpe_fast.encoding.piece_store import PieceStore, add_piece, empty_store, recall
+from bpe_fast.encoding.piece_store import PieceStore, add_piece, copy_ids, empty_store
 from bpe_fast.intrinsics import get, put
 from bpe_fast.jit import kernel
 
@@ -35,7 +35,7 @@ def _find_or_add(store: PieceStore, texts: Batch, adds: bool, places: np.ndarray
     data, offsets = texts
     for index in range(len(offsets) - 1):
         start, length = get(offsets, index), get(offsets, index + 1) - get(offsets, index)
-        if length == 0 or not recall(store, data, start, length, places, index):
+        if length == 0 or not copy_ids(store, data, start, length, places, index):
             put(places, index, index if adds else -1)
             if adds and length:
                 add_piece(store, data, start, length, places, index, 1)
