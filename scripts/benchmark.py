@@ -28,19 +28,21 @@ from bese.display import Table
 from bese.tokenizers.models.bpe import BpeModel
 
 FIRST_DOCUMENTS = 8000
-ALLOWED_DIFFERENCE = 0.005  # trainers break ties differently
+ALLOWED_DIFFERENCE = 0.005  # Trainers break ties differently.
 
 
-Entry = tuple[str, int | str]  # a function of benchmark_jobs.py, and its vocabulary size or tokenizer file
+Entry = tuple[
+    str, int | str
+]  # It names a function of benchmark_jobs.py, and gives a size or a tokenizer file.
 
 
 class Job(NamedTuple):
     title: str
     ours: Entry
     peers: list[Entry]
-    measure: Callable[[Path, Any], int] | None = None  # a trainer's tokens; an encoder's ids must be equal
+    measure: Callable[[Path, Any], int] | None = None  # It counts the tokens that trained merges give.
     comparable: bool = True
-    oracle: Entry | None = None  # it gives the right ids, where the peer may not
+    oracle: Entry | None = None  # It gives the right ids, where the peer may not.
 
     def files(self) -> set[str]:
         return {given for _, given in (self.ours, *self.peers) if isinstance(given, str)}
@@ -73,7 +75,7 @@ def export_job(title: str, file: str, peer_file: str | None = None, peer: str = 
     )
 
 
-# How to train the tokenizers of 8,192 ids that are held against one with a split.
+# These options train the tokenizers of 8,192 ids that are compared with one another.
 OWN_TOKENIZERS: dict[str, dict[str, Any]] = {
     "split.json": {},
     "unsplit.json": {"split": "none"},
@@ -92,9 +94,8 @@ JOBS = {
     "export-gpt2": export_job("GPT-2", "gpt2.json"),
     "export-cl100k": export_job("cl100k", "cl100k_base.tiktoken"),
     "export-o200k": export_job("o200k", "o200k_base.tiktoken"),
-    "export-llama3": export_job(
-        "Llama 3", "llama3.tiktoken", peer="tiktoken_export"
-    ),  # gigatoken panics on it
+    # gigatoken cannot load this file.
+    "export-llama3": export_job("Llama 3", "llama3.tiktoken", peer="tiktoken_export"),
     "export-bese": export_job("BESE", "bese.json", "gpt2.json"),
     "export-sp1024": export_job("the challenge's 1,024", "fineweb_1024_bpe.model"),
     "export-sp8192": export_job("the challenge's 8,192", "fineweb_8192_bpe.model"),
@@ -118,7 +119,7 @@ def write_inputs(corpus: str, bese_file: Path, gpt2_file: str | None, folder: Pa
     for name, part in ("corpus", texts), ("first", texts[:FIRST_DOCUMENTS]):
         lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in part)
         (folder / f"{name}.jsonl").write_bytes("".join(lines).encode())
-    (folder / "corpus.txt").write_bytes("\n".join(texts).encode())  # gigabpe reads no JSONL
+    (folder / "corpus.txt").write_bytes("\n".join(texts).encode())  # gigabpe reads no JSONL.
     shutil.copy(gpt2_file or hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "gpt2.json")
     shutil.copy(bese_file, folder / "bese.json")
 
@@ -173,7 +174,7 @@ def run_once(entry: Entry, folder: Path, threads: int) -> dict[str, Any]:
 
 
 def run_job(job: Job, folder: Path, threads: int, repeats: int) -> list[str]:
-    run_once(job.ours, folder, threads)  # fills the compiler's cache
+    run_once(job.ours, folder, threads)  # This fills the compiler's cache.
     rounds = [
         {entry: run_once(entry, folder, threads) for entry in (job.ours, *job.peers)} for _ in range(repeats)
     ]
@@ -184,7 +185,7 @@ def run_job(job: Job, folder: Path, threads: int, repeats: int) -> list[str]:
     ours, peer = best[job.ours], best[fastest]
     if job.measure:
         difference = job.measure(folder, ours["result"]) / job.measure(folder, peer["result"]) - 1
-        check = f"tokens {difference:+.2%}" + " DIFFERENT" * (abs(difference) > ALLOWED_DIFFERENCE)
+        check = f"tokens {difference:+.2%}" + (" DIFFERENT" if abs(difference) > ALLOWED_DIFFERENCE else "")
     elif job.comparable:
         expected = run_once(job.oracle, folder, threads) if job.oracle else peer
         check = "equal ids" if ours["result"] == expected["result"] else "DIFFERENT ids"
@@ -221,7 +222,7 @@ def main() -> None:
         for name in arguments.jobs:
             if has_tokenizers(JOBS[name], arguments.data, Path(scratch)):
                 rows.append(run_job(JOBS[name], Path(scratch), arguments.threads, arguments.repeats))
-                print(*rows[-1], sep=" | ", file=sys.stderr)  # all the jobs take about ten minutes
+                print(*rows[-1], sep=" | ", file=sys.stderr)  # All the jobs take about ten minutes.
     print(
         ", ".join(
             f"{name} {version(name)}"

@@ -1,4 +1,4 @@
-"""The contestants of benchmark.py. Each runs in a process of its own: `benchmark_jobs.py NAME FOLDER INPUT`.
+"""Each contestant of benchmark.py runs in a process of its own: `benchmark_jobs.py NAME FOLDER INPUT`.
 
 A contestant imports and prepares, then returns the work to time and a way to summarize what it gave.
 FOLDER holds the inputs that benchmark.py wrote, in the form that each library reads best. INPUT is a
@@ -21,15 +21,19 @@ from typing import Any
 import numpy as np
 
 THREADS = int(os.environ.get("RAYON_NUM_THREADS", "2"))
-CONTROL_IDS = 4  # which the peers' vocabularies do not have
-FIRST_LETTER = 0x41  # for the peers, BESE symbol 4 is "A"
-WARM_UP_DOCUMENTS = 200  # for `encode_batch`, where neither side is timed building its tables
+CONTROL_IDS = 4  # The peers' vocabularies do not have these.
+FIRST_LETTER = 0x41  # The peers get BESE symbol 4 as "A".
+WARM_UP_DOCUMENTS = 200  # Neither side's `encode_batch` is timed while it builds its tables.
 
 Contestant = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def digest(ids: Any) -> str:
     return hashlib.sha256(np.asarray(ids, "<u4").data).hexdigest()[:16]
+
+
+def digest_rows(rows: list) -> str:
+    return digest(np.concatenate(rows))
 
 
 def id_type(file: str) -> str:
@@ -51,9 +55,8 @@ def bese_train(folder: Path, size: int) -> Contestant:
 def bese_train_symbols(folder: Path, size: int) -> Contestant:
     from bese import train
 
-    return lambda: train(
-        folder / "first.jsonl", size, "bese", threads=THREADS
-    ), lambda tokenizer: tokenizer.merges
+    corpus = folder / "first.jsonl"
+    return lambda: train(corpus, size, "bese", threads=THREADS), lambda tokenizer: tokenizer.merges
 
 
 def _bese_merges(tokenizer: Any) -> list[list[str]]:
@@ -120,9 +123,7 @@ def tokenizers_encode(folder: Path, size: int) -> Contestant:
     tokenizer = Tokenizer.from_file(str(folder / "symbols.json")).compile()
     texts = (folder / "symbols.txt").read_text().split("\n")
     tokenizer.encode_batch(texts[:WARM_UP_DOCUMENTS])
-    return lambda: tokenizer.encode_batch(texts), lambda rows: digest(
-        np.concatenate([row.ids for row in rows])
-    )
+    return lambda: tokenizer.encode_batch(texts), lambda rows: digest_rows([row.ids for row in rows])
 
 
 def bese_export(folder: Path, file: str, validation_share: float = 0.01) -> Contestant:
@@ -131,7 +132,7 @@ def bese_export(folder: Path, file: str, validation_share: float = 0.01) -> Cont
     from bese.formats.shard import find_shards
 
     if file.endswith(".model"):
-        importlib.import_module("bese.tokenizers.sentence_piece.reading")  # imports are not timed
+        importlib.import_module("bese.tokenizers.sentence_piece.reading")  # Imports are not timed.
 
     def text_ids(manifest: Any) -> str:
         paths = find_shards(folder / "out", "val") + find_shards(folder / "out", "train")
@@ -142,9 +143,12 @@ def bese_export(folder: Path, file: str, validation_share: float = 0.01) -> Cont
     with corpus.open("rb") as lines:
         documents = int(validation_share * sum(1 for _ in lines))
     shard_format = "golf" if id_type(file) == "<u2" else "llmc"
-    return lambda: export(
-        corpus, load(folder / file), folder / "out", documents, THREADS, shard_format=shard_format
-    ), text_ids
+
+    def work() -> Any:
+        tokenizer = load(folder / file)
+        return export(corpus, tokenizer, folder / "out", documents, THREADS, shard_format=shard_format)
+
+    return work, text_ids
 
 
 def bese_export_as_validation(folder: Path, file: str) -> Contestant:
@@ -195,13 +199,11 @@ def sentencepiece_ids(folder: Path, file: str) -> Contestant:
     from sentencepiece import SentencePieceProcessor
 
     model, texts = SentencePieceProcessor(str(folder / file)), texts_in(folder / "corpus.jsonl")
-    return lambda: [np.array(model.encode(text), np.uint16) for text in texts], lambda rows: digest(
-        np.concatenate(rows)
-    )
+    return lambda: [np.array(model.encode(text), np.uint16) for text in texts], digest_rows
 
 
 def peak_megabytes() -> float:
-    if sys.platform == "linux":  # where getrusage would count the parent's peak too
+    if sys.platform == "linux":  # There, getrusage would count the parent's peak too.
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 

@@ -68,7 +68,7 @@ def check(config: Config, steps: int) -> bool:
     learner, batch = Learner(config, runtime), counting_batch(config).to(runtime.device)
     print(f"{runtime.describe()}, {runtime.dtype}, compile:{runtime.compiles:d}, torch {torch.__version__}")
     checks = dict.fromkeys(choose_kernels(learner, batch), learner.model.fused)
-    for looped in learner.model_forms():
+    for looped in learner.loop_states():
         learner.set_looped(looped)
         seconds, loss = time_steps(learner, batch, steps)
         form = "" if config.loop_passes == 1 else " with the loop" if looped else " before the loop"

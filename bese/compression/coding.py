@@ -68,9 +68,9 @@ def encode_exactly(run: SavedRun, text: bytes) -> np.ndarray:
     ids = tokenizer.encode_documents(Batch.of([text]))[0].astype(np.int64)
     restored = tokenizer.decode_bytes(ids[1:])
     if restored != text:
-        at = next(
-            (at for at in range(len(restored)) if text[at : at + 1] != restored[at : at + 1]), len(restored)
-        )
+        at = 0
+        while text[at : at + 1] == restored[at : at + 1]:
+            at += 1
         raise InputError(
             f"{run.folder}: its tokenizer ({tokenizer.description}) is lossy on this file: at byte {at:,}, "
             f"{text[at : at + 8]!r} would come back as {restored[at : at + 8]!r}. Use a run with a lossless "

@@ -1,4 +1,4 @@
-"""The compressed file: a header, the range coder's 32-bit words, and a CRC-32 of all that."""
+"""A compressed file has a header, the range coder's 32-bit words, and a CRC-32 of all that."""
 
 import hashlib
 import struct
@@ -15,7 +15,7 @@ MAGIC, VERSION = b"BESZ", 2
 LAYOUTS = {1: struct.Struct("<4sBIQ8s8s"), 2: struct.Struct("<4sBIQ8s8sBB")}
 CHECKSUM = struct.Struct("<I")
 OVERHEAD_BYTES = LAYOUTS[VERSION].size + CHECKSUM.size
-MOST_TOKENS_IN_A_WORD = 2**22  # The coder leaves every other id a little probability, so no token is free.
+MAX_TOKENS_IN_A_WORD = 2**22  # The coder leaves every other id a little probability, so no token is free.
 
 
 class Header(NamedTuple):
@@ -55,7 +55,7 @@ def split_file(content: bytes, name: str) -> tuple[Header, np.ndarray]:
     header = Header(*LAYOUTS[version].unpack_from(body)[1:])
     if header.mode >= len(EVAL_MODES) or not header.lanes:
         raise InputError(f"{name}: it is damaged: its header is impossible. Copy it again.")
-    if header.tokens > MOST_TOKENS_IN_A_WORD * (len(words) // 4):
+    if header.tokens > MAX_TOKENS_IN_A_WORD * (len(words) // 4):
         raise InputError(
             f"{name}: it is damaged: it is too short for {header.tokens:,} tokens. Copy it again."
         )

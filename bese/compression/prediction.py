@@ -23,19 +23,20 @@ from bese.gpt import Config, LanguageModel, SavedRun
 from bese.gpt.scoring.evaluation import sliding_windows, ttt_windows
 from bese.gpt.scoring.ttt import Adapters
 
-MOST_LANES = 64
-MOST_CACHED_TOKENS = 1 << 15  # This bounds the memory for the keys and values of all lanes.
+MAX_LANES = 64
+MAX_CACHED_TOKENS = 1 << 15  # This bounds the memory for the keys and values of all lanes.
 OPENING_SHARE = 0.003  # The tokens that open the lanes may add this share to the file.
-LEAST_SLIDING_LANE_WINDOWS = 16  # A lane's first window lacks the context that a sliding window would have.
+MIN_SLIDING_LANE_WINDOWS = 16  # A lane's first window lacks the context that a sliding window would have.
 
-Code = Callable[[np.ndarray, np.ndarray], None]  # It takes logits, and writes or reads an id for each row.
+# This is the encoder's or the decoder's `code`. It takes logits, and writes or reads an id for each row.
+Coder = Callable[[np.ndarray, np.ndarray], None]
 
 
 def choose_lanes(run: SavedRun, config: Config, tokens: np.ndarray) -> int:
-    """Return as many lanes as the text can pay for. A very predictable text can pay for few."""
+    """Return the most lanes whose opening tokens stay within OPENING_SHARE of the file."""
     length = config.train_seq_len
-    least_tokens = length * (LEAST_SLIDING_LANE_WINDOWS if config.eval_stride else 1)
-    lanes = min(MOST_LANES, MOST_CACHED_TOKENS // length, (len(tokens) - 1) // least_tokens)
+    least_tokens = length * (MIN_SLIDING_LANE_WINDOWS if config.eval_stride else 1)
+    lanes = min(MAX_LANES, MAX_CACHED_TOKENS // length, (len(tokens) - 1) // least_tokens)
     if config.eval_mode == "ttt" or lanes < 2:
         return 1
     score = run.score(tokens, mode="stream", stride=0, text_bytes=1)
@@ -45,7 +46,7 @@ def choose_lanes(run: SavedRun, config: Config, tokens: np.ndarray) -> int:
 
 @torch.no_grad()
 def code_tokens(
-    model: LanguageModel, config: Config, tokens: np.ndarray, lanes: int, code: Code, label: str
+    model: LanguageModel, config: Config, tokens: np.ndarray, lanes: int, code: Coder, label: str
 ) -> None:
     """Pass every token but the first through `code`. A decoder fills `tokens` as it goes."""
     targets, length = len(tokens) - 1, config.train_seq_len
@@ -91,7 +92,7 @@ def code_tokens(
 
 
 def ttt_drift(model: LanguageModel, config: Config, tokens: np.ndarray) -> float:
-    """Return how far the losses part, in nats, when the adapters start one rounding error apart.
+    """Return how much the losses differ, in nats, when the adapters start one rounding error apart.
 
     Another machine's rounding errors would grow alike. They stay near 1e-14 unless the rate is so high that
     the learning is chaotic.

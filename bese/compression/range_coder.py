@@ -1,8 +1,8 @@
-"""A range coder whose decoder need not compute the encoder's logits to the last bit.
+"""This range coder's decoder need not compute the encoder's logits to the last bit.
 
 A range decoder needs exactly the encoder's probabilities, and torch's last bits vary with the processor, the
 threads and the version. So both sides round the logits to a grid, and take the probabilities from a table.
-Rounding could still part them at a boundary of the grid. The encoder therefore shifts the grid until no logit
+They could still round apart at a boundary of the grid. The encoder therefore shifts the grid until no logit
 is within TOLERANCE of a boundary, and codes the shift first. Any decoder whose logits are within TOLERANCE of
 the encoder's then gets the same probabilities.
 
@@ -13,11 +13,12 @@ import numpy as np
 
 from bese.gpt.quantizing.artifact import entropy_coding
 
-TOLERANCE = 1e-9  # in nats. Float64 logits differ between machines by about 1e-14.
-GRID_STEP = 0.06453852113757118  # ln(16/15). Rounding to it costs at most 0.0002 nats a token on average.
-CHANCES = np.cumprod(np.full(320, 15 / 16))  # IEEE 754 fixes these products, which is not true of `exp`.
+TOLERANCE = 1e-9  # This is in nats. Float64 logits differ between machines by about 1e-14.
+GRID_STEP = 0.06453852113757118  # Rounding to ln(16/15) costs at most 0.0002 nats a token on average.
+# IEEE 754 fixes these products on every machine, which is not true of `exp`.
+PROBABILITIES = np.cumprod(np.full(320, 15 / 16))
 SHIFTS = 16
-SHIFT_CHANCES = np.array([1.0, 2.0**-11] + [2.0**-20] * (SHIFTS - 2))
+SHIFT_PROBABILITIES = np.array([1.0, 2.0**-11] + [2.0**-20] * (SHIFTS - 2))
 
 
 def grid_levels(logits: np.ndarray, shift: int) -> tuple[np.ndarray, float]:
@@ -27,9 +28,9 @@ def grid_levels(logits: np.ndarray, shift: int) -> tuple[np.ndarray, float]:
     return levels, GRID_STEP * (0.5 - np.abs(steps - levels).max())
 
 
-def chances_of(levels: np.ndarray) -> np.ndarray:
+def relative_probabilities(levels: np.ndarray) -> np.ndarray:
     below_best = levels.max(axis=1, keepdims=True) - levels
-    return CHANCES[np.minimum(below_best, len(CHANCES) - 1).astype(np.intp)]
+    return PROBABILITIES[np.minimum(below_best, len(PROBABILITIES) - 1).astype(np.intp)]
 
 
 class TolerantCoder:
@@ -37,7 +38,7 @@ class TolerantCoder:
 
     def __init__(self) -> None:
         self.stream = entropy_coding()
-        self.shifts = self.stream.model.Categorical(SHIFT_CHANCES, perfect=False)
+        self.shifts = self.stream.model.Categorical(SHIFT_PROBABILITIES, perfect=False)
         self.tokens = self.stream.model.Categorical(perfect=False)
 
 
@@ -52,7 +53,7 @@ class Encoder(TolerantCoder):
             levels, margin = grid_levels(logits, shift)
             if margin > TOLERANCE:
                 self.coder.encode(shift, self.shifts)
-                self.coder.encode(ids.astype(np.int32), self.tokens, chances_of(levels))
+                self.coder.encode(ids.astype(np.int32), self.tokens, relative_probabilities(levels))
                 return
         raise FloatingPointError
 
@@ -70,4 +71,4 @@ class Decoder(TolerantCoder):
         levels, margin = grid_levels(logits, self.coder.decode(self.shifts))
         if np.isnan(margin):
             raise FloatingPointError
-        ids[:] = self.coder.decode(self.tokens, chances_of(levels))
+        ids[:] = self.coder.decode(self.tokens, relative_probabilities(levels))

@@ -1,4 +1,4 @@
-"""The probabilities behind compressed files of version 1. They are kept only so that those files still open.
+"""Compute the probabilities for compressed files of version 1, only so that those files still open.
 
 Version 1 was coded with its own copy of the baseline GPT, and its decoder needs that copy's results to the
 last bit. So every operation here, its type and its order are frozen. Nothing new is ever compressed or scored

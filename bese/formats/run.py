@@ -22,7 +22,7 @@ LOG_NAME = "train.log"
 SCRIPT_NAME = "train_gpt.py"
 RUN_TABLE_NAME = "byte_table.npz"
 SIZE_CAP_BYTES = 16_000_000
-# What a record is built from. Packing must not import the trainer, which checks the other settings.
+# A record is built from these. Packing must not import the trainer, which checks the other settings.
 RECORDED_SETTINGS = {
     **dict.fromkeys(("seed", "eval_stride", "num_layers", "model_dim", "vocab_size"), int),
     **dict.fromkeys(("data_path", "tokenizer_path"), str),
@@ -32,7 +32,7 @@ RECORDED_SETTINGS = {
 
 @dataclass(frozen=True)
 class Score:
-    val_loss: float  # nats per token
+    val_loss: float  # This is in nats per token.
     val_bpb: float
     tokens: int
     bytes: int
@@ -40,10 +40,10 @@ class Score:
 
 @dataclass(frozen=True)
 class RunSummary:
-    score: Score  # the headline: from the artifact on disk, with the sliding window if one was asked for
-    unquantized_score: Score  # these two use plain windows, so their difference is quantization's cost
+    score: Score  # This is the headline. It comes from the artifact on disk, in the run's mode and stride.
+    unquantized_score: Score  # This and the next use plain windows, so their gap is quantization's cost.
     quantized_score: Score
-    label: str  # says whether the tokenizer is lossy
+    label: str  # It says whether the tokenizer is lossy.
     codec: str
     parameters: int
     steps: int
@@ -57,13 +57,13 @@ class RunSummary:
     data_fingerprint: str
     hardware: str
     ranks: int
-    versions: dict  # of the libraries that ran it
-    settings: dict  # every setting, by its lower-case name
-    recipe: dict  # the settings that it takes to repeat the run, apart from paths and the seed
-    model: dict = field(default_factory=dict)  # its `version`, and every setting that shapes the model
-    model_file: str = ""  # the copy of MODEL_FILE in the run's folder, if the run had one
+    versions: dict  # It has the version of each library that the run used.
+    settings: dict  # It has every setting, by its lower-case name.
+    recipe: dict  # These settings repeat the run, apart from the paths and the seed.
+    model: dict = field(default_factory=dict)  # It has a `version`, and every setting that shapes the model.
+    model_file: str = ""  # This names the copy of MODEL_FILE in the run's folder, if the run had one.
     model_file_sha256: str = ""
-    probe: list = field(default_factory=list)  # losses on fixed ids, by which the model is known again
+    probe: list = field(default_factory=list)  # These losses on fixed ids identify the model.
 
     def stored_settings(self) -> dict[str, Any]:
         """Return every setting that the run stored. The model's own record has the last word."""
@@ -120,7 +120,7 @@ def load_metrics(folder: Path) -> list[dict[str, Any]]:
             typed_field(row, "step", int)
         except ValueError as error:
             if number == len(lines) > 1:
-                break  # a live or killed run may have written half of its last line
+                break  # A live or killed run may have written half of its last line.
             raise InputError(f"{path}, line {number}: damaged metrics: {error}. Remove that line.") from None
         rows.append(row)
     return rows

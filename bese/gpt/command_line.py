@@ -9,10 +9,10 @@ from pathlib import Path
 
 from bese.errors import InputError, visible
 from bese.formats.run import MODEL_FILE_NAME
-from bese.gpt.journal import Code
 from bese.gpt.models.model_file import build_model, read_model_source
 from bese.gpt.optimization.loop import DivergedError
 from bese.gpt.planning import describe_artifact_plan, describe_epochs
+from bese.gpt.run_writer import RunCode
 from bese.gpt.settings.config import Config, make_config
 from bese.gpt.settings.presets import PRESETS
 from bese.gpt.training import open_configured_dataset, run_training
@@ -27,7 +27,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--plan", action="store_true", help="print the epochs and projected size, and stop")
     for spec in sorted(fields(Config), key=lambda spec: bool(spec.kw_only)):
-        notes = [f"one of {', '.join(map(str, spec.metadata['of']))}"] if spec.metadata["of"] else []
+        choices = spec.metadata["choices"]
+        notes = [f"one of {', '.join(map(str, choices))}"] if choices else []
         notes += [f"default {spec.default}"] if spec.default != "" else []
         notes += [f"{name} {preset[spec.name]}" for name, preset in PRESETS.items() if spec.name in preset]
         parser.add_argument(
@@ -51,7 +52,7 @@ def print_plan(config: Config, code_bytes: int, model_source: str) -> None:
 
 
 def require_packed_model(config: Config, packed_source: str) -> Config:
-    """Refuse any model but the one that the single-file script holds, since only its bytes are counted."""
+    """Refuse any model but the one that the packed script holds, since only its bytes are counted."""
     if config.model_file and read_model_source(config.model_file) != packed_source:
         raise InputError(
             f"{config.model_file}: this script does not hold that model, so its code would go uncounted. "
@@ -60,10 +61,10 @@ def require_packed_model(config: Config, packed_source: str) -> Config:
     return replace(config, model_file=config.model_file or MODEL_FILE_NAME) if packed_source else config
 
 
-def main(script: bytes | Callable[[str], Code], model_source: str = "", readable: bytes = b"") -> int:
+def main(script: bytes | Callable[[str], RunCode], model_source: str = "", readable: bytes = b"") -> int:
     """Run the trainer, and return its exit status.
 
-    The single file gives its own `Code` as arguments. bese's launcher gives a function that builds it.
+    The packed script passes the parts of its `RunCode`. bese's launcher gives a function that builds it.
     """
     arguments = vars(build_parser().parse_args())
     plan_only = arguments.pop("plan")
@@ -72,7 +73,7 @@ def main(script: bytes | Callable[[str], Code], model_source: str = "", readable
         if callable(script):
             code = script(read_model_source(config.model_file))
         else:
-            config, code = require_packed_model(config, model_source), Code(script, model_source, readable)
+            config, code = require_packed_model(config, model_source), RunCode(script, model_source, readable)
         if plan_only:
             print_plan(config, len(code.script), code.model_source)
             return 0

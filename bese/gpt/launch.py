@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from bese.bundler.source import build_source
-from bese.gpt.journal import Code
 from bese.gpt.models.model_file import read_model_source
+from bese.gpt.run_writer import RunCode
 from bese.gpt.script import build_script
 from bese.gpt.settings.config import Config
 from bese.gpt.training import TrainingResult, run_training
 
 
-def build_code(model_source: str) -> Code:
-    return Code(build_script(model_source), model_source, build_source(model_source))
+def build_code(model_source: str) -> RunCode:
+    return RunCode(build_script(model_source), model_source, build_source(model_source))
 
 
 def train(config: Config, *, echo: Callable[[str], object] = print) -> TrainingResult:

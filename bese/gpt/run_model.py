@@ -1,12 +1,9 @@
 """Build a finished run's own model from its folder, or refuse if this code would compute another one."""
 
-import ast
-import hashlib
 from pathlib import Path
 from typing import Any
 
 from bese.errors import InputError, warn
-from bese.formats.files import read_file
 from bese.formats.identity import file_sha256
 from bese.formats.run import RUN_NAME, SCRIPT_NAME, RunSummary
 from bese.gpt.models.contract import LanguageModel
@@ -16,12 +13,13 @@ from bese.gpt.quantizing.artifact import load_artifact
 from bese.gpt.runtime import Runtime
 from bese.gpt.settings.config import Config
 from bese.gpt.settings.setting import convert_setting
+from bese.gpt.version1_script import (
+    RELEASED_MODEL_DIGESTS,
+    RELEASED_SCRIPT_DIGESTS,
+    model_digest,
+    script_digest,
+)
 from bese.gpt.weights_file import fit_weights
-
-# Runs of format version 1 have no probe, so their script is compared with those that bese wrote then.
-VERSION_1_MODEL_NAMES = ("NORM_EPS", "rms_norm", "rotate", "Linear", "Attention", "MLP", "Block", "GPT")
-VERSION_1_MODEL_DIGESTS = ("9f94e13b8796d0a8", "b97453495cc306cf", "e8c3d91700da22a2")
-VERSION_1_SCRIPT_DIGESTS = ("b9bae0bcf4969790", "fbf31f2e6f37f7f3")
 
 
 def run_config(folder: Path, summary: RunSummary, **overrides: Any) -> Config:
@@ -86,37 +84,9 @@ def _edited_script_error(script: Path) -> InputError:
 def _check_version_1_script(script: Path) -> None:
     if not script.exists():
         return
-    try:
-        whole, model = code_digests(read_file(script, "script"))
-    except (SyntaxError, ValueError, RecursionError):
-        raise _edited_script_error(script) from None
-    if model not in VERSION_1_MODEL_DIGESTS:
+    if model_digest(script) not in RELEASED_MODEL_DIGESTS:
         raise _edited_script_error(script)
-    if whole not in VERSION_1_SCRIPT_DIGESTS:
+    if script_digest(script) not in RELEASED_SCRIPT_DIGESTS:
         warn(
             f"{script}: it has bese's model, but no release wrote the rest of it. Any edit there is ignored."
         )
-
-
-def code_digests(script: bytes) -> tuple[str, str]:
-    """Return digests of the whole script and of its model. Comments and layout do not count."""
-    statements = ast.parse(script).body
-    model = [node for node in statements if _defined_name(node) in VERSION_1_MODEL_NAMES]
-    return _digest(statements), _digest(model)
-
-
-def _defined_name(node: ast.stmt) -> str:
-    return ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", "")
-
-
-def _digest(statements: list[ast.stmt]) -> str:
-    """Digest the syntax trees' node types, names and constants, which Python's versions agree on."""
-    digest = hashlib.sha256()
-    for statement in statements:
-        for node in ast.walk(statement):
-            leaves = [
-                value for _, value in ast.iter_fields(node) if isinstance(value, str | bytes | int | float)
-            ]
-            if leaves != [""]:  # Some versions leave empty text in f-strings.
-                digest.update(ascii((type(node).__name__, leaves)).encode())
-    return digest.hexdigest()[:16]

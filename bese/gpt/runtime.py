@@ -120,8 +120,6 @@ def _has_native_bf16(device: torch.device) -> bool:
     """Return True if the hardware has bf16. Emulated bf16 works too, but is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    probes = (
-        "_is_avx512_bf16_supported",
-        "_is_amx_tile_supported",
-    )  # These are private, so they may go away.
+    # These functions are private, so they may go away.
+    probes = "_is_avx512_bf16_supported", "_is_amx_tile_supported"
     return any(getattr(torch.cpu, probe, lambda: False)() for probe in probes)

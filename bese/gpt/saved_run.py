@@ -1,4 +1,4 @@
-"""A finished run, opened again to score or to write text."""
+"""Open a finished run again, to score it or to write text with it."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from bese import progress
 from bese.errors import InputError, check_count, warn
 from bese.formats.byte_table import ByteTable, load_byte_table
 from bese.formats.dataset import count_target_bytes, open_dataset
@@ -29,11 +30,11 @@ class SavedRun:
     folder: Path
     summary: RunSummary
     config: Config
-    model: LanguageModel  # with the quantized weights
+    model: LanguageModel  # It has the quantized weights.
     byte_table: ByteTable
     tokenizer_path: Path
     _runtime: Runtime
-    _model_source: str = ""  # the text of the run's MODEL_FILE
+    _model_source: str = ""  # This is the text of the run's MODEL_FILE.
 
     @property
     def tokenizer_transform(self) -> str | None:
@@ -62,7 +63,7 @@ class SavedRun:
             text_bytes = count_target_bytes(tokens, self.byte_table)
         config = self._scoring_config(mode, stride, bos_id=int(tokens[0]))
         runtime = replace(self._runtime, compiles=False)  # Each length of text would be compiled anew.
-        return Evaluator(tokens, text_bytes, config, runtime).scorer(self.model)()
+        return _score_with_progress(Evaluator(tokens, text_bytes, config, runtime), self.model)
 
     def evaluate(
         self,
@@ -79,7 +80,7 @@ class SavedRun:
         config = self._scoring_config(mode, stride, dataset.bos_id)
         dataset.check_shards(["val"])
         evaluator = Evaluator(dataset.validation_tokens(), dataset.validation_bytes(), config, self._runtime)
-        return evaluator.scorer(self.model)(), dataset.label
+        return _score_with_progress(evaluator, self.model), dataset.label
 
     def mode_and_stride(self, mode: str | None, stride: int | None) -> tuple[str, int]:
         """Check a mode and a stride, and put the run's own in the place of None."""
@@ -121,8 +122,8 @@ class SavedRun:
             context = torch.tensor([ids[-self.config.train_seq_len :]], device=self._runtime.device)
             logits = self.model.logits(context)[0, -1].cpu().double()
             best, candidates = logits.topk(min(top_k or len(logits), len(logits)) if temperature else 1)
-            chances = ((best - best[0]) / (temperature or 1)).softmax(0)
-            ids.append(int(candidates[torch.multinomial(chances, 1, generator=generator)]))
+            probabilities = ((best - best[0]) / (temperature or 1)).softmax(0)
+            ids.append(int(candidates[torch.multinomial(probabilities, 1, generator=generator)]))
         return ids[len(prompt) :]
 
     def _scoring_config(self, mode: str | None, stride: int | None, bos_id: int | None) -> Config:
@@ -145,7 +146,14 @@ def score_model(
     check_count("text_bytes", text_bytes, least=1)
     require_causal(model)
     runtime = Runtime(next(model.parameters()).device, model.compute_dtype)
-    return Evaluator(tokens, text_bytes if len(tokens) > 1 else 0, config, runtime).scorer(model)()
+    scored_bytes = text_bytes if len(tokens) > 1 else 0  # The evaluator refuses a text of no bytes.
+    return _score_with_progress(Evaluator(tokens, scored_bytes, config, runtime), model)
+
+
+def _score_with_progress(evaluator: Evaluator, model: LanguageModel) -> Score:
+    shown = evaluator.config.eval_mode == "ttt" and evaluator.runtime.rank == 0
+    with progress.task("scoring" if shown else None, evaluator.targets, "tokens") as advance:
+        return evaluator.scorer(model, lambda share: advance(int(share * evaluator.targets)))()
 
 
 def _checked_ids(ids: Sequence[int] | np.ndarray, config: Config) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A whole run, stage by stage: check the inputs, build the model, train, average, quantize and score."""
+"""Carry out a whole run: check the inputs, build the model, train, average, quantize and score."""
 
 import hashlib
 import importlib.metadata
@@ -24,8 +24,7 @@ from bese.formats.run import (
     load_run_summary,
 )
 from bese.formats.shard import SPLITS
-from bese.gpt.finishing import Outcome, TrainedRun, finish_run
-from bese.gpt.journal import Code, Echo, Journal, check_out_dir
+from bese.gpt.finishing import FinalScores, TrainedRun, finish_run
 from bese.gpt.models.contract import LanguageModel
 from bese.gpt.models.model_checks import probe_model, require_causal, with_noisy_weights
 from bese.gpt.models.model_file import build_model, source_digest
@@ -34,6 +33,7 @@ from bese.gpt.optimization.learner import Learner
 from bese.gpt.optimization.loader import TrainingBatches, split_batch
 from bese.gpt.optimization.loop import TrainingLoop
 from bese.gpt.planning import describe_artifact_plan, describe_epochs
+from bese.gpt.run_writer import Echo, RunCode, RunWriter, check_out_dir
 from bese.gpt.runtime import Runtime, join_ranks
 from bese.gpt.scoring.evaluation import Evaluator
 from bese.gpt.settings.config import Config
@@ -75,7 +75,7 @@ def open_configured_dataset(config: Config) -> tuple[Config, Dataset]:
     return replace(config, vocab_size=size, bos_id=bos_id), dataset
 
 
-def run_training(config: Config, code: Code, echo: Echo) -> TrainingResult:
+def run_training(config: Config, code: RunCode, echo: Echo) -> TrainingResult:
     config, dataset = open_configured_dataset(config)
     folder = Path(config.out_dir)
     with join_ranks(config) as runtime, ExitStack() as cleanup:
@@ -85,33 +85,30 @@ def run_training(config: Config, code: Code, echo: Echo) -> TrainingResult:
             check_out_dir(config)
         dataset.check_shards(SPLITS if runtime.rank == 0 else ["val"])
         experiment = config.experiment() | {
-            "data_fingerprint": runtime.from_first_rank(runtime.rank == 0 and dataset.fingerprint()),
+            "data_fingerprint": runtime.from_first_rank(dataset.fingerprint() if runtime.rank == 0 else ""),
             "model_file_sha256": source_digest(code.model_source),
         }
         evaluator = Evaluator(dataset.validation_tokens(), dataset.validation_bytes(), config, runtime)
         batches = TrainingBatches(dataset.shards["train"], config, runtime)
-        journal = Journal(folder, echo, writes=runtime.rank == 0)
-        loop = TrainingLoop(Learner(config, runtime, model), batches, evaluator, journal, experiment)
+        writer = RunWriter(folder, echo, writes=runtime.rank == 0)
+        loop = TrainingLoop(Learner(config, runtime, model), batches, evaluator, writer, experiment)
         if config.resume and (folder / CHECKPOINT_NAME).exists():
             loop.resume(load_checkpoint(folder / CHECKPOINT_NAME, experiment))
             notes.append(f"resumed_from_step:{loop.step}")
 
         plan = _plan_lines(loop, dataset, len(code.script))  # This may still refuse the run.
-        journal.begin(code, dataset.label, loop.step)
-        journal.save(dataset.tokenizer_copy_name, read_file(dataset.tokenizer_file, "tokenizer"))
-        journal.save(RUN_TABLE_NAME, dataset.table.to_npz("run", dataset.tokenizer_file.name))
-        journal.log(*plan, *notes)
+        writer.begin(code, dataset.label, loop.step)
+        writer.save(dataset.tokenizer_copy_name, read_file(dataset.tokenizer_file, "tokenizer"))
+        writer.save(RUN_TABLE_NAME, dataset.table.to_npz("run", dataset.tokenizer_file.name))
+        writer.log(*plan, *notes)
         loop.run()
         model, unquantized = _final_model(loop, dataset, code.model_source)
-        trained = TrainedRun(
-            *(config, runtime, model, dataset, batches, evaluator, journal),
-            *(loop.step, loop.seconds(), unquantized, len(code.script)),
-        )
-        outcome = finish_run(trained)
-        score, tokens = outcome.score, loop.step * config.train_batch_tokens
-        journal.measure("final", loop.step, tokens=tokens, val_loss=score.val_loss, val_bpb=score.val_bpb)
-        summary = _summarize(trained, outcome, experiment)
-        journal.save(RUN_NAME, summary.to_json())
+        trained = TrainedRun(loop, model, unquantized, dataset, len(code.script))
+        final = finish_run(trained)
+        score, tokens = final.score, loop.step * config.train_batch_tokens
+        writer.measure("final", loop.step, tokens=tokens, val_loss=score.val_loss, val_bpb=score.val_bpb)
+        summary = _summarize(trained, final, experiment)
+        writer.save(RUN_NAME, summary.to_json())
     return TrainingResult(folder, summary)
 
 
@@ -119,7 +116,7 @@ def _initial_model(config: Config, runtime: Runtime, source: str) -> tuple[Langu
     """Return the model before its first step, with lines for the log."""
     model = build_model(config, runtime.dtype, source).to(runtime.device)
     if source:  # A model that looks ahead is refused now, and not after its training.
-        with with_noisy_weights(model, spread=0.05):
+        with with_noisy_weights(model, std=0.05):
             require_causal(model)
     if not config.init_from:
         return model, []
@@ -154,7 +151,7 @@ def _final_model(loop: TrainingLoop, dataset: Dataset, source: str) -> tuple[Lan
 
     The model is built again so that nothing but its parameters can carry over from training into the score.
     """
-    config, runtime, log = loop.learner.config, loop.learner.runtime, loop.journal.log
+    config, runtime, log = loop.learner.config, loop.learner.runtime, loop.writer.log
     model = build_model(config, runtime.dtype, source).to(runtime.device)
     model.load_state_dict(loop.learner.final_weights())
     if loop.step and (share := config.ema_decay**loop.step) > 0.01:
@@ -170,30 +167,32 @@ def _final_model(loop: TrainingLoop, dataset: Dataset, source: str) -> tuple[Lan
         allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         log(f"peak memory allocated: {allocated >> 20} MiB reserved: {reserved >> 20} MiB")
     if runtime.rank == 0:
-        save_weights(loop.journal.folder / WEIGHTS_NAME, model)
+        save_weights(loop.writer.folder / WEIGHTS_NAME, model)
     return model, score
 
 
-def _summarize(trained: TrainedRun, outcome: Outcome, experiment: dict) -> RunSummary:
-    config, runtime, dataset = trained.config, trained.runtime, trained.dataset
+def _summarize(trained: TrainedRun, final: FinalScores, experiment: dict) -> RunSummary:
+    loop, dataset = trained.loop, trained.dataset
+    config, runtime = loop.learner.config, loop.learner.runtime
     paths = {"data_path": dataset.folder, "tokenizer_path": dataset.tokenizer_file}
     versions = {library.__name__: str(library.__version__) for library in (torch, np, sentencepiece)}
-    for name, used in ("constriction", outcome.codec.endswith("ans")), ("triton", runtime.on_cuda):
-        with suppress(importlib.metadata.PackageNotFoundError):  # Some builds of torch rename Triton.
-            versions |= {name: importlib.metadata.version(name)} if used else {}
+    for name, used in ("constriction", final.codec.endswith("ans")), ("triton", runtime.on_cuda):
+        if used:
+            with suppress(importlib.metadata.PackageNotFoundError):  # Some builds of torch rename Triton.
+                versions[name] = importlib.metadata.version(name)
     return RunSummary(
-        score=outcome.score,
+        score=final.score,
         unquantized_score=trained.unquantized,
-        quantized_score=outcome.quantized_score,
+        quantized_score=final.quantized_score,
         label=dataset.label,
-        codec=outcome.codec,
+        codec=final.codec,
         parameters=sum(weights.numel() for weights in trained.model.parameters()),
-        steps=trained.step,
-        train_seconds=trained.train_seconds + outcome.calibration_seconds,
-        eval_seconds=outcome.eval_seconds,
-        artifact_file=outcome.artifact_file,
-        artifact_bytes=len(outcome.artifact),
-        artifact_sha256=hashlib.sha256(outcome.artifact).hexdigest(),
+        steps=loop.step,
+        train_seconds=loop.seconds() + final.calibration_seconds,
+        eval_seconds=final.eval_seconds,
+        artifact_file=final.artifact_file,
+        artifact_bytes=len(final.artifact),
+        artifact_sha256=hashlib.sha256(final.artifact).hexdigest(),
         code_bytes=trained.code_bytes,
         tokenizer_file=dataset.tokenizer_copy_name,
         data_fingerprint=experiment["data_fingerprint"],

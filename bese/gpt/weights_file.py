@@ -1,4 +1,4 @@
-"""A run's float weights, and INIT_FROM, which starts a new run from them or from a .safetensors file."""
+"""Save a run's float weights, and load those that INIT_FROM names, from a run or a .safetensors file."""
 
 import io
 import os
@@ -60,9 +60,8 @@ def load_weights(path: str | os.PathLike) -> dict[str, Tensor]:
     summary = load_run_summary(path)
     if (path / WEIGHTS_NAME).exists():
         remedy = "Copy it again."
-        return load_tensor_file(path / WEIGHTS_NAME, "weights", WEIGHTS_FORMAT, WEIGHTS_VERSION, remedy)[
-            "weights"
-        ]
+        record = load_tensor_file(path / WEIGHTS_NAME, "weights", WEIGHTS_FORMAT, WEIGHTS_VERSION, remedy)
+        return record["weights"]
     return load_artifact(path / summary.artifact_file)
 
 

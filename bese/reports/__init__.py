@@ -1,1 +1,1 @@
-"""Tables, curves and samples for people to read. Each module stands alone; read comparison.py first."""
+"""This package makes tables, curves and samples. Each module stands alone; read comparison.py first."""

@@ -17,7 +17,7 @@ def sample_text(
     top_k: int = 0,
     seed: int = 0,
 ) -> str:
-    """Return the prompt as the tokenizer keeps it, and its continuation. A blank line parts documents."""
+    """Return the prompt as the tokenizer keeps it, and its continuation. Blank lines separate documents."""
     tokenizer = bese.load(run.tokenizer_path, transform=run.tokenizer_transform)
     ids = [tokenizer.bos_id, *tokenizer.encode(prompt)]
     ids += run.generate(ids, tokens, temperature=temperature, top_k=top_k, seed=seed)

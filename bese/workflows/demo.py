@@ -1,4 +1,4 @@
-"""The whole path on a small corpus: text, tokenizer, shards, proof, model, bits per byte."""
+"""Go the whole way on a small corpus: train tokenizers, export, verify, train a GPT and score it."""
 
 import contextlib
 import importlib.util
@@ -15,8 +15,8 @@ from bese.errors import InputError
 EMBEDDED_CORPUS = Path(__file__).parent / "data" / "state_of_the_union.jsonl.zst"
 ALPHABETS = ("bytes", "bese", "bese-lossless")
 VOCAB_SIZE = 288
-MAX_BYTES, MAX_TOKENS = 20_000_000, 20_000_000  # of a user's corpus, which may be huge
-MOST_EPOCHS = 3
+MAX_BYTES, MAX_TOKENS = 20_000_000, 20_000_000  # A user's corpus may be huge.
+MAX_EPOCHS = 3
 
 Echo = Callable[[str], object]
 
@@ -49,21 +49,29 @@ def _compare_alphabets(corpus: list[bese.Location], folder: Path, echo: Echo) ->
     reports: list[bese.Report] = []
     rows = []
     for alphabet in ALPHABETS:
-        with _quiet() if reports else contextlib.nullcontext():  # what there is to say has been said
+        with _quiet() if reports else contextlib.nullcontext():  # The first one gave the notices.
             tokenizer = bese.train(corpus, VOCAB_SIZE, alphabet, val_docs=None, max_bytes=MAX_BYTES)
         with _quiet():
             bese.export(corpus, tokenizer, folder / alphabet, None, max_tokens=MAX_TOKENS, overwrite=True)
             reports.append(bese.verify(folder / alphabet, corpus))
-        documents, tokens, source, counted, exact = map(
-            sum, zip(*(vars(split).values() for split in reports[-1].splits.values()), strict=True)
-        )
-        accounting = f"{counted:,} of {source:,} bytes: {'ok' if reports[-1].ok else 'WRONG'}"
-        round_trip = f"{exact:,} of {documents:,} documents{': LOSSY' * (exact < documents)}"
-        rows.append([alphabet, str(tokenizer.vocab_size), f"{tokens / source:.3f}", accounting, round_trip])
-    echo(
-        "\n" + Table(["alphabet", "ids", "tokens per byte", "accounting", "exact round trip"], rows).to_text()
-    )
+        rows.append([alphabet, str(tokenizer.vocab_size), *_report_cells(reports[-1])])
+    header = ["alphabet", "ids", "tokens per byte", "accounting", "exact round trip"]
+    echo("\n" + Table(header, rows).to_text())
     return reports
+
+
+def _report_cells(report: bese.Report) -> list[str]:
+    splits = report.splits.values()
+    documents = sum(split.documents or 0 for split in splits)
+    tokens = sum(split.tokens for split in splits)
+    source = sum(split.source_bytes or 0 for split in splits)
+    counted = sum(split.counted_bytes or 0 for split in splits)
+    exact = sum(split.exact_documents or 0 for split in splits)
+    return [
+        f"{tokens / source:.3f}",
+        f"{counted:,} of {source:,} bytes: {'ok' if report.ok else 'WRONG'}",
+        f"{exact:,} of {documents:,} documents{': LOSSY' if exact < documents else ''}",
+    ]
 
 
 @contextlib.contextmanager
@@ -87,7 +95,7 @@ def _train_model(folder: Path, train_tokens: int, echo: Echo) -> None:
     echo(f"\nTraining a GPT on the {ALPHABETS[-1]} shards.")
     settings = {"preset": "small", "data_path": shards, "out_dir": run, "overwrite": True, "compile": False}
     usual = gpt.make_config(**settings)
-    steps = min(usual.iterations, max(MOST_EPOCHS * train_tokens // usual.train_batch_tokens, 1))
+    steps = min(usual.iterations, max(MAX_EPOCHS * train_tokens // usual.train_batch_tokens, 1))
     result = gpt.train(gpt.make_config(**settings, iterations=steps), echo=echo)
     echo("\n" + sketch_curve(run))
     if importlib.util.find_spec("matplotlib"):

@@ -9,6 +9,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import time
@@ -34,8 +35,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "h100": {"preset": "baseline", "iterations": 13000, "max_wallclock_seconds": 0, "checkpoint_every": 2000},
 }
 WIDTH_STEP = {"cpu": 1, "h100": 8}  # Tensor cores want multiples of 8.
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 ENDLESS_STEPS = 1_000_000  # With a time limit, the clock ends each run.
-CHOSEN_HERE = {
+FIXED_SETTINGS = {
     "data_path",
     "tokenizer_path",
     "out_dir",
@@ -61,12 +63,12 @@ class Run:
 
 
 class Experiment:
-    """A folder with one recipe and one text. More tokenizers and seeds can be added at any time."""
+    """An experiment's folder has one recipe and one text. Tokenizers and seeds can be added later."""
 
     def __init__(
         self, folder: Path, preset: str, overrides: dict[str, str], seconds: float | None = None
     ) -> None:
-        if fixed := CHOSEN_HERE & overrides.keys():
+        if fixed := FIXED_SETTINGS & overrides.keys():
             raise InputError(f"the experiment chooses {min(fixed).upper()} itself. Leave out that --set.")
         self.folder, self._preset, self._seconds = folder, preset, seconds
         self._settings = PRESETS[preset] | overrides
@@ -81,7 +83,7 @@ class Experiment:
         self._config = gpt.make_config(**self._settings)
         self._model_source = read_model_source(config.model_file)
         code = {"model_file_sha256": source_digest(self._model_source)} if self._model_source else {}
-        self._hold_to("recipe", self._config.recipe() | code)
+        self._record_or_check("recipe", self._config.recipe() | code)
 
     def settings_for(self, gpt_preset: str | None) -> dict[str, Any]:
         """Return the settings of the runs under one of train_gpt.py's presets, or under the experiment's."""
@@ -114,7 +116,7 @@ class Experiment:
         """Export the text and prove its accounting."""
         shards = self.folder / name / "shards"
         manifest = bese.export(corpus, tokenizer, shards, val_docs, read=read)
-        self._hold_to("text", [manifest["source_digest"], manifest["splits"]["val"]["documents"]])
+        self._record_or_check("text", [manifest["source_digest"], manifest["splits"]["val"]["documents"]])
         report = bese.verify(shards, corpus, read=dataclasses.replace(read, **manifest["reader"]))
         if not report.ok:
             raise AccountingFailed(f"{name}: {report.to_text()}")
@@ -136,17 +138,17 @@ class Experiment:
     def plan_run(self, name: str, vocab_size: int, seed: int, gpt_preset: str | None = None) -> Run:
         settings, prefix = self.settings_for(gpt_preset), ""
         if gpt_preset not in (None, self._config.preset):
-            self._hold_to(f"recipe for {gpt_preset}", gpt.make_config(**settings).recipe())
+            self._record_or_check(f"recipe for {gpt_preset}", gpt.make_config(**settings).recipe())
             prefix = f"{gpt_preset}-"
         folder = self.folder / name / f"{prefix}seed{seed}"
         own = {"data_path": folder.parent / "shards", "out_dir": folder, "seed": seed, "resume": 1}
         return Run(folder, settings | own | {"mlp_hidden": self.mlp_width(vocab_size, gpt_preset)})
 
     def train(self, runs: Sequence[Run], jobs: int, gpus: int) -> None:
-        """Run those that are unfinished, `jobs` at a time, each from its last checkpoint."""
+        """Train the unfinished runs, `jobs` at a time, each from its last checkpoint."""
         script = self.folder / SCRIPT_NAME
         write_atomically(script, build_script(self._model_source))
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={gpus}"] * (gpus > 1)
+        launcher = [*TORCHRUN, f"--nproc_per_node={gpus}"] if gpus > 1 else []
         waiting = [run for run in runs if not (run.folder / RUN_NAME).exists()]
         running: dict[subprocess.Popen[bytes], Run] = {}
         try:
@@ -160,14 +162,13 @@ class Experiment:
                 for process in [process for process in running if process.poll() is not None]:
                     run = running.pop(process)
                     if process.returncode:
-                        last_words = _errors_of(run).read_text(errors="replace").strip().rpartition("\n")[2]
-                        raise InputError(f"{run.folder}: training failed: {last_words or process.returncode}")
-                    _errors_of(run).unlink()
+                        raise InputError(f"{run.folder}: training failed: {_cause(run, process.returncode)}")
+                    _stderr_file(run).unlink()
         finally:
             for process in running:
                 process.terminate()
 
-    def _hold_to(self, key: str, value: Any) -> None:
+    def _record_or_check(self, key: str, value: Any) -> None:
         """Record the value, or check that it is the one recorded."""
         path = self.folder / PLAN_NAME
         try:
@@ -186,8 +187,14 @@ class Experiment:
         write_atomically(path, json.dumps(plan, indent=2).encode())
 
 
-def _errors_of(run: Run) -> Path:
+def _stderr_file(run: Run) -> Path:
     return run.folder.with_suffix(".stderr")
+
+
+def _cause(run: Run, status: int) -> str:
+    """Return the trainer's own message if it gave one. Under torchrun, a long report follows that."""
+    messages = re.findall("^error: (.*)", _stderr_file(run).read_text(errors="replace"), re.MULTILINE)
+    return messages[0] if messages else f"its exit status is {status}. Read {_stderr_file(run)}."
 
 
 def _start(command: list[str], run: Run, jobs: int) -> "subprocess.Popen[bytes]":
@@ -196,5 +203,5 @@ def _start(command: list[str], run: Run, jobs: int) -> "subprocess.Popen[bytes]"
     environment = {name: value for name, value in os.environ.items() if name not in settings}
     environment["THREADS"] = str(max(thread_count(None) // jobs, 1))
     environment |= {name.upper(): str(value) for name, value in run.settings.items()}
-    with _errors_of(run).open("wb") as errors:
+    with _stderr_file(run).open("wb") as errors:
         return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=errors)

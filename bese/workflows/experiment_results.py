@@ -20,12 +20,12 @@ class Result:
     mlp_width: int
     parameters: int
     tokens_seen: int
-    bytes_seen: int  # tokens seen, times the training split's bytes per token
+    bytes_seen: int  # This is the tokens seen, times the training split's bytes per token.
     epochs: float
-    val_bpb: dict[int, float]  # by seed
+    val_bpb: dict[int, float]  # The keys are the seeds.
     mean: float
-    spread: float | None  # the seeds' standard deviation
-    omitted_bits_per_byte: float | None  # verify's estimate of what a lossy tokenizer leaves out
+    spread: float | None  # This is the seeds' standard deviation.
+    omitted_bits_per_byte: float | None  # `verify` estimates what a lossy tokenizer leaves out.
     preset: str
     steps: int  # This and the other counts are means, since a time limit gives each seed its own.
     train_seconds: float
@@ -34,18 +34,20 @@ class Result:
 
 def write_results(folder: Path) -> str:
     """Write results.json, results.md and results.png, and return the tables as text."""
-    arms = [path.parent for path in sorted(folder.glob(f"*/{ACCOUNTING_NAME}"))]
-    results = sorted((result for arm in arms for result in _collect(arm)), key=lambda result: result.mean)
+    tokenizer_folders = [path.parent for path in sorted(folder.glob(f"*/{ACCOUNTING_NAME}"))]
+    results = [result for tokenizer_folder in tokenizer_folders for result in _collect(tokenizer_folder)]
+    results.sort(key=lambda result: result.mean)
     several_presets = len({result.preset for result in results}) > 1
-    lossless, lossy = ([result for result in results if result.lossless == kind] for kind in (True, False))
+    lossless = [result for result in results if result.lossless]
+    lossy = [result for result in results if not result.lossless]
     write_atomically(
         folder / "results.json", json.dumps({"tokenizers": list(map(asdict, results))}, indent=2).encode()
     )
-    scores = (
+    lossless_scores, lossy_scores = (
         {_name(result, several_presets): list(result.val_bpb.values()) for result in group}
         for group in (lossless, lossy)
     )
-    plot_scores(next(scores), next(scores), folder / "results.png")
+    plot_scores(lossless_scores, lossy_scores, folder / "results.png")
     groups = {"Lossless:": lossless, "LOSSY, so not comparable with those:": lossy}
     tables = {title: _as_table(group, several_presets) for title, group in groups.items() if group}
     write_atomically(
@@ -59,14 +61,14 @@ def _name(result: Result, several_presets: bool) -> str:
     return f"{result.tokenizer} ({result.preset})" if several_presets else result.tokenizer
 
 
-def _collect(arm: Path) -> list[Result]:
+def _collect(folder: Path) -> list[Result]:
     """Return one result for each preset that has finished runs with this tokenizer."""
-    accounting = json.loads((arm / ACCOUNTING_NAME).read_bytes())
+    accounting = json.loads((folder / ACCOUNTING_NAME).read_bytes())
     by_preset: dict[str, list[RunSummary]] = {}
-    for path in sorted(arm.glob(f"*/{RUN_NAME}")):
+    for path in sorted(folder.glob(f"*/{RUN_NAME}")):
         run = load_run_summary(path.parent)
         by_preset.setdefault(run.settings["preset"], []).append(run)
-    return [_summarize(arm.name, accounting, runs) for runs in by_preset.values()]
+    return [_summarize(folder.name, accounting, runs) for runs in by_preset.values()]
 
 
 def _summarize(tokenizer: str, accounting: dict, runs: list[RunSummary]) -> Result:
@@ -97,6 +99,8 @@ def _summarize(tokenizer: str, accounting: dict, runs: list[RunSummary]) -> Resu
 def _as_table(results: list[Result], several_presets: bool) -> Table:
     header = ["tokenizer", "ids", "MLP width", "parameters", "bytes seen", "epochs", "seeds"]
     header += ["as floats", "val_bpb", "spread"]
+    if not results[0].lossless:
+        header.append("omitted (estimate)")
     rows = []
     for result in results:
         counts = result.vocab_size, result.mlp_width, result.parameters, result.bytes_seen
@@ -105,7 +109,7 @@ def _as_table(results: list[Result], several_presets: bool) -> Table:
             figures.append(result.omitted_bits_per_byte)
         row = [_name(result, several_presets), *(f"{count:,}" for count in counts)]
         rows.append([*row, f"{result.epochs:.2f}", str(len(result.val_bpb)), *map(_figure, figures)])
-    return Table(header + ["omitted (estimate)"] * (not results[0].lossless), rows)
+    return Table(header, rows)
 
 
 def _figure(value: float | None) -> str:

@@ -162,6 +162,8 @@ def test_an_old_checkpoint_resumes_only_if_its_script_has_our_model(tmp_path):
         train_tiny(run, **data, resume=True)
     shutil.copy(OLD_SCRIPT, run)
     assert train_tiny(run, **data, resume=True).summary.steps == 12
+    (run / "run.json").unlink()  # It is as if that attempt was cut short, after it had replaced the script.
+    assert train_tiny(run, **data, resume=True).summary.steps == 12
 
 
 def test_a_changed_preset_changes_no_stored_run(finished, monkeypatch):

@@ -55,7 +55,7 @@ def test_the_record_has_the_published_parameters_in_their_roles():
         counts[role] += model.get_parameter(name).numel()
     assert sum(counts.values()) == 35_945_671
     assert list(counts.values()) == [4_194_304, 0, 11 * 786_432, 11 * 2_097_152, 23_672 + 8_192 + 66 + 13]
-    assert len({site.matrix for site in model.sites().values()} - {""}) == 67
+    assert len({point.matrix for point in model.hook_points().values()} - {""}) == 67
 
 
 def test_the_record_starts_as_its_recipe_says():
@@ -119,15 +119,15 @@ def test_a_tap_sees_each_matrix_and_five_adapter_sites_a_visit():
     model, ids = random_model(tiny_config(num_layers=3, bos_id=1, **EVERYTHING)), some_ids(16)
     seen = []
 
-    def tap(site, x, y):
-        if site.matrix:
-            torch.testing.assert_close(y, x @ model.get_parameter(site.matrix).T)
-        seen.append(site)
+    def hook(point, x, y):
+        if point.matrix:
+            torch.testing.assert_close(y, x @ model.get_parameter(point.matrix).T)
+        seen.append(point)
         return y
 
-    with model.tapped(tap):
+    with model.hooked(hook):
         model.logits(ids)
     model.logits(ids)
-    assert sum(site.adapts for site in seen) == 4 * 5 + 1
-    assert sum(bool(site.matrix) for site in seen) == 4 * 6 + 1
+    assert sum(point.adapts for point in seen) == 4 * 5 + 1
+    assert sum(bool(point.matrix) for point in seen) == 4 * 6 + 1
     assert seen[-1].matrix == "tok_emb.weight"

@@ -79,8 +79,16 @@ def test_ttt_follows_the_recipe_at_any_batch_size(model, batch):
     assert nats(model, eval_mode="ttt", ttt_lr=0.0) != pytest.approx(expected, rel=1e-3)
 
 
+def test_ttt_reports_the_share_of_its_chunks(model):
+    shares = []
+    config = tiny_config(**SETTINGS, eval_mode="ttt", ttt_batch_documents=1)
+    Evaluator(TOKENS, 1, config, CPU).scorer(model, shares.append)()
+    chunks = sum(math.ceil((len(span) - 1) / SETTINGS["ttt_chunk"]) for span in SPANS)
+    assert shares == [done / chunks for done in range(1, chunks + 1)]
+
+
 def test_no_target_is_learned_before_it_is_scored(model):
-    # If the chances of a chunk's last target sum to one over all ids, the model has not seen that target.
+    # If a chunk's last target has probabilities that sum to one over all ids, the model has not seen it.
     adapters, ids = Adapters(model, tiny_config(**SETTINGS)), torch.from_numpy(stutter(13, 0)).repeat(40, 1)
     ids[:, -1] = torch.arange(40)
     with adapters.attached(40):

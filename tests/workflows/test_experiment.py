@@ -65,3 +65,10 @@ def test_presets_are_compared_at_equal_time(command, tmp_path):
         assert (settings["preset"], settings["warmdown_frac"]) == (preset, warmdown)
         assert "stopping_early: wallclock_cap" in (out / "bytes" / name / "train.log").read_text()
     assert "another recipe" in command(*arguments, "--seconds", 1)[2]
+
+
+def test_a_failure_under_torchrun_gives_the_trainers_own_message(tmp_path):
+    experiment = Experiment(tmp_path, "cpu", {})
+    (tmp_path / "unexported").mkdir()
+    with pytest.raises(bese.InputError, match=r"training failed: \S*unexported/shards: no such folder"):
+        experiment.train([experiment.plan_run("unexported", 270, seed=1)], jobs=1, gpus=2)

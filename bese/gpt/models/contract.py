@@ -1,4 +1,4 @@
-"""What every model offers, whether it is ours or comes from a MODEL_FILE.
+"""Every model follows this contract, whether it is ours or comes from a MODEL_FILE.
 
 A model subclasses `LanguageModel`, builds its matrices from `Linear`, and writes `logits`. The optimizers,
 the quantizer and the scorers use nothing but this file.
@@ -33,15 +33,15 @@ class Role(enum.Enum):
     CONTROL = "control"  # Adam. These are gains, gates and scales, and they are stored as floats.
 
 
-class Site(NamedTuple):
-    """A module whose input and output the quantizer or the scorer may want."""
+class HookPoint(NamedTuple):
+    """GPTQ reads the inputs of such a module, and test-time training adds to its outputs."""
 
     name: str
     matrix: str  # This names the parameter W if the output is input @ W.T, and is empty otherwise.
     adapts: bool  # Test-time training adds a LoRA adapter from the input to the output.
 
 
-Tap = Callable[[Site, Tensor, Tensor], Tensor]
+Hook = Callable[[HookPoint, Tensor, Tensor], Tensor]
 
 
 def rms_norm(x: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class LanguageModel(nn.Module):
                 declared[module.weight] = Role.EMBEDDING
         return {name: declared.get(weights, Role.CONTROL) for name, weights in self.named_parameters()}
 
-    def sites(self) -> dict[nn.Module, Site]:
+    def hook_points(self) -> dict[nn.Module, HookPoint]:
         """Return each module that applies a quantized matrix, or that sets `adapts = True`."""
         roles = self.roles()
         names = {
@@ -135,22 +135,22 @@ class LanguageModel(nn.Module):
         found = {}
         for name, module in self.named_modules():
             matrix = names.get(module.weight, "") if isinstance(module, Linear | TiedHead) else ""  # type: ignore[call-overload]
-            site = Site(name, matrix, getattr(module, "adapts", False))
-            if site.matrix or site.adapts:
-                found[module] = site
+            point = HookPoint(name, matrix, getattr(module, "adapts", False))
+            if point.matrix or point.adapts:
+                found[module] = point
         return found
 
     @contextmanager
-    def tapped(self, tap: Tap) -> Iterator[None]:
-        """Replace each site's output y with `tap(site, x, y)`. A looped layer calls it on every visit."""
+    def hooked(self, hook: Hook) -> Iterator[None]:
+        """Replace each hook point's output y with `hook(point, x, y)`, where x is its input."""
         with ExitStack() as hooks:
-            for module, site in self.sites().items():
-                hooks.enter_context(module.register_forward_hook(partial(_call_tap, tap, site)))
+            for module, point in self.hook_points().items():
+                hooks.enter_context(module.register_forward_hook(partial(_call_hook, hook, point)))
             yield
 
 
-def _call_tap(tap: Tap, site: Site, module: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
-    return tap(site, inputs[0], output)
+def _call_hook(hook: Hook, point: HookPoint, module: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
+    return hook(point, inputs[0], output)
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:

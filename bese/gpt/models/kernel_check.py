@@ -45,10 +45,8 @@ def check_kernels(learner: Learner, batch: Tensor) -> tuple[float, str]:
     config, model = learner.config, learner.model
     if not isinstance(model, GPT):
         return 0.0, "the model is no GPT"
-    head, hidden = (
-        config.model_dim // config.num_heads,
-        config.mlp_hidden or config.mlp_mult * config.model_dim,
-    )
+    head = config.model_dim // config.num_heads
+    hidden = config.mlp_hidden or config.mlp_mult * config.model_dim
     if head.bit_count() > 1 or config.rope_dims.bit_count() > 1 or config.model_dim % 8 or hidden % 8:
         return 0.0, "they need powers of two for a head's size and ROPE_DIMS, and widths that 8 divides"
 
@@ -58,8 +56,8 @@ def check_kernels(learner: Learner, batch: Tensor) -> tuple[float, str]:
     one_pass[0, 1] = UNSCORED
     one_pass[0, 1, rows] = batch[0, 1, rows]
     worst = 0.0
-    with with_noisy_weights(model, spread=0.02):
-        for looped in learner.model_forms():
+    with with_noisy_weights(model, std=0.02):
+        for looped in learner.loop_states():
             model.looped, model.fused = looped, True
             learner.compute_gradients(one_pass)
             fused = _gradients(model)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bese.gpt.models.attention import GATE_INPUTS, Attention, Window, document_mask, rotary_tables
+from bese.gpt.models.attention import GATE_INPUTS, Attention, PassState, document_mask, rotary_tables
 from bese.gpt.models.contract import (
     LanguageModel,
     Linear,
@@ -24,7 +24,10 @@ from bese.gpt.settings.config import Config
 
 
 def layer_visits(config: Config, looped: bool) -> list[int]:
-    """Return the layers in the order in which they run. A loop adds depth without adding parameters."""
+    """Return the layers in the order in which they run. Each time that a layer runs is one "visit".
+
+    A loop visits some layers several times, which adds depth without adding parameters.
+    """
     layers = list(range(config.num_layers))
     first, end = config.loop_first_layer, config.loop_last_layer + 1
     return layers[:first] + layers[first:end] * (config.loop_passes if looped else 1) + layers[end:]
@@ -70,13 +73,13 @@ class Block(nn.Module):
         shares = self.resid_mix.to(x.dtype)
         return shares[0] * x + shares[1] * embedded
 
-    def attention_update(self, x: Tensor, window: Window) -> Tensor:
-        if window.fused:
-            return self.attn.fused_forward(self._norm(x), window, self.attn_scale)
-        return self.attn_scale.to(x.dtype) * self.attn(self._norm(x), window)
+    def attention_update(self, x: Tensor, state: PassState) -> Tensor:
+        if state.fused:
+            return self.attn.fused_forward(self._norm(x), state, self.attn_scale)
+        return self.attn_scale.to(x.dtype) * self.attn(self._norm(x), state)
 
-    def mlp_update(self, x: Tensor, window: Window) -> Tensor:
-        if window.fused:
+    def mlp_update(self, x: Tensor, state: PassState) -> Tensor:
+        if state.fused:
             return self.mlp.fused_forward(self._norm(x), self.mlp_scale)
         return self.mlp_scale.to(x.dtype) * self.mlp(self._norm(x))
 
@@ -85,7 +88,7 @@ class Block(nn.Module):
 
 
 class GPT(LanguageModel):
-    """A U-shaped transformer: each visit of the second half also sees the output of its mirror image."""
+    """A transformer with U-Net skips: the first half's outputs are added, in reverse order, to the second."""
 
     blocks: Any  # It is a list of Blocks, which nn.ModuleList cannot tell a type checker.
     rotary: Tensor
@@ -134,7 +137,7 @@ class GPT(LanguageModel):
         """Run the layers, and return the residual stream (batch, time, width) that the head reads."""
         visits = layer_visits(self.config, self.looped)
         half, first_parallel = len(visits) // 2, self.config.num_layers - self.config.parallel_layers
-        window = self._window(ids, cache, len(visits), fused)
+        state = self._pass_state(ids, cache, len(visits), fused)
         x = embedded = self._embed(ids, cache)
         mlp_lane = None  # In the parallel layers, x is attention's lane and this is the MLP's.
         skips: list[Tensor] = []
@@ -146,32 +149,31 @@ class GPT(LanguageModel):
                 x = self._add_skip(x, skips.pop(), visit - half)
             if mlp_lane is None:
                 x = block.mix(x, embedded)
-                x = x + block.attention_update(x, window)
-                x = x + block.mlp_update(x, window)
+                x = x + block.attention_update(x, state)
+                x = x + block.mlp_update(x, state)
             else:
-                x, mlp_lane = self._parallel_layer(layer, x, mlp_lane, embedded, window)
+                x, mlp_lane = self._parallel_layer(layer, x, mlp_lane, embedded, state)
             if visit < half:
                 skips.append(x)
         return x if mlp_lane is None else (x + mlp_lane) / 2
 
-    def _window(self, ids: Tensor, cache: dict[str, Any] | None, visits: int, fused: bool) -> Window:
-        if cache is not None and not cache:
-            cache.update(ids=ids[:, :0], past=[(torch.empty(0), 0)] * visits)
-        seen = ids
+    def _pass_state(self, ids: Tensor, cache: dict[str, Any] | None, visits: int, fused: bool) -> PassState:
+        seen, kv_cache = ids, None
         if cache is not None:
-            seen = cache["ids"] = torch.cat((cache["ids"], ids), dim=1)
+            seen = cache["ids"] = torch.cat((cache.get("ids", ids[:, :0]), ids), dim=1)
+            kv_cache = cache.setdefault("kv", [(torch.empty(0), 0)] * visits)
         start, end = seen.size(1) - ids.size(1), seen.size(1)
         tables = self.rotary if end <= self.rotary.size(1) else rotary_tables(self.config, end, ids.device)
         mask: Any = None
         if self.config.document_masks:
             mask = document_mask(seen == self.config.bos_id, sparse=fused and ids.is_cuda)
             mask = mask[:, :, start:] if start else mask
-        return Window(tables[0, start:end], tables[1, start:end], mask, cache and cache["past"], fused)  # type: ignore[arg-type]
+        return PassState(tables[0, start:end], tables[1, start:end], mask, kv_cache, fused)
 
     def _embed(self, ids: Tensor, cache: dict[str, Any] | None) -> Tensor:
         embedded = self.tok_emb(ids)
         if self.config.smear:
-            # The smear hands each token its predecessor for free. It never crosses into a new document.
+            # Each token gets a share of the embedding before it, unless it starts a document.
             if cache and cache["ids"].size(1) > ids.size(1):
                 previous = self.tok_emb(cache["ids"][:, -2:-1])
             else:
@@ -187,12 +189,12 @@ class GPT(LanguageModel):
         return torch.lerp(skipped, x, self.skip_gates[row].sigmoid().to(x.dtype))
 
     def _parallel_layer(
-        self, layer: int, attention_lane: Tensor, mlp_lane: Tensor, embedded: Tensor, window: Window
+        self, layer: int, attention_lane: Tensor, mlp_lane: Tensor, embedded: Tensor, state: PassState
     ) -> tuple[Tensor, Tensor]:
         """Attention and the MLP each read their own lane, and both write to both lanes."""
         block = self.blocks[layer]
-        attended = block.attention_update(block.mix(attention_lane, embedded), window)
-        fed = block.mlp_update(mlp_lane, window)
+        attended = block.attention_update(block.mix(attention_lane, embedded), state)
+        fed = block.mlp_update(mlp_lane, state)
         keep = self.parallel_resid_lambdas[layer].to(fed.dtype)
         post = self.parallel_post_lambdas[layer].to(fed.dtype)
         return (

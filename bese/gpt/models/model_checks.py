@@ -1,4 +1,4 @@
-"""Two checks on what a model computes: that it is causal, and that it is still the model of a stored run."""
+"""Check that a model is causal, and that it still computes what the model of a stored run did."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,12 +28,12 @@ def in_full_precision(model: LanguageModel) -> Iterator[None]:
 
 
 @contextmanager
-def with_noisy_weights(model: LanguageModel, spread: float) -> Iterator[None]:
+def with_noisy_weights(model: LanguageModel, std: float) -> Iterator[None]:
     """Add noise to the weights for a while. A new model's zero matrices would hide every fault."""
     saved = {name: weights.clone() for name, weights in model.state_dict().items()}
     generator = torch.Generator().manual_seed(0)
     for weights in model.state_dict().values():
-        weights += spread * torch.randn(weights.shape, generator=generator).to(weights)
+        weights += std * torch.randn(weights.shape, generator=generator).to(weights)
     try:
         yield
     finally:

@@ -50,7 +50,7 @@ def build_model(config: Config, dtype: torch.dtype = torch.float32, source: str 
         torch.default_generator.manual_seed(config.seed)
         if not source:
             return GPT(config, dtype).eval()
-        with _blaming_model_file(config, source):
+        with _reporting_model_errors(config, source):
             model = _model_class(source)(config).eval()
             model.compute_dtype = dtype
             _check_contract(model)
@@ -62,7 +62,7 @@ def _module_name(source: str) -> str:
 
 
 @contextmanager
-def _blaming_model_file(config: Config, source: str) -> Iterator[None]:
+def _reporting_model_errors(config: Config, source: str) -> Iterator[None]:
     """Report any failure as one message that gives the line of the model file."""
     try:
         yield

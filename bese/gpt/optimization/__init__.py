@@ -1,4 +1,4 @@
-"""Training a model's weights: the batches, the optimizers, the schedule and checkpoints.
+"""This package trains a model's weights. It has the loader, the optimizers, the schedule and checkpoints.
 
 Read loop.py first, then learner.py, which takes one step.
 """

@@ -1,6 +1,5 @@
 """A checkpoint holds everything that an interrupted run needs to go on as if it had never stopped."""
 
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,20 +8,19 @@ from bese.errors import InputError
 from bese.formats.identity import same_data
 from bese.formats.run import SCRIPT_NAME
 from bese.gpt.settings.config import Config
+from bese.gpt.version1_script import RELEASED_MODEL_DIGESTS, model_digest
 from bese.gpt.weights_file import load_tensor_file, save_tensor_file
 
 CHECKPOINT_NAME = "checkpoint.pt"
 CHECKPOINT_FORMAT = "bese-checkpoint"
 CHECKPOINT_VERSION = 2  # Version 1 has no probe, no weight average and none of the record's settings.
-# The script that wrote version 1 had its model in the section with this heading and this checksum.
-VERSION_1_HEADING, VERSION_1_MODEL_CRC32 = "# ---- bese/gpt/model.py", 1291004185
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
     seconds: float
-    experiment: dict[str, Any]  # the settings, with the fingerprints of the data and of the model file
+    experiment: dict[str, Any]  # This has the settings, and the fingerprints of the data and the model file.
     learner: dict[str, Any]
     probe: list[float] = field(default_factory=list)  # See `probe_model`.
 
@@ -54,9 +52,8 @@ def load_checkpoint(path: Path, experiment: dict[str, Any]) -> Checkpoint:
     ]
     if changes:
         raise InputError(f"{path}: it was made with {'; '.join(changes)}. Resume with the same settings.")
-    script = path.with_name(SCRIPT_NAME)
-    if "probe" not in record:  # Version 1 has only its script to show its model.
-        section = script.read_text("utf-8", "replace").partition(VERSION_1_HEADING)[2].partition("# ---- ")[0]
-        if section and zlib.crc32(section.encode()) != VERSION_1_MODEL_CRC32:
-            raise other_model_error(path)
+    # Version 1 has only its script to show its model. A first resume checks and replaces that script.
+    digest = "" if "probe" in record else model_digest(path.with_name(SCRIPT_NAME))
+    if digest and digest not in RELEASED_MODEL_DIGESTS:
+        raise other_model_error(path)
     return Checkpoint(record["step"], record["seconds"], saved, record["learner"], record.get("probe", []))

@@ -47,12 +47,10 @@ class Learner:
         self.optimizers = build_optimizers(self.model, runtime)
         self.average = WeightAverage(self.model, config.ema_decay) if config.ema_decay else None
 
-    def model_forms(self) -> list[bool]:
-        """Return the values that `set_looped` takes in the course of the run."""
-        starts_unlooped = (
-            isinstance(self.model, GPT) and self.config.loop_passes > 1 and self.config.loop_start
-        )
-        return [False, True] if starts_unlooped else [True]
+    def loop_states(self) -> list[bool]:
+        """Return the values that `set_looped` takes in the course of the run. Each is compiled apart."""
+        loops = isinstance(self.model, GPT) and self.config.loop_passes > 1
+        return [False, True] if loops and self.config.loop_start else [True]
 
     def set_looped(self, looped: bool) -> None:
         if isinstance(self.model, GPT):

@@ -16,14 +16,14 @@ from bese.gpt.models.contract import UNSCORED
 from bese.gpt.runtime import Runtime
 from bese.gpt.settings.config import Config
 
-MOST_OPEN_SHARDS = 128  # Each mapped shard holds a file descriptor, and a process often has only 1,024.
+MAX_OPEN_SHARDS = 128  # Each mapped shard holds a file descriptor, and a process often has only 1,024.
 
 
 class TokenRing:
     """This reads the shards as one endless stream, in which the first follows the last."""
 
     def __init__(self, shards: list[Path]) -> None:
-        self.shard = lru_cache(MOST_OPEN_SHARDS)(lambda number: map_shard(shards[number]).view(np.ndarray))
+        self.shard = lru_cache(MAX_OPEN_SHARDS)(lambda number: map_shard(shards[number]).view(np.ndarray))
         self.starts = list(accumulate(map(count_shard_tokens, shards), initial=0))
         self.size = self.starts[-1]
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bese.formats.run import Score
-from bese.gpt.journal import Journal
 from bese.gpt.models.contract import LanguageModel
 from bese.gpt.models.kernel_check import choose_kernels
 from bese.gpt.models.model_checks import matches_probe, probe_model, require_causal
@@ -18,6 +17,7 @@ from bese.gpt.optimization.checkpoint import CHECKPOINT_NAME, Checkpoint, other_
 from bese.gpt.optimization.learner import Learner, StepReport
 from bese.gpt.optimization.loader import TrainingBatches
 from bese.gpt.optimization.schedule import rate_scale, share_done, time_budget
+from bese.gpt.run_writer import RunWriter
 from bese.gpt.scoring.evaluation import Evaluator
 
 FIRST_STEPS_LOGGED = 10
@@ -49,11 +49,11 @@ class TrainingLoop:
     learner: Learner
     batches: TrainingBatches
     evaluator: Evaluator
-    journal: Journal
+    writer: RunWriter
     experiment: dict[str, Any]
     step: int = 0
-    banked_seconds: float = 0.0  # This is the training time up to the last pause.
-    step_seconds: float = 0.0
+    seconds_before_pause: float = 0.0
+    step_seconds: float = 0.0  # This is the mean of all steps so far.
     recent_step_seconds: float = 0.0  # Steps get slower once the layers loop, so the mean is not enough.
     looped: bool = False
     running_since: float | None = None
@@ -61,7 +61,7 @@ class TrainingLoop:
 
     def seconds(self) -> float:
         running = 0.0 if self.running_since is None else time.perf_counter() - self.running_since
-        return self.banked_seconds + running
+        return self.seconds_before_pause + running
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Take up the checkpoint's state, unless the model's code has changed since it was written."""
@@ -71,8 +71,8 @@ class TrainingLoop:
         except RuntimeError:  # The weights have other names or shapes.
             same_model = False
         if not same_model:
-            raise other_model_error(self.journal.folder / CHECKPOINT_NAME)
-        self.step, self.banked_seconds = checkpoint.step, checkpoint.seconds
+            raise other_model_error(self.writer.folder / CHECKPOINT_NAME)
+        self.step, self.seconds_before_pause = checkpoint.step, checkpoint.seconds
         self.step_seconds = checkpoint.seconds / checkpoint.step
 
     def run(self) -> None:
@@ -80,7 +80,7 @@ class TrainingLoop:
         config = self.learner.config
         if self.step < config.iterations:
             self._prime_compiler()
-        self.looped = len(self.learner.model_forms()) == 1
+        self.looped = len(self.learner.loop_states()) == 1
         self.learner.set_looped(self.looped)
         if self.step == 0 and config.val_loss_every and config.iterations:
             self.validate(self.learner.model)
@@ -116,7 +116,7 @@ class TrainingLoop:
         if not self.looped and share_done(config, self.step, self.step_seconds) >= config.loop_start:
             self.looped = True
             self.learner.set_looped(True)
-            self.journal.log(f"layer_loop_from_step:{self.step}")
+            self.writer.log(f"layer_loop_from_step:{self.step}")
 
     def _is_over(self) -> bool:
         config = self.learner.config
@@ -131,16 +131,16 @@ class TrainingLoop:
     def _prime_compiler(self) -> None:
         """Compile each form of the model and take a few steps that are then undone, all off the clock."""
         device = self.learner.runtime.device
-        self.journal.log(*choose_kernels(self.learner, self.batches.batch(0).to(device)))
+        self.writer.log(*choose_kernels(self.learner, self.batches.batch(0).to(device)))
         if steps := self.learner.config.warmup_steps:
             untouched = copy.deepcopy(self.learner.state_dict())
-            for looped in self.learner.model_forms():
+            for looped in self.learner.loop_states():
                 self.learner.set_looped(looped)
                 for step in range(steps):
                     self.learner.step(self.batches.batch(step).to(device), step)
             self.learner.load_state_dict(untouched)
             self.learner.runtime.wait_for_device()
-            self.journal.log(f"warmup_step:{steps}/{steps}")
+            self.writer.log(f"warmup_step:{steps}/{steps}")
 
     def _read_reports(self, leave: int) -> None:
         while len(self.unread) > leave:
@@ -156,7 +156,7 @@ class TrainingLoop:
 
     def _stop_clock(self) -> None:
         self._read_reports(leave=0)
-        self.banked_seconds, self.running_since = self.seconds(), None
+        self.seconds_before_pause, self.running_since = self.seconds(), None
 
     @contextmanager
     def _clock_stopped(self) -> Iterator[None]:
@@ -168,23 +168,23 @@ class TrainingLoop:
         # Broken weights must not replace the last good ones.
         total = sum(weights.detach().abs().sum() for weights in self.learner.model.parameters())
         require_finite(float(total), "sum of the weights", self.step)
-        if self.journal.writes:
+        if self.writer.writes:
             self.learner.set_looped(True)  # `resume` probes the model in this form.
             probe = probe_model(self.learner.model)
             self.learner.set_looped(self.looped)
             checkpoint = Checkpoint(
                 self.step, self.seconds(), self.experiment, self.learner.state_dict(), probe
             )
-            checkpoint.save(self.journal.folder / CHECKPOINT_NAME)
-        self.journal.log(f"checkpoint_step:{self.step}")
+            checkpoint.save(self.writer.folder / CHECKPOINT_NAME)
+        self.writer.log(f"checkpoint_step:{self.step}")
 
     def _measure(self, event: str, step: int, **numbers: float) -> None:
         tokens = step * self.learner.config.train_batch_tokens
-        self.journal.measure(event, step, tokens=tokens, seconds=round(self.seconds(), 3), **numbers)
+        self.writer.measure(event, step, tokens=tokens, seconds=round(self.seconds(), 3), **numbers)
 
     def _log_step(self, figures: str) -> None:
         milliseconds = 1000 * self.seconds()
-        self.journal.log(
+        self.writer.log(
             f"step:{self.step}/{self.learner.config.iterations} {figures} "
             f"train_time:{milliseconds:.0f}ms step_avg:{milliseconds / max(1, self.step):.2f}ms"
         )

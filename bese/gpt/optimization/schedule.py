@@ -1,4 +1,4 @@
-"""What changes as training goes on: the learning rate, Muon's momentum, and whether the layers loop.
+"""The learning rate and Muon's momentum follow the share of the run that is done.
 
 `step_seconds` is the mean time of the steps so far, or 0 before it is known.
 """
@@ -8,7 +8,7 @@ from bese.gpt.settings.config import Config
 
 def time_budget(config: Config) -> float:
     """Return the seconds that the training steps may take, or 0 if there is no cap."""
-    return config.max_wallclock_seconds and config.max_wallclock_seconds - config.reserved_seconds()
+    return config.max_wallclock_seconds - config.reserved_seconds()
 
 
 def share_done(config: Config, step: int, step_seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""Turning trained weights into the artifact that a record ships.
+"""This package turns trained weights into the artifact that a record ships.
 
 Read quantization.py first. gptq.py rounds with calibration, and artifact.py writes the file.
 """

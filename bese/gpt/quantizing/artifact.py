@@ -1,4 +1,4 @@
-"""The artifact: a model's quantized weights as one file. docs/scoring.md gives the layout.
+"""Write and read the artifact, which holds the quantized weights. docs/scoring.md gives the layout.
 
 An index and the raw arrays go through zlib or LZMA. With COMPRESSOR=ans, the codes of the matrices go through
 an entropy coder instead, since they are close to independent and only their histogram is worth modelling.
@@ -21,7 +21,7 @@ from bese.formats.files import check_version, read_file
 
 ARTIFACT_FORMAT = "bese-artifact"
 ARTIFACT_VERSION = 2
-MOST_ARTIFACT_WEIGHTS = 1 << 30  # A damaged index must not ask for all of the memory.
+MAX_ARTIFACT_WEIGHTS = 1 << 30  # A damaged index must not ask for all of the memory.
 XZ_MAGIC = b"\xfd7zXZ\0"
 # A weight says nothing of its neighbour, so LZMA gets no context bits and does little searching.
 LZMA_FILTER = {"id": lzma.FILTER_LZMA2, "lc": 0, "lp": 0, "pb": 0, "dict_size": 4096, "mf": lzma.MF_BT4}
@@ -62,7 +62,7 @@ def pack_artifact(tensors: dict[str, StoredTensor], compressor: str) -> bytes:
     """Return the file's bytes. `compressor` is "zlib", "lzma" or "ans"."""
     coder = entropy_coding().stack.AnsCoder() if compressor == "ans" else None
     index, arrays = [], []
-    for name, (values, steps) in reversed(tensors.items()):  # ANS is a stack: the last in is the first out
+    for name, (values, steps) in reversed(tensors.items()):  # ANS decodes in reverse order.
         array = values.cpu().numpy()
         kind = "ans" if coder and steps is not None else array.dtype.name
         if coder and steps is not None:
@@ -87,7 +87,7 @@ def pack_artifact(tensors: dict[str, StoredTensor], compressor: str) -> bytes:
 def unpack_artifact(content: bytes) -> dict[str, StoredTensor]:
     """Undo `pack_artifact`. `load_artifact` turns the errors of a damaged file into an InputError."""
     stream = lzma.LZMADecompressor() if content.startswith(XZ_MAGIC) else zlib.decompressobj()
-    payload, words = stream.decompress(content, 5 * MOST_ARTIFACT_WEIGHTS), stream.unused_data
+    payload, words = stream.decompress(content, 5 * MAX_ARTIFACT_WEIGHTS), stream.unused_data
     if not stream.eof:
         raise ValueError("it is cut short")
     if not payload.startswith(b"{"):  # Version 1 is `torch.save` of the same pairs.
@@ -106,7 +106,7 @@ def unpack_artifact(content: bytes) -> dict[str, StoredTensor]:
     tensors, coder, count = {}, None, 0
     for name, kind, shape in head["tensors"]:
         count += math.prod(map(int, shape))
-        if type(name) is not str or min(shape, default=0) < 0 or count > MOST_ARTIFACT_WEIGHTS:
+        if type(name) is not str or min(shape, default=0) < 0 or count > MAX_ARTIFACT_WEIGHTS:
             raise ValueError("its index is wrong, or has over 2**30 weights")
         if kind == "ans":
             coder = coder or entropy_coding().stack.AnsCoder(np.frombuffer(words, np.uint32))
@@ -134,7 +134,7 @@ def load_tensor_record(payload: bytes, expected_format: str, newest_version: int
     """Undo `torch.save` without running any code from the file, or raise ValueError with the cause."""
     try:
         record = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
-    except Exception:  # torch raises many unrelated types on damaged input
+    except Exception:  # torch raises many unrelated types on damaged input.
         raise ValueError("it is cut short, or holds more than tensors") from None
     if not isinstance(record, dict) or record.get("format") != expected_format:
         raise ValueError("another program wrote it")

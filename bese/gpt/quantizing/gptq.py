@@ -12,19 +12,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bese.gpt.models.contract import LanguageModel, Site
+from bese.gpt.models.contract import HookPoint, LanguageModel
 
 GPTQ_BLOCK_COLUMNS = 128
-GPTQ_DAMPING = 0.01  # of the mean diagonal; it keeps a Hessian invertible
+GPTQ_DAMPING = 0.01  # Adding this share of the mean diagonal keeps a Hessian invertible.
 
 
 class ErrorFeedback(NamedTuple):
-    """What GPTQ needs of a stack of Hessians."""
+    """GPTQ needs only this much of a stack of Hessians."""
 
-    order: Tensor  # (matrices, columns): the columns with the largest inputs are rounded first
-    shares: (
-        Tensor  # (matrices, columns, columns): row j says how much of column j's error each later one takes
-    )
+    # (matrices, columns). The columns with the largest inputs are rounded first.
+    order: Tensor
+    # (matrices, columns, columns). Row j says how much of column j's error each later column takes.
+    shares: Tensor
 
 
 @torch.no_grad()
@@ -38,14 +38,14 @@ def collect_hessians(
     """
     hessians: dict[str, Tensor] = {}
 
-    def add_inputs(site: Site, inputs: Tensor, outputs: Tensor) -> Tensor:
-        if site.matrix:
+    def add_inputs(point: HookPoint, inputs: Tensor, outputs: Tensor) -> Tensor:
+        if point.matrix:
             rows = inputs.flatten(0, -2).float()
-            hessians[site.matrix] = rows.T @ rows + hessians.get(site.matrix, 0)
+            hessians[point.matrix] = rows.T @ rows + hessians.get(point.matrix, 0)
         return outputs
 
     started, tokens = time.perf_counter(), 0
-    with model.tapped(add_inputs):
+    with model.hooked(add_inputs):
         for done, ids in enumerate(batches, 1):
             model.logits(ids)[0, 0, 0].item()  # Reading a value waits for a GPU, so the clock is true.
             tokens += ids.numel()

@@ -1,4 +1,7 @@
-"""Weights to codes and steps. A parameter's declared role decides its bits and its share of the budget."""
+"""Quantize the weights. Each becomes a small integer, its code, times a step that its row shares.
+
+A parameter's declared role decides its bits and its share of the budget.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,10 +16,10 @@ from bese.gpt.quantizing.artifact import StoredTensor, pack_artifact
 from bese.gpt.quantizing.gptq import error_feedback, round_with_feedback
 from bese.gpt.settings.config import Config
 
-CHALLENGE_STEP = 1 / 127  # the challenge's floor: rows of small weights use few codes, and so compress well
-SMALLEST_STEP = 2**-24  # in fp16
-ATTENTION_STEP = 13 / 11.5  # over an MLP's, as in the record
-FINEST, COARSEST = -12.0, 6.0  # the search's range of log2(step / a row's spread)
+CHALLENGE_STEP = 1 / 127  # The challenge has no finer step, so small weights use few codes and compress well.
+SMALLEST_STEP = 2**-24  # This is fp16's smallest positive number.
+ATTENTION_STEP = 13 / 11.5  # As in the record, attention's step is this many times an MLP's.
+FINEST, COARSEST = -12.0, 6.0  # These bound the coarseness, which is log2(step / the row's RMS).
 
 
 def compressor_name(config: Config) -> str:
@@ -40,7 +43,7 @@ def on_coarse_grid(values: Tensor) -> Tensor:
 
 
 class MatrixGroup:
-    """Matrices of one shape and role, which are quantized as one stack."""
+    """Matrices of one shape and role are quantized as one stack."""
 
     def __init__(self, matrices: list[Tensor], role: Role, hessians: list[Tensor], config: Config) -> None:
         self.matrices = torch.stack(matrices).float()
@@ -50,15 +53,15 @@ class MatrixGroup:
         self.top = 2 ** ((config.quant_bits if in_block else config.embed_bits) - 1) - 1
         self.widest_steps = self.matrices.abs().amax(2, keepdim=True) / self.top  # These clip no weight.
         share = {Role.ATTENTION: ATTENTION_STEP, Role.MLP: 1}.get(role, config.embed_step)
-        self.spreads = share * on_coarse_grid(self.matrices.square().mean(2, keepdim=True).sqrt())
+        self.unit_steps = share * on_coarse_grid(self.matrices.square().mean(2, keepdim=True).sqrt())
         self.finest_steps = self._steps_of_least_error()
 
     def quantize(self, coarseness: float | None) -> list[StoredTensor]:
-        """Round in steps of `2 ** coarseness` times each row's spread, or with None as the challenge does."""
+        """Round in steps of `2 ** coarseness` times each row's RMS, or with None as the challenge does."""
         if coarseness is None:
             steps = self.widest_steps.clamp(min=CHALLENGE_STEP).half()
         else:
-            steps = (2**coarseness * self.spreads).maximum(self.finest_steps).half()
+            steps = (2**coarseness * self.unit_steps).maximum(self.finest_steps).half()
         values = self.matrices / steps
         if self.feedback:
             codes = round_with_feedback(values, self.top, self.feedback)
@@ -130,7 +133,7 @@ def fit_budget(
     slack = min(budget / 400, 4096)
     too_fine, fits = FINEST, COARSEST  # The answer lies between these two.
     best, best_size = None, 0
-    guess = 2.05 - 8 * budget / max(1, count)  # the entropy of a Gaussian's codes, solved for the step
+    guess = 2.05 - 8 * budget / max(1, count)  # This would be right for Gaussian weights.
     for trial in range(24):
         coarseness = guess if trial < 8 and too_fine < guess < fits else (too_fine + fits) / 2
         if guess <= FINEST and too_fine == FINEST:  # The budget may be more than the bits can fill.

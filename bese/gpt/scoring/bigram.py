@@ -32,9 +32,9 @@ def bigram_bpb(data_path: str | os.PathLike, tokenizer_path: str | os.PathLike |
     found = np.searchsorted(pairs, asked).clip(max=len(pairs) - 1)
     seen = np.where(pairs[found] == asked, counts[found], 0)
     first, second = np.divmod(asked, size)
-    chances = (seen + weights[first] * unigram[second]) / (totals[first] + weights[first])
+    probabilities = (seen + weights[first] * unigram[second]) / (totals[first] + weights[first])
     text_bytes = dataset.validation_bytes()
-    return score_from_nats(float(-times @ np.log(chances)), int(times.sum()), text_bytes).val_bpb
+    return score_from_nats(float(-times @ np.log(probabilities)), int(times.sum()), text_bytes).val_bpb
 
 
 def _count_pairs(shards: list[Path], size: int) -> tuple[np.ndarray, np.ndarray]:

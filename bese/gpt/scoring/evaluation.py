@@ -1,4 +1,4 @@
-"""Bits per byte: the loss of every token but the first, over the bytes that those tokens stand for.
+"""Bits per byte is the loss of every token but the first, over the bytes that those tokens stand for.
 
 The tokens are cut into spans: one for the whole stream, or one for each document. A span is cut into windows,
 which may overlap as context but never as targets. So every target is scored exactly once, in every mode.
@@ -20,6 +20,12 @@ from bese.gpt.models.contract import UNSCORED, LanguageModel
 from bese.gpt.runtime import Runtime
 from bese.gpt.scoring.ttt import Adapters
 from bese.gpt.settings.config import Config
+
+Report = Callable[[float], None]
+
+
+def ignore_progress(share: float) -> None:
+    pass
 
 
 class ScoredWindow(NamedTuple):
@@ -49,7 +55,7 @@ def score_from_nats(nats: float, tokens: int, text_bytes: int) -> Score:
 
 
 class Evaluator:
-    """Scores one array of tokens, shared among the ranks."""
+    """This scores one array of tokens. The ranks share the work."""
 
     def __init__(self, tokens: np.ndarray, text_bytes: int, config: Config, runtime: Runtime) -> None:
         self.tokens, self.config, self.runtime = tokens, config, runtime
@@ -59,8 +65,11 @@ class Evaluator:
         if config.eval_mode != "stream" and config.bos_id < 0:
             raise InputError("these shards have no BOS to mark their documents. Score them in stream mode.")
 
-    def scorer(self, model: LanguageModel) -> Callable[[], Score]:
-        """Compile what the config's mode needs, and return a function that takes the score."""
+    def scorer(self, model: LanguageModel, report: Report = ignore_progress) -> Callable[[], Score]:
+        """Compile what the config's mode needs, and return a function that takes the score.
+
+        Test-time training is slow, so it tells `report` what share of this rank's chunks it has scored.
+        """
         config = self.config
         if config.eval_mode != "ttt":
             summed_loss = self.runtime.compiled(model)
@@ -70,8 +79,8 @@ class Evaluator:
         adapters = Adapters(model, config, self.runtime.compiles)
         if self.runtime.compiles:  # The compiler builds its graph on a made-up document.
             made_up = np.zeros(2 * min(config.ttt_chunk, config.train_seq_len) + 1, np.int64)
-            self._adapt_to([made_up] * config.ttt_batch_documents, adapters, self._new_totals())
-        return partial(self.score_ttt, adapters)
+            list(self._adapt_to([made_up] * config.ttt_batch_documents, adapters))
+        return partial(self.score_ttt, adapters, report)
 
     @torch.no_grad()
     def score(
@@ -95,17 +104,22 @@ class Evaluator:
             batch = list(islice(mine, rows))
         return self._score_of(totals)
 
-    def score_ttt(self, adapters: Adapters) -> Score:
+    def score_ttt(self, adapters: Adapters, report: Report = ignore_progress) -> Score:
         """Score each document while its own adapters learn from it."""
         runtime, size, totals = self.runtime, self.config.ttt_batch_documents, self._new_totals()
         # Documents of like length share a batch, and dealing them out in turn gives the ranks equal work.
         mine = sorted(self._documents(), key=len, reverse=True)[runtime.rank :: runtime.ranks]
+        done, chunks = 0, sum(1 for span in mine for _ in ttt_windows(len(span) - 1, self.config))
         for at in range(0, len(mine), size):
-            self._adapt_to(mine[at : at + size], adapters, totals)
+            for losses, targets in self._adapt_to(mine[at : at + size], adapters):
+                totals[0] += losses.sum(dtype=torch.float64)
+                totals[1] += (targets != UNSCORED).sum()
+                done += len(targets)
+                report(done / chunks)
         return self._score_of(totals)
 
-    def _adapt_to(self, batch: list[np.ndarray], adapters: Adapters, totals: Tensor) -> None:
-        """Add the scores of some documents, the longest first, to `totals`."""
+    def _adapt_to(self, batch: list[np.ndarray], adapters: Adapters) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the losses and the targets of each chunk. The longest documents must come first."""
         with adapters.attached(len(batch)):
             for window in ttt_windows(len(batch[0]) - 1, self.config):
                 unfinished = [(span, window) for span in batch if len(span) - 1 > window.first]
@@ -113,8 +127,7 @@ class Evaluator:
                     unfinished, len(unfinished), window.stop - window.start
                 )
                 targets = targets[:, window.first - window.start :]
-                totals[0] += adapters.score_then_learn(ids, targets).sum(dtype=torch.float64)
-                totals[1] += (targets != UNSCORED).sum()
+                yield adapters.score_then_learn(ids, targets), targets
 
     def _documents(self) -> list[np.ndarray]:
         """Return the documents. Each runs from its BOS to the next BOS, which is its last target."""

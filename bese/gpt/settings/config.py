@@ -26,7 +26,7 @@ class Config(ScoringSettings, TrainingTechniques, ModelTechniques):
     run_id: str = setting("", "name of the run; by default its start time")
     out_dir: str = setting("", "where the run is written; by default runs/RUN_ID")
     seed: int = setting(1337, "seed of the weights and the shuffle", below=2**63)
-    preset: str = setting("auto", "defaults; auto is small on a CPU", of=("auto", *PRESETS))
+    preset: str = setting("auto", "defaults; auto is small on a CPU", choices=("auto", *PRESETS))
 
     vocab_size: int = setting(0, "0 takes the tokenizer's; any other value must equal it", below=2**16 + 1)
     num_layers: int = setting(9, "transformer blocks", least=1)
@@ -52,7 +52,7 @@ class Config(ScoringSettings, TrainingTechniques, ModelTechniques):
     embed_lr: float = setting(0.6, "Adam rate of an untied embedding")
     head_lr: float = setting(0.008, "Adam rate of an untied head")
     tied_embed_lr: float = setting(0.05, "Adam rate of a tied embedding")
-    tied_embed_init_std: float = setting(0.005, "first spread of a tied embedding")
+    tied_embed_init_std: float = setting(0.005, "standard deviation of a new tied embedding")
     matrix_lr: float = setting(0.04, "Muon rate of the block matrices")
     scalar_lr: float = setting(0.04, "Adam rate of gains and scales")
     muon_momentum: float = setting(0.95, "Muon's momentum", below=1)
@@ -68,15 +68,15 @@ class Config(ScoringSettings, TrainingTechniques, ModelTechniques):
     val_loss_every: int = setting(1000, "steps between evaluations; 0 for only at the end")
     train_log_every: int = setting(200, "steps between log lines; 0 for none")
     eval_stride: int = setting(0, "step of the sliding window for the final score; 0 for plain windows")
-    quant_bits: int = setting(8, "bits a block weight in the artifact", of=(4, 5, 6, 7, 8))
+    quant_bits: int = setting(8, "bits a block weight in the artifact", choices=(4, 5, 6, 7, 8))
     compressor: str = setting(
-        "auto", "auto is zlib for 8 bits, else lzma", of=("auto", "zlib", "lzma", "ans")
+        "auto", "auto is zlib for 8 bits, else lzma", choices=("auto", "zlib", "lzma", "ans")
     )
     keep_float_max_numel: int = setting(65536, "tensors up to this size are not quantized")
 
-    device: str = setting("auto", "auto is cuda when there is one", of=("auto", "cpu", "cuda"))
-    precision: str = setting("auto", "auto is bf16 where it is native", of=("auto", "bf16", "fp32"))
-    compile: str = setting("auto", "torch.compile; auto is 1 on cuda", of=("auto", "0", "1"))
+    device: str = setting("auto", "auto is cuda when there is one", choices=("auto", "cpu", "cuda"))
+    precision: str = setting("auto", "auto is bf16 where it is native", choices=("auto", "bf16", "fp32"))
+    compile: str = setting("auto", "torch.compile; auto is 1 on cuda", choices=("auto", "0", "1"))
     threads: int = setting(0, "CPU threads a rank; 0 for torch's choice", below=4097)
     checkpoint_every: int = setting(0, "steps between checkpoints; 0 for none")
     resume: bool = setting(False, "continue from the checkpoint in OUT_DIR, if there is one")
@@ -86,7 +86,7 @@ class Config(ScoringSettings, TrainingTechniques, ModelTechniques):
     bos_id: int = setting(-1, "-1 takes the tokenizer's; any other value must equal it", least=-1)
     model_file: str = setting("", "Python file with your own model")
     init_from: str = setting("", "run folder or .safetensors file with the first weights")
-    kernels: str = setting("auto", "Triton kernels; auto is 1 on a Hopper GPU", of=("auto", "0", "1"))
+    kernels: str = setting("auto", "Triton kernels; auto is 1 on a Hopper GPU", choices=("auto", "0", "1"))
 
     def __post_init__(self) -> None:
         for spec in fields(self):

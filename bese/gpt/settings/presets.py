@@ -4,7 +4,7 @@ from typing import Any
 
 from bese.gpt.settings.scoring_settings import SCORING_PRESETS
 
-# Sized for about 75 seconds on two cores. A larger model would learn less in that time.
+# This takes about 75 seconds on two cores. A larger model would learn less in that time.
 SMALL_PRESET = {
     "num_layers": 3,
     "model_dim": 96,
@@ -23,10 +23,10 @@ SMALL_PRESET = {
     "val_batch_size": 8192,
     "val_loss_every": 0,
     "train_log_every": 100,
-    "keep_float_max_numel": 1024,  # or nothing in so small a model would be quantized
+    "keep_float_max_numel": 1024,  # The usual limit would leave so small a model unquantized.
 }
 
-# The record's switches. Both record presets turn on all of them.
+# Both record presets turn on all of these.
 RECORD_TECHNIQUES = {
     "qk_gain_init": 5.0,
     "smear": True,

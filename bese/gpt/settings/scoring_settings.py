@@ -13,7 +13,7 @@ EVAL_MODES = ("stream", "documents", "ttt")
 class ScoringSettings:
     """`Config` inherits these. Each default must mean what runs did before the setting existed."""
 
-    quantizer: str = setting("nearest", "how weights are rounded", of=("nearest", "gptq"))
+    quantizer: str = setting("nearest", "how weights are rounded", choices=("nearest", "gptq"))
     embed_bits: int = setting(8, "bits an embedding or head weight", least=4, below=9)
     artifact_bytes: int = setting(0, "bytes that the weights fill; -1 for all that the cap leaves", least=-1)
     embed_step: float = setting(
@@ -22,7 +22,7 @@ class ScoringSettings:
     calibration_tokens: int = setting(65536, "training tokens that GPTQ reads", least=1)
     calibration_seconds: float = setting(8.0, "time kept for that, up to a tenth of the cap")
 
-    eval_mode: str = setting("stream", "how the final score is taken", of=EVAL_MODES)
+    eval_mode: str = setting("stream", "how the final score is taken", choices=EVAL_MODES)
     ttt_chunk: int = setting(48, "tokens scored between two updates", least=1)
     ttt_rank: int = setting(80, "rank of an adapter", least=1)
     ttt_scale: float = setting(1.8, "factor on an adapter's output")
@@ -37,7 +37,9 @@ class ScoringSettings:
 
     def reserved_seconds(self: Any) -> float:
         """Return the part of MAX_WALLCLOCK_SECONDS that training must leave for calibration."""
-        return min(self.calibration_seconds, self.max_wallclock_seconds / 10) * (self.quantizer == "gptq")
+        if self.quantizer != "gptq":
+            return 0.0
+        return min(self.calibration_seconds, self.max_wallclock_seconds / 10)
 
 
 RECORD_SCORING = {

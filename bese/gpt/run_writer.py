@@ -24,10 +24,10 @@ from bese.gpt.weights_file import WEIGHTS_NAME
 Echo = Callable[[str], object]
 
 
-class Code(NamedTuple):
-    """The code of a run, which its folder keeps."""
+class RunCode(NamedTuple):
+    """A run's folder keeps the code that made it."""
 
-    script: bytes  # This is the single file that a record ships, and its size counts.
+    script: bytes  # This is the packed script that a record ships, and its size counts.
     model_source: str = ""  # This is the text of MODEL_FILE, which the script holds too.
     readable: bytes = b""  # This is the script before it was packed.
 
@@ -44,11 +44,11 @@ def check_out_dir(config: Config) -> None:
         raise InputError(f"{folder}: it is neither an empty folder nor a run. Set another OUT_DIR.")
 
 
-class Journal:
+class RunWriter:
     def __init__(self, folder: Path, echo: Echo, writes: bool) -> None:
         self.folder, self.echo, self.writes = folder, echo, writes
 
-    def begin(self, code: Code, label: str, resumed_step: int) -> None:
+    def begin(self, code: RunCode, label: str, resumed_step: int) -> None:
         """Clear away what an earlier attempt wrote after `resumed_step`."""
         if not self.writes:
             return
@@ -75,9 +75,10 @@ class Journal:
             write_atomically(self.folder / name, content)
 
     def log(self, *lines: str) -> None:
-        for line in map(visible, lines) if self.writes else ():
-            self._append(LOG_NAME, line)
-            self.echo(line)
+        if self.writes:
+            for line in map(visible, lines):
+                self._append(LOG_NAME, line)
+                self.echo(line)
 
     def measure(self, event: str, step: int, **numbers: float) -> None:
         if self.writes:
