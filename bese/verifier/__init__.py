@@ -1,7 +1,8 @@
 """Check, document by document, that shards count the bytes that their source has.
 
-Read `api.py` first. `comparison.py` walks the shards and the source together and fills a `Tally` for each
-split. `judge.py` then runs the checks that turn the tallies into findings, and `report.py` prints them.
+Read `api.py` first. `inputs.py` opens the shards, the tokenizer and the byte table. Workers reduce each
+document to a few numbers (`shard_digests.py`, `source_digests.py`). `comparison.py` compares those in order,
+and fills a `Tally` for each split. `checks` turns the tallies into findings, and `report.py` prints them.
 """
 
 from bese.verifier.api import verify

@@ -12,9 +12,9 @@ from bese.corpus.workers import start_workers
 from bese.errors import check_choice, check_count
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.transforms import TRANSFORMS
-from bese.verifier.claims import MOST_IDS, BosChoice, open_claims
+from bese.verifier.checks.run import run_checks
 from bese.verifier.comparison import Comparison
-from bese.verifier.judge import judge
+from bese.verifier.inputs import MAX_IDS, BosChoice, open_inputs
 from bese.verifier.report import Report
 
 
@@ -47,30 +47,32 @@ def verify(
     if isinstance(bos_id, str):
         check_choice("bos_id", bos_id, ["none"])
     else:
-        check_count("bos_id", bos_id, 0, MOST_IDS - 1)
+        check_count("bos_id", bos_id, 0, MAX_IDS - 1)
     if transform is not None:
         check_choice("transform", transform, TRANSFORMS)
     check_flag("strict", strict)
     check_type("read", read, ReadOptions | None, "a bese.ReadOptions")
     report = Report()
     table_file = None if lut is None or lut == "" else as_path("lut", lut)
-    claims = open_claims(path, tokenizer, transform, table_file, bos_id, report)
-    read = read or ReadOptions.from_record(claims.manifest.reader if claims.manifest else {})
+    inputs = open_inputs(path, tokenizer, transform, table_file, bos_id, report)
+    read = read or ReadOptions.from_record(inputs.manifest.reader if inputs.manifest else {})
     source = None if corpus is None else Corpus(corpus, read, shard_dir=path)
-    if val_docs is None and claims.manifest:
-        val_docs = claims.manifest.splits["val"].documents
+    if val_docs is None and inputs.manifest:
+        val_docs = inputs.manifest.splits["val"].documents
     elif val_docs is None and source:
         val_docs = predefined_validation(source)
-    tokens = sum(claim.stream.tokens for claim in claims.splits.values())
+    tokens = sum(split.stream.tokens for split in inputs.splits.values())
     with (
         start_workers(threads, scheduler) as workers,
         progress.task("verifying", tokens, "tokens") as advance,
         source.start_pass(workers, None) if source else contextlib.nullcontext() as reading,
     ):
-        comparison = Comparison(claims, reading, workers, advance)
+        comparison = Comparison(inputs, reading, workers, advance)
         comparison.run(val_docs)
-    judge(claims, comparison, val_docs, report)
-    if earlier := (claims.manifest and claims.manifest.lossy_source) or (source and source.lossy_source):
+    run_checks(inputs, comparison, val_docs, report)
+    earlier = (inputs.manifest and inputs.manifest.lossy_source) or (source and source.lossy_source)
+    if earlier:
         report.warn("lossy_source", f"the text came through a lossy tokenizer before ({earlier}).")
-    report.ok &= not (strict and report.problems)
+    if strict and report.problems:
+        report.ok = False
     return report

@@ -1,24 +1,26 @@
-"""These records hold what `verify` found. Their fields are those of `--json`."""
+"""These classes hold what `verify` found. Their fields are those of `--json`."""
 
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
 
-class Record:
+class FieldsAsKeys:
+    """This lets `report["ok"]` stand for `report.ok`, as in the JSON."""
+
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
 
 
 @dataclass
-class Problem(Record):
+class Problem(FieldsAsKeys):
     code: str
     message: str
     severity: str  # "error", or "warning", which fails only under --strict
 
 
 @dataclass
-class SplitReport(Record):
+class SplitReport(FieldsAsKeys):
     documents: int | None = 0  # None for shards with no document marks
     tokens: int = 0
     source_bytes: int | None = None
@@ -27,7 +29,7 @@ class SplitReport(Record):
 
 
 @dataclass
-class Blame(Record):
+class Blame(FieldsAsKeys):
     id: int
     piece: str
     claimed_bytes: int
@@ -36,29 +38,29 @@ class Blame(Record):
 
 
 @dataclass
-class Difference(Record):
+class Difference(FieldsAsKeys):
     split: str
     document: int  # from 0, within the split
     source_bytes: int
     counted_bytes: int | None
     offset: int | None  # of the first byte that differs
-    source: str  # from a little before that byte
+    source: str  # an excerpt around that byte
     decoded: str | None
 
 
 @dataclass
-class Loss(Record):
+class LostText(FieldsAsKeys):
     lost_bytes: dict[str, int]  # source bytes that do not come back, by kind
     estimated_bits_per_byte: float
-    sample_bytes: int  # that the estimate was made on
+    sample_bytes: int  # the size of the text that the estimate was made on
 
 
 @dataclass
-class Findings(Record):
+class Findings(FieldsAsKeys):
     """The checks fill this in. `Report` adds the ways to print it."""
 
     ok: bool = True
-    lossless: bool | None = None  # did every document decode back exactly?
+    lossless: bool | None = None  # True if every document decoded back exactly
     problems: list[Problem] = field(default_factory=list)
     splits: dict[str, SplitReport] = field(default_factory=dict)
     unchecked: list[str] = field(default_factory=list)
@@ -67,7 +69,7 @@ class Findings(Record):
     correction_factor: float | None = None  # a claimed score times this is the score per source byte
     blame: list[Blame] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)
-    loss: Loss | None = None
+    loss: LostText | None = None
     validation_fingerprint: str | None = None  # of the source text
     validation_token_fingerprint: str | None = None
     validation_in_training: int | None = None  # documents

@@ -15,7 +15,7 @@ ESTIMATE_METHOD = (
 
 
 class Report(Findings):
-    """What `verify` found. Its fields are those of `--json`, and can be read as attributes or keys."""
+    """This holds what `verify` found. The fields of `--json` can be read as attributes or keys."""
 
     def to_text(self) -> str:
         parts = [verdict(self)]
@@ -38,12 +38,10 @@ class Report(Findings):
 def verdict(report: Report) -> str:
     errors = sum(problem.severity == "error" for problem in report.problems)
     warnings = count_of(len(report.problems) - errors, "warning")
+    if errors:
+        return f"FAILED with {count_of(errors, 'error')}."
     if not report.ok:
-        return (
-            f"FAILED with {count_of(errors, 'error')}."
-            if errors
-            else f"FAILED under --strict, with {warnings}."
-        )
+        return f"FAILED under --strict, with {warnings}."
     passed = f"PASSED with {warnings}" if report.problems else "PASSED"
     if "source_bytes" in report.unchecked:
         return f"{passed}, as far as it can be checked without the source text."
@@ -51,7 +49,7 @@ def verdict(report: Report) -> str:
     if "longer_text" in codes:
         return f"{passed}: the tokenizer is LOSSY, and its text is longer than the source. Correct any score."
     if codes & {"wrong_count", "uncounted_text"}:
-        lossy = ", and the tokenizer is LOSSY" * (report.lossless is False)
+        lossy = ", and the tokenizer is LOSSY" if report.lossless is False else ""
         return f"{passed}: no byte count is too high, but some text goes uncounted{lossy}."
     if report.lossless:
         return f"{passed}: every document counts its source's bytes, and decodes back exactly."

@@ -1,4 +1,4 @@
-"""The source's side of the comparison. It hands out the documents' digests in order."""
+"""Hand out the source documents' digests in order, and a document's text when a check needs it."""
 
 import functools
 from collections.abc import Iterator
@@ -9,32 +9,36 @@ from bese.corpus.chunks import Chunk, Notes
 from bese.corpus.hashing import Keys
 from bese.corpus.reading import CorpusPass
 from bese.tokenizers.provenance import DocumentSet
-from bese.verifier.claims import SplitClaim
+from bese.verifier.inputs import SplitInputs
 from bese.verifier.losses import SAMPLE_BYTES
 from bese.verifier.source_digests import SOURCE, SOURCE_ROW, digest_source
 from bpe_fast import Batch
 
 
 class Source:
-    def __init__(self, reading: CorpusPass, claim: SplitClaim, keys: Keys) -> None:
-        self._reading, tokenizer = reading, claim.tokenizer
-        self._digest = functools.partial(digest_source, tokenizer, keys, claim.may_miscount)
-        self._rows, self._at = np.zeros(0, SOURCE_ROW), 0
+    def __init__(self, reading: CorpusPass, split: SplitInputs, keys: Keys) -> None:
+        self._reading, tokenizer = reading, split.tokenizer
+        self._digest = functools.partial(digest_source, tokenizer, keys, split.may_miscount)
+        self._rows = np.zeros(0, SOURCE_ROW)  # the digests of the current chunk
+        self._first = self._at = 0  # The rows last taken are `_rows[_first:_at]`.
         self._held_out = tokenizer.provenance.held_out.documents if tokenizer and tokenizer.provenance else 0
-        self.taken, self.head = DocumentSet(), DocumentSet()  # `head`: as many as the tokenizer held out
+        self.taken = DocumentSet()
+        self.head = DocumentSet()  # the first documents, as many as the tokenizer held out
         self._first_chunks: list[Chunk] = []
         self._first_bytes = 0
-        self._texts: Batch | None = None  # of the present chunk, once they are needed
-        self.digest_with(fingerprints=True)
+        self._texts: Batch | None = None  # the texts of the current chunk, once they are needed
+        self.start_digests(fingerprints=True)
 
-    def digest_with(self, fingerprints: bool) -> None:
+    def start_digests(self, fingerprints: bool) -> None:
+        """Digest the chunks from here on, with or without each document's SHA-256."""
         self._digests = self._reading.map(functools.partial(self._digest, fingerprints))
 
     def has_more(self) -> bool:
         while self._at == len(self._rows):
             if (digest := next(self._digests, None)) is None:
                 return False
-            (self._chunk, self._rows), self._at, self._texts = digest, 0, None
+            self._chunk, self._rows = digest
+            self._at, self._texts = 0, None
             if self._first_bytes < SAMPLE_BYTES:
                 self._first_chunks.append(self._chunk)
                 self._first_bytes += int(self._rows["lengths"][:, SOURCE].sum())
@@ -50,12 +54,12 @@ class Source:
             documents -= len(rows)
             yield rows
 
-    def coming_rows(self) -> np.ndarray:
+    def peek_rows(self) -> np.ndarray:
         """Return the rows that `take` would yield next. `has_more` must be True."""
         return self._rows[self._at :]
 
-    def coming_texts(self, most: int) -> Batch:
-        return self._reload().section(self._at, min(self._at + most, len(self._rows)))
+    def peek_texts(self, max_documents: int) -> Batch:
+        return self._reload().section(self._at, min(self._at + max_documents, len(self._rows)))
 
     def text(self, row: int) -> bytes:
         """Return a document of the rows last taken."""

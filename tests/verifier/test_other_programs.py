@@ -74,6 +74,16 @@ def test_the_baselines_normalization_is_no_miscount_without_bos(test_data, finew
     assert codes(report) == {"lossy_tokenizer"}
 
 
+def test_a_lossy_tokenizer_is_named_when_only_totals_are_compared(test_data, fineweb, tmp_path):
+    model, texts = test_data / "sentencepiece/fineweb_1024_bpe.model", read_jsonl(fineweb)[:5]
+    library = sentencepiece.SentencePieceProcessor(model_file=str(model))
+    write_shard(tmp_path / VAL, [token for text in texts for token in (1, *library.encode(text))])
+    report = bese.verify(tmp_path, texts, tokenizer=model, bos_id="none")
+    assert (report.splits["val"].documents, report.lossless) == (None, False)
+    assert "changes 5 of 5 documents" in message(report, "lossy_tokenizer")
+    assert "leave out --bos-id none" in report.to_text()
+
+
 def test_a_unigram_model_with_unknown_ids(documents, tmp_path):
     with (tmp_path / "a.model").open("wb") as stream:
         sentencepiece.SentencePieceTrainer.train(
@@ -88,6 +98,12 @@ def test_a_unigram_model_with_unknown_ids(documents, tmp_path):
         assert report.ok and f"<unk> {(ids == 0).sum()} times" in message(report, "unknown_tokens")
     report = bese.verify(tmp_path, corpus, tokenizer=tmp_path / "a.model")
     assert "<unk>" in message(report, "wrong_count") and report.correction_factor < 1 and not report.lossless
+
+    write_shard(tmp_path / "unmarked" / VAL, joined(library, ["Ωμέγα" * 99, *documents[:3]]))
+    report = bese.verify(
+        tmp_path / "unmarked", ["Ωμέγα" * 99, *documents[:3]], tokenizer=tmp_path / "a.model", bos_id="none"
+    )
+    assert "with no BOS, the space" in message(report, "wrong_count")
 
     table = bese.load(tmp_path / "a.model").byte_table()
     lut = write_lut(
@@ -123,7 +139,7 @@ def test_the_official_size_needs_no_corpus(tmp_path, total, documents, ok, words
     report = bese.verify(write_sized(tmp_path, total, documents))
     assert (report.ok, codes(report)) == (ok, {"not_official_size"} if words else set())
     assert not words or words in message(report, "not_official_size")
-    assert report.correction_factor == (None if ok else total / 151_080_363)
+    assert report.correction_factor == (None if ok or total == 1_000_000 else total / 151_080_363)
 
 
 def test_what_counts_as_a_claim_to_be_the_official_set(tokenizer, tmp_path):
@@ -131,6 +147,7 @@ def test_what_counts_as_a_claim_to_be_the_official_set(tokenizer, tmp_path):
     assert not bese.verify(write_sized(tmp_path / "unmarked", 157_274_658, 50_000), bos_id="none").ok
     bese.export(map(str, range(50_000)), tokenizer, tmp_path / "ours", 50_000)
     assert bese.verify(tmp_path / "ours", strict=True).ok
+    assert "bos_count" in bese.verify(tmp_path / "ours", bos_id="none").unchecked
 
 
 def test_outside_text_stays_text_in_a_report(tokenizer, tmp_path):

@@ -1,4 +1,4 @@
-"""What a shard folder claims: its tokens, and whatever turns those into bytes."""
+"""Open a shard folder with what counts its bytes: a tokenizer, a byte table or sidecars."""
 
 import functools
 from dataclasses import dataclass
@@ -22,24 +22,24 @@ from bese.tokenizers.parsing import as_recorded
 from bese.verifier.report import Report
 
 USUAL_BOS = 1
-MOST_IDS = 2**32
+MAX_IDS = 2**32
 
-BosChoice = int | Literal["none"] | None  # None lets the manifest or the tokenizer say
+BosChoice = int | Literal["none"] | None  # With None, the manifest or the tokenizer gives the id.
 
 
 @dataclass(frozen=True)
-class SplitClaim:
-    """All that a worker needs to count one split."""
+class SplitInputs:
+    """This holds all that a worker needs to count one split."""
 
     stream: TokenStream
     has_documents: bool  # False if nothing in the shards tells documents apart
     unmarked: bool  # The user has said so, with `--bos-id none`.
-    id_limit: int
+    id_limit: int  # Every id must be below this.
     tokenizer: Tokenizer | None
     table: ByteTable | None
     sidecar: TokenStream | None
-    counts_by_sidecar: bool
-    may_miscount: bool  # The counts are not simply the tokenizer's own, so each token is held against it.
+    counts_by_sidecar: bool  # If False, the table gives the count, and a sidecar is only compared with it.
+    may_miscount: bool  # If True, each token's count is compared with its length in the tokenizer.
 
     @property
     def counts_bytes(self) -> bool:
@@ -47,10 +47,10 @@ class SplitClaim:
 
 
 @dataclass(frozen=True)
-class Claims:
+class Inputs:
     folder: ShardFolder
     tokenizer: Tokenizer | None
-    splits: dict[str, SplitClaim]
+    splits: dict[str, SplitInputs]
     wrong_entries: np.ndarray  # the ids whose length in the table is not the tokenizer's
 
     @property
@@ -58,43 +58,41 @@ class Claims:
         return self.folder.manifest
 
 
-def open_claims(
+def open_inputs(
     path: Path,
     given_tokenizer: TokenizerLike | None,
     transform: str | None,
     lut: Path | None,
     bos_id: BosChoice,
     report: Report,
-) -> Claims:
+) -> Inputs:
     folder = ShardFolder.open(path)
     manifest = folder.manifest
     for name in folder.missing_shards():
         report.fail("missing_shard", f"{name} is missing from {path}.")
-    sidecars = {split: _open_sidecars(folder, split, report) for split in SPLITS}
+    sidecars = {name: _open_sidecars(folder, name, report) for name in SPLITS}
+    has_sidecars = any(sidecars.values())
     table = load_byte_table(lut) if lut else None
     if manifest:
         _check_small_files(folder, manifest, report)
         table = table or load_byte_table(path / manifest.byte_table.file)
         given_tokenizer = given_tokenizer or path / manifest.tokenizer.file
-        if transform is None and _is_file_of(manifest, given_tokenizer):
+        if transform is None and _is_manifests_tokenizer(manifest, given_tokenizer):
             transform = transform_of(manifest)
-    tokenizer = _load_if_possible(given_tokenizer, transform, bool(lut or any(sidecars.values())), report)
+    tokenizer = _load_if_possible(given_tokenizer, transform, bool(lut) or has_sidecars, report)
     if tokenizer and manifest:
         tokenizer = as_recorded(tokenizer, manifest.tokenizer)
-    if not (tokenizer or table or any(sidecars.values())):
+    if not (tokenizer or table or has_sidecars):
         raise InputError(f"{path}: these shards have no manifest. Name their --tokenizer, or give --lut.")
     marks = _choose_marks(folder, tokenizer, table, sidecars["val"], bos_id)
-    own_table = marks.adapt_table(tokenizer.byte_table(), tokenizer.bos_id) if tokenizer else None
     if tokenizer and not table:
         entrants_table = tokenizer.entrants_table(tokenizer.bos_id if marks.bos is None else marks.bos)
         table = marks.adapt_table(entrants_table, tokenizer.bos_id)
 
-    limit = min((known.vocab_size for known in (table, tokenizer) if known), default=MOST_IDS)
-    same_table = (
-        table and own_table and all(map(np.array_equal, vars(table).values(), vars(own_table).values()))
-    )
-    is_sound = tokenizer and tokenizer.table_counts_source and not tokenizer.loss.defect
-    may_miscount = bool(tokenizer and (any(sidecars.values()) or not (is_sound and same_table)))
+    limit = min((known.vocab_size for known in (table, tokenizer) if known), default=MAX_IDS)
+    may_miscount = False
+    if tokenizer and table:
+        may_miscount = has_sidecars or not _is_trusted_table(table, tokenizer, marks)
     # Where no table can count the source and sidecars do, a split that has none is simply not counted.
     relies_on_sidecars = bool(sidecars["val"] or (manifest and Layout.of(manifest).has_sidecars)) and not lut
     needs_sidecar = relies_on_sidecars and tokenizer is not None and not tokenizer.table_counts_source
@@ -103,7 +101,7 @@ def open_claims(
         stream = folder.stream(split, marks)
         has_documents = stream.has_documents() or bool(manifest and marks == folder.find_marks(None, None))
         is_counted = bool(sidecars[split]) or not needs_sidecar
-        splits[split] = SplitClaim(
+        splits[split] = SplitInputs(
             stream=stream,
             has_documents=has_documents,
             unmarked=bos_id == "none" and not has_documents,
@@ -117,7 +115,7 @@ def open_claims(
     wrong_entries = np.zeros(0, np.int64)
     if tokenizer and table and (lut or manifest):
         wrong_entries = _wrong_entries(table, tokenizer, limit)
-    return Claims(folder, tokenizer, splits, wrong_entries)
+    return Inputs(folder, tokenizer, splits, wrong_entries)
 
 
 @functools.lru_cache(maxsize=2)
@@ -133,7 +131,14 @@ def marker_bytes(tokenizer: Tokenizer) -> np.ndarray:
     )
 
 
-def _is_file_of(manifest: Manifest, given: TokenizerLike) -> bool:
+def _is_trusted_table(table: ByteTable, tokenizer: Tokenizer, marks: Marks) -> bool:
+    """Return True if this is the tokenizer's own table, and that table is known to count the source."""
+    own_table = marks.adapt_table(tokenizer.byte_table(), tokenizer.bos_id)
+    is_own = all(np.array_equal(array, vars(own_table)[name]) for name, array in vars(table).items())
+    return is_own and tokenizer.table_counts_source and not tokenizer.loss.defect
+
+
+def _is_manifests_tokenizer(manifest: Manifest, given: TokenizerLike) -> bool:
     path = None if isinstance(given, Tokenizer) else Path(given)
     return path is not None and path.is_file() and file_sha256(path) == manifest.tokenizer.sha256
 
@@ -141,6 +146,7 @@ def _is_file_of(manifest: Manifest, given: TokenizerLike) -> bool:
 def _load_if_possible(
     given: TokenizerLike | None, transform: str | None, has_counts: bool, report: Report
 ) -> Tokenizer | None:
+    """Load the tokenizer. If bese cannot read its file and other counts are at hand, go on without it."""
     if given is None:
         return None
     try:
@@ -153,14 +159,14 @@ def _load_if_possible(
 
 
 def _wrong_entries(table: ByteTable, tokenizer: Tokenizer, size: int) -> np.ndarray:
-    """A special token, like a transform's marker, may count its text or nothing."""
+    """Return the ids that the table gets wrong. A special token or a marker may count its text or nothing."""
     claimed, true = (
         (known.base_bytes.astype(np.int64) + known.has_leading_space)[:size]
         for known in (table, tokenizer.byte_table())
     )
-    is_marker = np.isin(np.arange(size), list(tokenizer.special_tokens.values())) & (claimed == 0)
+    is_uncounted_special = np.isin(np.arange(size), list(tokenizer.special_tokens.values())) & (claimed == 0)
     is_right = (claimed == true) | (claimed == true - marker_bytes(tokenizer)[:size])
-    return np.flatnonzero(~is_right & ~is_marker)
+    return np.flatnonzero(~is_right & ~is_uncounted_special)
 
 
 def _choose_marks(

@@ -1,4 +1,4 @@
-"""Findings that need no source: the marks, the ids' range, and the manifest's own figures."""
+"""Check the document marks, the ids' range, the manifest's figures, and that this tokenizer wrote the ids."""
 
 import numpy as np
 
@@ -6,21 +6,22 @@ from bese.display import count_of
 from bese.formats.manifest import Manifest
 from bese.formats.marks import Marks
 from bese.verifier.report import Report
-from bese.verifier.shard_digests import first_documents, in_range
+from bese.verifier.shard_digests import first_documents, replace_bad_ids
 from bese.verifier.tally import Tally
 
-USUAL_SLACK = 0.05  # another encoder for the same vocabulary may differ by about 0.01
-MOST_UNKNOWNS = 0.01  # Each <unk> cuts the probe's text, which changes the ids beside it.
+MAX_DIFFERING_SHARE = 0.05  # Another encoder for the same vocabulary may differ by about 0.01.
+MIN_PROBE_TOKENS = 1000
+MAX_UNKNOWN_SHARE = 0.01  # Each <unk> cuts the probe's text, which changes the ids beside it.
 
 
 def check_marks(tally: Tally, report: Report) -> None:
-    claim, stream = tally.claim, tally.claim.stream
-    if claim.unmarked or stream.index:
+    split, stream = tally.split, tally.split.stream
+    if split.unmarked or stream.index:
         return
     opens = stream.marks.bos is not None or stream.marks.eos is None
     mark = "BOS" if opens else "EOS"
-    if not claim.has_documents:
-        known = "that can be told" if stream.cutting_mark is None else f"(id {stream.cutting_mark})"
+    if not split.has_documents:
+        known = "that bese can recognize" if stream.cutting_mark is None else f"(id {stream.cutting_mark})"
         report.fail(
             "missing_bos",
             f"the {tally.name} shards have no {mark} {known}, so they hold no documents. Name the mark with "
@@ -29,25 +30,26 @@ def check_marks(tally: Tally, report: Report) -> None:
     elif opens and stream.tokens and stream.read(0, 1)[0] != stream.marks.bos:
         report.fail("missing_bos", f"the {tally.name} shards do not begin with BOS (id {stream.marks.bos}).")
     elif tally.joins_documents and tally.other_text:
+        document = tally.wrong_examples[0].document
         report.fail(
             "missing_bos",
-            f"{tally.name} document {tally.faults[0].document:,} runs on past its end, with no {mark}.",
+            f"{tally.name} document {document:,} runs on past its end, with no {mark}.",
         )
 
 
 def check_ids(tally: Tally, report: Report) -> None:
-    claim = tally.claim
-    if tally.stray_ids:
+    split = tally.split
+    if tally.ids_out_of_range:
         report.fail(
             "id_out_of_range",
-            f"the {tally.name} shards hold {count_of(tally.stray_ids, 'id')} beyond the vocabulary of "
-            f"{claim.id_limit:,}, up to {tally.highest_id}. They are damaged, or another tokenizer made "
-            "them.",
+            f"the {tally.name} shards hold {count_of(tally.ids_out_of_range, 'id')} beyond the vocabulary of "
+            f"{split.id_limit:,}, up to {tally.highest_id}. "
+            "They are damaged, or another tokenizer made them.",
         )
 
 
 def check_manifest(manifest: Manifest, names: list[str], tally: Tally, report: Report) -> None:
-    entry, stream = manifest.splits[tally.name], tally.claim.stream
+    entry, stream = manifest.splits[tally.name], tally.split.stream
     listed = {shard.file: (shard.tokens, shard.crc32) for shard in entry.shards}
     for name, file, checksum in zip(names, stream.files, tally.checksums, strict=True):
         if name not in listed:
@@ -58,12 +60,12 @@ def check_manifest(manifest: Manifest, names: list[str], tally: Tally, report: R
             report.fail("wrong_checksum", f"{name} is not the shard that the manifest describes.")
     figures = {} if tally.is_compared_by_total else {"documents": tally.documents}
     figures["tokens"] = stream.tokens
-    keeps_length = tally.claim.tokenizer and tally.claim.tokenizer.loss.keeps_positions
+    keeps_length = tally.split.tokenizer and tally.split.tokenizer.loss.keeps_positions
     if tally.source_documents == entry.documents:
         figures["source_bytes"] = tally.source_bytes
-    elif tally.claim.counts_bytes and keeps_length and not manifest.dropped_bytes:
+    elif tally.split.counts_bytes and keeps_length and not manifest.dropped_bytes:
         figures["source_bytes"] = tally.counted_bytes
-    elif tally.claim.counts_by_sidecar and manifest.layout and manifest.layout.sidecars:
+    elif tally.split.counts_by_sidecar and manifest.layout and manifest.layout.sidecars:
         figures["source_bytes"] = max(tally.counted_bytes, entry.source_bytes)  # It may only fall short.
     for name, found in figures.items():
         if (claimed := getattr(entry, name)) != found:
@@ -75,22 +77,22 @@ def check_manifest(manifest: Manifest, names: list[str], tally: Tally, report: R
 
 def check_encoding(tally: Tally, report: Report) -> None:
     """With no source, ask whether this tokenizer would write these ids for the text that they decode to."""
-    tokenizer = tally.claim.tokenizer
+    tokenizer = tally.split.tokenizer
     if not tokenizer or tokenizer.loss.defect or (not tokenizer.lossless and tokenizer.loss.keeps_positions):
         return
-    ids, offsets = first_documents(tally.claim)
+    ids, offsets = first_documents(tally.split)
     unknowns = np.flatnonzero(ids == tokenizer.specials.unk)
-    if len(ids) < 1000 or len(unknowns) > MOST_UNKNOWNS * len(ids):
+    if len(ids) < MIN_PROBE_TOKENS or len(unknowns) > MAX_UNKNOWN_SHARE * len(ids):
         return
     # <unk> does not decode to its text, so the text between two of them is taken as a document.
     ids, offsets = Marks(tokenizer.specials.unk).strip(ids, np.union1d(offsets, unknowns))
-    ids, size = in_range(ids, tokenizer.vocab_size), tokenizer.vocab_size
+    ids, size = replace_bad_ids(ids, tokenizer.vocab_size), tokenizer.vocab_size
     text, share = tokenizer.decode_documents(ids, offsets), 1.0
     for special_text in "text", "token":
         again, _ = tokenizer.encode_documents(text, special_text)
         surplus = np.bincount(ids, minlength=size) - np.bincount(again, minlength=size)
         share = min(share, surplus.clip(0).sum() / len(ids))
-    if share > USUAL_SLACK:
+    if share > MAX_DIFFERING_SHARE:
         report.fail(
             "wrong_tokenizer",
             f"of the first {len(ids):,} {tally.name} tokens, {share:.0%} are not what this tokenizer writes "

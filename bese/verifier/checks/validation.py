@@ -1,4 +1,4 @@
-"""Findings about whether the validation set is whole, and whether training has seen it."""
+"""Check that the validation set is whole, and that training has not seen it."""
 
 import hashlib
 
@@ -6,32 +6,40 @@ import numpy as np
 
 from bese.corpus.chunks import CHUNK_BYTES
 from bese.display import count_of
-from bese.verifier.claims import Claims
 from bese.verifier.comparison import Comparison
+from bese.verifier.inputs import Inputs
 from bese.verifier.report import Report
 
 
 def check_membership(comparison: Comparison, val_docs: int | None, report: Report) -> bool:
-    """Return True if the shards hold the set's own documents, but not all, or not in order."""
+    """Report a wrong validation set. Return True if it is the right one, but filtered, cut or reordered."""
     val = comparison.val
-    found, wanted = comparison.validation("found"), comparison.validation("wanted")
-    expected = len(wanted) if comparison.source else len(found) if val_docs is None else val_docs
+    in_shards, in_source = comparison.val_in_shards.to_array(), comparison.val_in_source.to_array()
+    if comparison.source:
+        expected = len(in_source)
+    elif val_docs is not None:
+        expected = val_docs
+    else:
+        return False
     if not val.has_documents:
         return False
-    if len(found) == expected:
-        reordered = bool(val.faults) and np.array_equal(np.sort(found), np.sort(wanted))
-        reordered &= not np.array_equal(found, wanted)
+    if len(in_shards) == expected:
+        reordered = bool(val.wrong_examples) and np.array_equal(np.sort(in_shards), np.sort(in_source))
+        reordered &= not np.array_equal(in_shards, in_source)
         if reordered:
             report.fail(
                 "wrong_validation_set", "the val shards hold the validation documents in another order."
             )
         return reordered
-    message = (
-        f"the val shards hold {count_of(len(found), 'document')}, and the validation set has {expected:,}."
+    documents = count_of(len(in_shards), "document")
+    message = f"the val shards hold {documents}, and the validation set has {expected:,}."
+    is_part = (
+        comparison.source is not None
+        and len(in_shards) < expected
+        and bool(np.isin(in_shards, in_source).all())
     )
-    is_part = comparison.source is not None and len(found) < expected and bool(np.isin(found, wanted).all())
     if is_part:
-        message += " It is filtered." if val.faults else " It is cut short."
+        message += " It is filtered." if val.wrong_examples else " It is cut short."
     report.fail("wrong_validation_set", message)
     return is_part
 
@@ -41,7 +49,8 @@ def note_rest_of_corpus(comparison: Comparison, val_docs: int | None, report: Re
     train = comparison.train
     if train.is_compared_by_total and not train.has_total:
         return
-    if val_docs is not None or train.source_documents > train.ends_cut:
+    whole_documents = train.source_documents - (1 if train.ends_cut else 0)
+    if val_docs is not None or whole_documents > 0:
         documents = count_of(train.documents or train.source_documents, "document")
         report.notes.append(f"The training split is a prefix of the corpus: it ends after {documents}.")
     elif documents_read := comparison.val.source_documents:
@@ -52,21 +61,21 @@ def note_rest_of_corpus(comparison: Comparison, val_docs: int | None, report: Re
         )
 
 
-def fingerprint(comparison: Comparison, report: Report) -> None:
+def add_fingerprints(comparison: Comparison, report: Report) -> None:
     digest = hashlib.sha256()
-    for block in comparison.val.claim.stream.blocks(CHUNK_BYTES):
+    for block in comparison.val.split.stream.blocks(CHUNK_BYTES):
         digest.update(block.read().data)
     report.validation_token_fingerprint = digest.hexdigest()
     report.validation_fingerprint = comparison.val.fingerprint.hexdigest() if comparison.source else None
 
 
-def check_leaks(claims: Claims, comparison: Comparison, report: Report) -> None:
-    source, provenance = comparison.source, claims.tokenizer and claims.tokenizer.provenance
+def check_leaks(inputs: Inputs, comparison: Comparison, report: Report) -> None:
+    source, provenance = comparison.source, inputs.tokenizer and inputs.tokenizer.provenance
     if comparison.train.documents and comparison.val.has_documents:
         report.validation_in_training = comparison.validation_in_training
     if source and provenance:
-        whole = None if comparison.corpus_goes_on else source.taken
-        hashes, recurring = comparison.validation("stored_hash"), comparison.validation_in_training
+        whole = None if comparison.corpus_has_more else source.taken
+        hashes, recurring = comparison.val_stored_hashes.to_array(), comparison.validation_in_training
         report.validation_in_tokenizer = provenance.count_seen(hashes, source.head, whole, recurring)
     documents = count_of(comparison.val.documents or comparison.val.source_documents, "validation document")
     if leaked := report.validation_in_training:

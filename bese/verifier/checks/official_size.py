@@ -1,9 +1,9 @@
-"""With no source at hand, hold shards that claim to be the challenge's validation set against its size."""
+"""With no source, check the size of shards that claim to be the challenge's validation set."""
 
 from bese.formats.official import OFFICIAL_DOCUMENTS, OFFICIAL_SET, OLDER_SET
 from bese.formats.shard import DEFAULT_PREFIX
-from bese.verifier.causes import percent_off
-from bese.verifier.claims import Claims
+from bese.verifier.checks.causes import describe_gap
+from bese.verifier.inputs import Inputs
 from bese.verifier.report import Report
 from bese.verifier.tally import Tally
 
@@ -11,10 +11,10 @@ OFFICIAL_FOLDER_START = "fineweb10B_"
 NEAR = 0.25  # Known miscounts reach 22%.
 
 
-def check_official_size(claims: Claims, val: Tally, val_docs: int | None, report: Report) -> None:
-    if not val.claim.counts_bytes or not val.claim.stream.tokens:
+def check_official_size(inputs: Inputs, val: Tally, val_docs: int | None, report: Report) -> None:
+    if not val.split.counts_bytes or not val.split.stream.tokens:
         return
-    if not (reason := _why_taken_for_official(claims, val, val_docs)):
+    if not (reason := _why_taken_for_official(inputs, val, val_docs)):
         return
     counted = val.counted_bytes
     if OFFICIAL_SET.has_bytes(counted):
@@ -34,9 +34,9 @@ def check_official_size(claims: Claims, val: Tally, val_docs: int | None, report
         return
     figures = (
         f"val counts {counted:,} bytes, and {OFFICIAL_SET.name} has {OFFICIAL_SET.bytes:,}"
-        f"{percent_off(counted, OFFICIAL_SET.bytes)}."
+        f"{describe_gap(counted, OFFICIAL_SET.bytes)}."
     )
-    if claims.manifest:  # The manifest vouches for the count, so this is honestly another text.
+    if inputs.manifest:  # The manifest vouches for the count, so this is another text.
         report.warn("not_official_size", f"{figures} Scores on it cannot be compared with the leaderboard's.")
         return
     report.fail(
@@ -44,19 +44,23 @@ def check_official_size(claims: Claims, val: Tally, val_docs: int | None, report
         f"{figures} The shards are taken for that set because {reason}. If they hold another, give its "
         "--corpus.",
     )
-    report.correction_factor = counted / OFFICIAL_SET.bytes
+    if counted >= (1 - NEAR) * OFFICIAL_SET.bytes:  # A far smaller count is of other text, or of a part.
+        report.correction_factor = counted / OFFICIAL_SET.bytes
 
 
-def _why_taken_for_official(claims: Claims, val: Tally, val_docs: int | None) -> str:
-    """The challenge's file names alone are no claim, since `bese export` gives them to any corpus."""
-    if not any(shard.prefix.startswith(DEFAULT_PREFIX) for shard in claims.folder.shards):
+def _why_taken_for_official(inputs: Inputs, val: Tally, val_docs: int | None) -> str:
+    """Return why the shards are taken for the official set, or "" if they are not.
+
+    The challenge's file names alone are no reason, since `bese export` gives them to any corpus.
+    """
+    if not any(shard.prefix.startswith(DEFAULT_PREFIX) for shard in inputs.folder.shards):
         return ""
     has_official_documents = OFFICIAL_DOCUMENTS in (val.documents, val_docs)
     is_near = abs(val.counted_bytes / OFFICIAL_SET.bytes - 1) <= NEAR
-    if claims.manifest:
+    if inputs.manifest:
         return "they have its documents" if has_official_documents and is_near else ""
     if has_official_documents:
         return f"they have its name and its {OFFICIAL_DOCUMENTS:,} documents"
-    if claims.folder.path.resolve().name.startswith(OFFICIAL_FOLDER_START):
-        return "they and their folder have its names"
+    if inputs.folder.path.resolve().name.startswith(OFFICIAL_FOLDER_START):
+        return "their files and their folder are named like it"
     return "they have its name and nearly its size" if is_near else ""

@@ -1,32 +1,32 @@
-"""Findings about whether the shards hold the corpus, and what they lose of it."""
+"""Check that the shards hold the corpus, and report what they lose of it."""
 
 from bese.display import count_of
 from bese.tokenizers import Tokenizer
-from bese.verifier.claims import Claims
 from bese.verifier.comparison import Comparison
-from bese.verifier.findings import Loss
+from bese.verifier.findings import LostText
+from bese.verifier.inputs import Inputs
 from bese.verifier.losses import LOSS_KINDS, estimate_lost_bits
 from bese.verifier.report import Report
-from bese.verifier.shard_digests import first_documents, in_range
+from bese.verifier.shard_digests import first_documents, replace_bad_ids
 from bese.verifier.tally import Tally
 from bpe_fast import Batch
 
 LONG_TEXT_BYTES = 5000
+EASIER_TEXT = "The model predicts an easier text, so its score cannot be compared with a lossless one."
 
 
 def is_transformed(tally: Tally) -> bool:
     """Return True if the counts follow the source though the tokens spell it otherwise, as with markers."""
     if tally.is_case_folded:
         return False
-    return bool(tally.blame and tally.other_text and not tally.miscounted and not tally.unrelated)
+    return bool(tally.blame and tally.other_text and not tally.miscounted and not tally.is_other_corpus)
 
 
 def check_text(tally: Tally, transformed: bool, report: Report) -> None:
-    tokenizer = tally.claim.tokenizer
-    explained = transformed or (
-        tokenizer and tokenizer.loss.defect
-    )  # a defect garbles spaces, and is reported
-    if tally.unrelated or (tally.other_text and not explained):
+    tokenizer = tally.split.tokenizer
+    # A tokenizer's defect garbles spaces, and the check of the counts reports it.
+    explained = transformed or (tokenizer and tokenizer.loss.defect)
+    if tally.is_other_corpus or (tally.other_text and not explained):
         documents = count_of(tally.documents, f"{tally.name} document")
         cause = "The shards are of another corpus, order, split or tokenizer."
         if tally.is_case_folded:
@@ -44,36 +44,48 @@ def check_text(tally: Tally, transformed: bool, report: Report) -> None:
         )
 
 
-def check_round_trip(claims: Claims, comparison: Comparison, report: Report) -> None:
-    val, train, tokenizer = comparison.val, comparison.train, claims.tokenizer
+def check_round_trip(inputs: Inputs, comparison: Comparison, report: Report) -> None:
+    val, train, tokenizer = comparison.val, comparison.train, inputs.tokenizer
     assert tokenizer and comparison.source
     exact, documents = val.exact + train.exact, val.documents + train.documents
-    if not documents or val.unrelated or train.unrelated:  # other text says nothing about this tokenizer
-        return
+    if not documents or val.is_other_corpus or train.is_other_corpus:
+        return  # Another corpus says nothing about this tokenizer.
     report.lossless = exact == documents
     if not val.changed + train.changed:
         return
-    growth = val.kept_bytes + train.kept_bytes - val.source_bytes - train.source_bytes
-    change = f" Its normalization leaves {abs(growth):,} {'more' if growth > 0 else 'fewer'} bytes."
-    change *= bool(growth)
+    growth = val.normalized_bytes + train.normalized_bytes - val.source_bytes - train.source_bytes
+    change = ""
+    if growth:
+        change += f" Its normalization leaves {abs(growth):,} {'more' if growth > 0 else 'fewer'} bytes."
     if _folds_case(tokenizer):
         change += " It applies case folding, so the model never has to predict a capital."
     report.warn(
         "lossy_tokenizer",
-        f"the tokenizer is lossy: {exact:,} of {count_of(documents, 'document')} decode exactly. The model "
-        "predicts an easier text, so its score cannot be compared with a lossless "
-        f"one.{change}",
+        f"the tokenizer is lossy: {exact:,} of {count_of(documents, 'document')} decode exactly. "
+        f"{EASIER_TEXT}{change}",
     )
-    if claims.manifest and claims.manifest.tokenizer.lossless:
+    if inputs.manifest and inputs.manifest.tokenizer.lossless:
         report.fail("wrong_manifest", "the manifest calls the tokenizer lossless, and it is not.")
-    if growth <= 0 or report.ok:  # the alignment would take inserted markers for losses
+    if growth <= 0 or report.ok:  # Otherwise the alignment would take inserted markers for losses.
         sample = comparison.source.sample()
         bits = estimate_lost_bits(sample, tokenizer.normalize(sample), tokenizer.loss.keeps_positions)
         lost = dict(zip(LOSS_KINDS, (val.losses + train.losses).tolist(), strict=True))
-        report.loss = Loss(lost, bits / max(sample.size, 1), sample.size)
+        report.loss = LostText(lost, bits / max(sample.size, 1), sample.size)
 
 
-def check_dropped_bytes(claims: Claims, comparison: Comparison, report: Report) -> None:
+def check_normalization(comparison: Comparison, report: Report) -> None:
+    """Where only totals are compared, the source alone shows whether the tokenizer is lossy on it."""
+    val, train = comparison.val, comparison.train
+    if changed := val.normalized_documents + train.normalized_documents:
+        report.lossless = False
+        documents = count_of(val.source_documents + train.source_documents, "document")
+        report.warn(
+            "lossy_tokenizer",
+            f"the tokenizer is lossy: its normalization changes {changed:,} of {documents}. {EASIER_TEXT}",
+        )
+
+
+def check_dropped_bytes(inputs: Inputs, comparison: Comparison, report: Report) -> None:
     """A dropped byte leaves no trace in the shards, so only the source or the manifest can tell of it."""
     if dropped := comparison.val.dropped_bytes + comparison.train.dropped_bytes:
         report.warn(
@@ -81,8 +93,8 @@ def check_dropped_bytes(claims: Claims, comparison: Comparison, report: Report) 
             f"the vocabulary cannot spell {count_of(dropped, 'byte')} of the source, which the shards leave "
             "out.",
         )
-    elif claims.manifest and claims.manifest.dropped_bytes:
-        dropped_then = count_of(claims.manifest.dropped_bytes, "byte")
+    elif inputs.manifest and inputs.manifest.dropped_bytes:
+        dropped_then = count_of(inputs.manifest.dropped_bytes, "byte")
         report.warn(
             "dropped_bytes", f"the manifest says that the tokenizer dropped {dropped_then} of the source."
         )
@@ -90,14 +102,16 @@ def check_dropped_bytes(claims: Claims, comparison: Comparison, report: Report) 
 
 def note_case_folding(tally: Tally, report: Report) -> None:
     """With no source, a long text with no capital is the only sign of case folding."""
-    tokenizer = tally.claim.tokenizer
+    tokenizer = tally.split.tokenizer
     if tokenizer and _folds_case(tokenizer):
         report.notes.append(
             "The tokenizer applies case folding, so the model never has to predict a capital."
         )
     elif tokenizer:
-        ids, offsets = first_documents(tally.claim)
-        text = b"".join(tokenizer.decode_documents(in_range(ids, tokenizer.vocab_size), offsets).to_list())
+        ids, offsets = first_documents(tally.split)
+        text = b"".join(
+            tokenizer.decode_documents(replace_bad_ids(ids, tokenizer.vocab_size), offsets).to_list()
+        )
         if len(text) >= LONG_TEXT_BYTES and text.islower():
             report.notes.append(
                 f"The first {len(text):,} bytes of {tally.name} hold no capital, as after case folding. "

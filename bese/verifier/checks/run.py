@@ -1,0 +1,128 @@
+"""Run every check over a finished comparison, in the order in which the report lists the findings."""
+
+from bese.verifier.checks import counts, structure, text, validation
+from bese.verifier.checks.official_size import check_official_size
+from bese.verifier.comparison import Comparison
+from bese.verifier.findings import SplitReport
+from bese.verifier.inputs import MAX_IDS, Inputs
+from bese.verifier.report import Report
+from bese.verifier.tally import DIFFERENCES_SHOWN, Tally
+
+
+def run_checks(inputs: Inputs, comparison: Comparison, val_docs: int | None, report: Report) -> None:
+    tallies = comparison.val, comparison.train
+    report.tokenizer = inputs.tokenizer.description if inputs.tokenizer else None
+    for tally in tallies:
+        structure.check_marks(tally, report)
+        structure.check_ids(tally, report)
+    if not any(tally.split.stream.tokens for tally in tallies):
+        report.fail("no_documents", "the shards hold no tokens.")
+    is_shuffled = validation.check_membership(comparison, val_docs, report)
+    if comparison.source:
+        _check_with_source(inputs, comparison, val_docs, is_shuffled, report)
+    else:
+        _check_without_source(inputs, comparison, val_docs, report)
+    counts.check_table(inputs, tallies, report)
+    for tally in tallies:
+        report.splits[tally.name] = _summarize(tally, has_source=comparison.source is not None)
+        counts.check_sidecar(tally, inputs.manifest is not None, report)
+        counts.check_unknown_tokens(tally, report)
+        if inputs.manifest:
+            structure.check_manifest(inputs.manifest, inputs.folder.names(tally.name), tally, report)
+    text.check_dropped_bytes(inputs, comparison, report)
+    if comparison.val.split.stream.tokens:
+        validation.add_fingerprints(comparison, report)
+        validation.check_leaks(inputs, comparison, report)
+    if comparison.corpus_has_more:
+        validation.note_rest_of_corpus(comparison, val_docs, report)
+    report.unchecked = _list_unchecked(inputs, comparison, report)
+
+
+def _check_with_source(
+    inputs: Inputs, comparison: Comparison, val_docs: int | None, is_shuffled: bool, report: Report
+) -> None:
+    val, train = comparison.val, comparison.train
+    transformed = text.is_transformed(val) or text.is_transformed(train)
+    # Validation documents in another order are already reported, and each would look miscounted.
+    tallies = [train] if is_shuffled else [val, train]
+    for tally in tallies:
+        if tally.is_compared_by_total:
+            _check_by_total(tally, comparison, val_docs, report)
+            continue
+        lacks_sidecar = val.split.counts_by_sidecar and not tally.split.counts_by_sidecar
+        if lacks_sidecar and (transformed or not tally.split.counts_bytes) and tally.split.stream.tokens:
+            report.notes.append(f"The {tally.name} shards have no sidecar, so their counts are not judged.")
+        else:
+            counts.check_against_source(tally, report)
+        text.check_text(tally, transformed, report)
+    if transformed:
+        report.warn(
+            "transformed_text",
+            "the counts follow the source, and so do the letters and digits, but the tokens spell another "
+            "text. Nothing here shows that this transform can be undone.",
+        )
+    elif val.is_compared_by_total or train.is_compared_by_total:
+        text.check_normalization(comparison, report)
+    elif inputs.tokenizer:
+        text.check_round_trip(inputs, comparison, report)
+    if train.ends_cut:
+        report.notes.append("The last training document is cut short, as a token budget does.")
+    wrong = val.wrong_examples + train.wrong_examples
+    report.differences = (wrong or val.normalized_examples + train.normalized_examples)[:DIFFERENCES_SHOWN]
+    scored = val if val.documents or val.is_compared_by_total else train
+    if scored.split.counts_bytes and scored.source_bytes and (scored.is_aligned or scored.has_total):
+        report.correction_factor = scored.counted_bytes / scored.source_bytes
+
+
+def _check_by_total(tally: Tally, comparison: Comparison, val_docs: int | None, report: Report) -> None:
+    if tally is comparison.val:
+        is_whole_corpus = not comparison.corpus_has_more and not comparison.train.split.stream.tokens
+        counts.check_total(tally, val_docs is not None or is_whole_corpus, report)
+    elif val_docs is not None or comparison.val.has_documents or report.ok:
+        # In any other case, nothing shows where in the source the training split starts.
+        counts.check_total(tally, False, report)
+
+
+def _check_without_source(
+    inputs: Inputs, comparison: Comparison, val_docs: int | None, report: Report
+) -> None:
+    for tally in comparison.val, comparison.train:
+        counts.check_against_tokenizer(tally, inputs.manifest is not None, report)
+        if report.ok:
+            structure.check_encoding(tally, report)
+    check_official_size(inputs, comparison.val, val_docs, report)
+    declared = inputs.manifest.tokenizer if inputs.manifest else inputs.tokenizer
+    if declared and not declared.lossless:
+        report.notes.append("This kind of tokenizer is LOSSY; the source would show how much it loses.")
+    text.note_case_folding(comparison.val if comparison.val.split.stream.tokens else comparison.train, report)
+
+
+def _list_unchecked(inputs: Inputs, comparison: Comparison, report: Report) -> list[str]:
+    names = [name for split in report.splits.values() for name, value in vars(split).items() if value is None]
+    fields = ["lossless"]
+    if report.validation_token_fingerprint:
+        fields += ["validation_fingerprint", "validation_in_training", "validation_in_tokenizer"]
+    names += [name for name in fields if report[name] is None]
+    tallies = comparison.val, comparison.train
+    matches_source = comparison.source and all(
+        tally.is_aligned and not tally.wrong_examples for tally in tallies
+    )
+    has_index = any(tally.split.stream.index for tally in tallies)
+    marks_are_checked = inputs.manifest or (matches_source and not has_index)
+    if not marks_are_checked or any(tally.split.unmarked for tally in tallies):
+        names.append("bos_count")
+    if comparison.val.split.id_limit == MAX_IDS:
+        names.append("id_range")
+    return list(dict.fromkeys(names))
+
+
+def _summarize(tally: Tally, has_source: bool) -> SplitReport:
+    split = tally.split
+    compared = has_source and tally.has_documents
+    return SplitReport(
+        None if tally.is_compared_by_total else tally.documents,
+        split.stream.tokens,
+        tally.source_bytes if compared or tally.has_total else None,
+        tally.counted_bytes if split.counts_bytes or not split.stream.tokens else None,
+        tally.exact if compared and split.tokenizer else None,
+    )
