@@ -22,7 +22,7 @@ class Table(NamedTuple):
         lines = [[visible(cell) for cell in line] for line in (self.header, *self.rows)]
         columns = []
         for column, cells in enumerate(zip(*lines, strict=True)):
-            width, right = max(map(cell_len, cells)), self.is_numeric(column)
+            width, right = max(map(cell_len, cells)), self.is_numeric(column)  # Numbers align to the right.
             paddings = (" " * (width - cell_len(cell)) for cell in cells)
             columns.append(
                 [pad + cell if right else cell + pad for cell, pad in zip(cells, paddings, strict=True)]

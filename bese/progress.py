@@ -1,9 +1,9 @@
-"""Long work reports here. Nothing is shown unless a caller, such as the command line, sets `display`."""
+"""Long tasks report their progress here. Nothing is shown unless a caller sets `display`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-Advance = Callable[[int], None]  # takes the amount done so far
+Advance = Callable[[int], None]  # It takes the amount done so far.
 Display = Callable[[str, int | None, str], AbstractContextManager[Advance]]
 
 display: Display | None = None

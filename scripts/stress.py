@@ -1,4 +1,4 @@
-"""Export and verify a JSONL file repeated many times, then export it again under random kills. For Linux.
+"""Export and verify a repeated JSONL file, then export it again under random kills. It needs Linux.
 
 python scripts/stress.py corpus.jsonl tokenizer.json --repeats 52 --kills 20
 """
@@ -7,22 +7,23 @@ import argparse
 import filecmp
 import os
 import random
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 
-def start(*arguments: object) -> "subprocess.Popen[bytes]":
+def start(*arguments: object, stderr: Any = subprocess.DEVNULL) -> "subprocess.Popen[bytes]":
     command = [sys.executable, "-m", "bese", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr)
 
 
 def measure(*arguments: object) -> None:
+    """Run a command, and print its time and its peak memory."""
     started = time.perf_counter()
-    _, status, usage = os.wait4(start(*arguments).pid, 0)
+    _, status, usage = os.wait4(start(*arguments, stderr=sys.stderr).pid, 0)
     seconds = time.perf_counter() - started
     if status:
         sys.exit(f"bese {' '.join(map(str, arguments))} failed")
@@ -36,17 +37,26 @@ def kill_repeatedly(export: list[object], folder: Path, kills: int) -> None:
     for target in sorted(rng.uniform(0, 0.97 * total) for _ in range(kills)):
         process = start(*export, "-o", folder)
         time.sleep(rng.uniform(0.1, 2))
-        while process.poll() is None and written(folder) < target:
+        while process.poll() is None and bytes_written(folder) < target:
             time.sleep(0.01)
         process.kill()
         if process.wait() != -9:
             sys.exit(f"an export ended by itself, with status {process.returncode}. Raise --repeats.")
 
 
-def written(folder: Path) -> int:
+def write_repeated(source: Path, target: Path, repeats: int) -> None:
+    with target.open("wb") as stream:
+        for _ in range(repeats):
+            with source.open("rb") as lines:
+                stream.writelines(line if line.endswith(b"\n") else line + b"\n" for line in lines)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def bytes_written(folder: Path) -> int:
     try:
         return sum(path.stat().st_size for path in folder.rglob("*.partial"))
-    except FileNotFoundError:  # the export has just removed one
+    except FileNotFoundError:  # The export has just removed a file.
         return 0
 
 
@@ -54,19 +64,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("corpus", type=Path)
+    parser.add_argument("corpus", type=Path, help="Repeat this uncompressed JSONL file.")
     parser.add_argument("tokenizer")
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--kills", type=int, default=0)
+    parser.add_argument(
+        "--repeats", type=int, default=1, help="Write this many copies to a temporary folder."
+    )
+    parser.add_argument("--kills", type=int, default=0, help="Kill a second export this many times.")
     parser.add_argument("--shard-format", default="golf")
     arguments = parser.parse_args()
+    if not arguments.corpus.is_file():
+        parser.error(f"{arguments.corpus}: there is no such file.")
     with tempfile.TemporaryDirectory() as scratch:
         corpus, whole, killed = (Path(scratch, name) for name in ("corpus.jsonl", "whole", "killed"))
-        with corpus.open("wb") as stream:
-            for _ in range(arguments.repeats):
-                with arguments.corpus.open("rb") as source:
-                    shutil.copyfileobj(source, stream)
-            os.fsync(stream.fileno())
+        write_repeated(arguments.corpus, corpus, arguments.repeats)
         print(f"{corpus.stat().st_size:,} bytes")
         export = ["export", corpus, "--tokenizer", arguments.tokenizer]
         export += ["--shard-format", arguments.shard_format]

@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, and now and then a line in a log."""
+"""Show progress on stderr, as a bar on a terminal and as an occasional line in a log."""
 
 import sys
 import time

@@ -1,3 +1,5 @@
+"""`bese export` writes a corpus as training shards."""
+
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +15,29 @@ from bese.reports.inspection import shards_as_text
 @click.command("export")
 @options.corpus_argument
 @click.option(
-    "--tokenizer", "tokenizer_file", required=True, type=options.PATH, help="Any file that bese reads."
+    "--tokenizer", "tokenizer_file", required=True, type=options.PATH, help="Encode with this file or folder."
 )
-@options.output_option("The folder for the shards.")
+@options.output_option("Write the shards into this folder.")
 @options.val_docs_option
 @click.option(
     "--shard-format",
     type=click.Choice(list(SHARD_FORMATS), case_sensitive=False),
     default="golf",
     show_default=True,
-    help="Which trainer's files to write.",
+    help="Write the files that this trainer reads.",
 )
 @click.option(
-    "--eos", is_flag=True, help="End each document with EOS. Only golf and llmc lack it by default."
+    "--eos", is_flag=True, help="End each document with EOS. Formats other than golf and llmc always do."
 )
 @click.option(
-    "--shard-tokens", type=options.Amount(), default="100M", show_default=True, help="In each shard."
+    "--shard-tokens",
+    type=options.Amount(),
+    default="100M",
+    show_default=True,
+    help="Put this many tokens in a shard.",
 )
 @click.option("--max-tokens", type=options.Amount(), help="End the training split within this many tokens.")
-@click.option("--prefix", default="fineweb", show_default=True, help="Of the shards' names.")
+@click.option("--prefix", default="fineweb", show_default=True, help="Begin the shards' names with this.")
 @click.option("--overwrite", is_flag=True, help="Replace another export in the folder.")
 @special_text_option
 @file_split_option
@@ -48,7 +54,6 @@ def command(
     **rest: Any,
 ) -> None:
     """Write a corpus as shards, with a byte table. Run it again to finish an interrupted export."""
-    manifest = bese.export(
-        corpus, bese.load(tokenizer_file, split=split, transform=transform), output, **rest
-    )
+    tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
+    manifest = bese.export(corpus, tokenizer, output, **rest)
     click.echo(shards_as_text(manifest, title=str(output)))

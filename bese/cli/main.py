@@ -1,4 +1,4 @@
-"""The entry point. It imports a subcommand only to run it, so that `bese --help` is instant."""
+"""The `bese` command starts here. It imports a subcommand only to run it, so that `--help` is instant."""
 
 import gc
 import importlib
@@ -58,7 +58,8 @@ class LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+            # Without this, the flush at exit would fail too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(BROKEN_PIPE)
         except InputError as error:
             click.echo(f"error: {error}", err=True)
@@ -84,7 +85,7 @@ class LazyGroup(click.Group):
 
 
 class NoticeHandler(logging.Handler):
-    """Writes to whatever `sys.stderr` is now: a progress bar replaces it while it is drawn."""
+    """This handler looks `sys.stderr` up for each message, because a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(visible(record.getMessage()), file=sys.stderr, flush=True)
@@ -107,20 +108,20 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"warning: {visible(message)}", file=sys.stderr, flush=True)
 
 
-def _leave_soon_after_interrupt() -> None:
-    """Ctrl-C raises only between Python's steps, and a compiler or a blocked read may not come back soon."""
-    listener, bell = os.pipe()
-    os.set_blocking(bell, False)
-    signal.set_wakeup_fd(bell)
+def _exit_soon_after_interrupt() -> None:
+    """Exit shortly after Ctrl-C, even if the compiler or a blocked read delays the KeyboardInterrupt."""
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    signal.set_wakeup_fd(write_end)
 
     def watch() -> None:
-        while os.read(listener, 1)[0] != signal.SIGINT:
+        while os.read(read_end, 1)[0] != signal.SIGINT:
             pass
         time.sleep(SECONDS_TO_TIDY_UP)
         os._exit(INTERRUPTED)
 
     def report_unraisable(event: Any) -> None:
-        if event.exc_type is not KeyboardInterrupt:  # which a compiler's callback may swallow
+        if event.exc_type is not KeyboardInterrupt:  # It may be raised inside a compiler's callback.
             sys.__unraisablehook__(event)
 
     sys.unraisablehook = report_unraisable
@@ -128,6 +129,6 @@ def _leave_soon_after_interrupt() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # imports make many objects and no garbage
-    _leave_soon_after_interrupt()
+    gc.set_threshold(100_000)  # Imports make many objects and no garbage.
+    _exit_soon_after_interrupt()
     cli(prog_name="bese")

@@ -15,12 +15,12 @@ from bese.corpus.options import FORMATS, NEWLINES, ON_ERROR, TXT_DOCUMENTS, Loca
 
 Command = Callable[..., Any]
 
-PATH = click.Path(path_type=Path, readable=False)  # the library says what is wrong with a path
+PATH = click.Path(path_type=Path, readable=False)  # The library reports a bad path itself.
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 class Amount(click.ParamType):
-    """A whole number, which may be written 500MB or 1.5G."""
+    """This type parses a whole number, which may be written 500MB or 1.5G."""
 
     name = "size"
 
@@ -29,7 +29,7 @@ class Amount(click.ParamType):
             r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmg]i?|t)b?)?", str(value).lower().replace("_", "")
         )
         if not found or (amount := int(Decimal(found[1]) * MULTIPLES[found[2] or ""])) < 1:
-            self.fail(f"{value!r} is no size. Give one such as 250000, 500M or 8G.", param, ctx)
+            self.fail(f"{value!r} is not a size. Give one such as 250000, 500M or 8G.", param, ctx)
         return amount
 
 
@@ -38,7 +38,7 @@ class Numbers(click.ParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
         if not re.fullmatch(r" *\d+ *(, *\d+ *)*", value):
-            self.fail(f"{value!r} is no list of numbers. Give one such as 512,1024.", param, ctx)
+            self.fail(f"{value!r} is not a list of numbers. Give one such as 512,1024.", param, ctx)
         return [int(item) for item in value.split(",")]
 
 
@@ -48,12 +48,18 @@ def _as_locations(ctx: click.Context, param: click.Parameter, names: tuple[str, 
 
 corpus_argument = click.argument("corpus", nargs=-1, required=True, callback=_as_locations)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-threads_option = click.option("--threads", type=click.IntRange(1), help="Default: one for each core.")
+threads_option = click.option(
+    "--threads",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Use this many threads. Default: one for each core.",
+)
 scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Work on this Dask cluster.")
 val_docs_option = click.option(
     "--val-docs",
     type=click.IntRange(0),
-    help="The first N documents are validation. Default: 5%, up to 1 MB.",
+    metavar="N",
+    help="The first N documents are validation. Default: 5% of the text, up to 1 MB.",
 )
 
 
@@ -84,22 +90,36 @@ def reader_options(command: Command) -> Command:
 
     return add_options(
         with_read_options,
-        click.option("--format", type=click.Choice(FORMATS), help="Default: by suffix, then by content."),
-        click.option("--text-field", metavar="NAME", help="The field or column to read. Default: text."),
-        click.option("--on-error", type=click.Choice(ON_ERROR), help="At a bad record. Default: stop."),
         click.option(
-            "--encoding", metavar="NAME", help="Default: UTF-8, or as a BOM says; binary takes any bytes."
+            "--format",
+            type=click.Choice(FORMATS, case_sensitive=False),
+            help="Read the corpus in this format. By default its suffix or content decides.",
+        ),
+        click.option("--text-field", metavar="NAME", help="Read this field or column. Default: text."),
+        click.option(
+            "--on-error", type=click.Choice(ON_ERROR), help="Stop at a bad record (the default), or skip it."
         ),
         click.option(
-            "--newlines", type=click.Choice(NEWLINES), help="lf converts CRLF in .txt. Default: keep."
+            "--encoding",
+            metavar="NAME",
+            help="Decode files that have no BOM with this. Default: UTF-8; binary takes any bytes.",
         ),
         click.option(
-            "--txt-documents", type=click.Choice(TXT_DOCUMENTS), help="What a document is. Default: file."
+            "--newlines",
+            type=click.Choice(NEWLINES),
+            help="Keep CRLF in text and CSV files (the default), or turn it into LF.",
         ),
         click.option(
-            "--separator", metavar="TEXT", help="The text between a .txt file's documents; \\n is a newline."
+            "--txt-documents",
+            type=click.Choice(TXT_DOCUMENTS),
+            help="Cut text files into these units. Default: file.",
         ),
-        click.option("--source-tokenizer", metavar="FILE", help="For a corpus of shards with no manifest."),
+        click.option("--separator", metavar="TEXT", help="Cut text files at this text; \\n is a newline."),
+        click.option(
+            "--source-tokenizer",
+            metavar="FILE",
+            help="Decode a corpus of shards that has no manifest with this tokenizer.",
+        ),
     )
 
 

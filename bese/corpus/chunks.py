@@ -10,7 +10,7 @@ from bese.errors import InputError
 from bpe_fast.batch import Batch, Scratch
 
 CHUNK_BYTES = 1 << 20
-REMOTE_CHUNK_BYTES = 1 << 23  # a request or a cluster's task costs milliseconds, whatever its size
+REMOTE_CHUNK_BYTES = 1 << 23  # A request or a cluster's task costs milliseconds, whatever its size.
 MAX_DOCUMENT_BYTES = 1 << 30
 
 _thread = threading.local()
@@ -18,14 +18,14 @@ _thread = threading.local()
 
 @dataclass
 class Notes:
-    """Collects what the user must be told about a chunk."""
+    """A worker collects its warnings about a chunk here, and the main thread shows them."""
 
-    skipped: int = 0
-    messages: dict[str, str] = field(default_factory=dict)  # by kind; each kind is said once
-    openings: list[tuple[str, int]] = field(default_factory=list)  # files that begin here; see copies.py
+    skipped: int = 0  # the number of bad records that were left out
+    messages: dict[str, str] = field(default_factory=dict)  # Each key is a kind of warning, shown once.
+    start_hashes: list[tuple[str, int]] = field(default_factory=list)  # see duplicate_warning.py
 
-    def refuse(self, message: str, options: ReadOptions) -> None:
-        """Stop at a bad record, or count it."""
+    def report_bad_record(self, message: str, options: ReadOptions) -> None:
+        """Raise an error, or with `--on-error skip` count the record."""
         if options.on_error == "stop":
             raise InputError(f"{message} --on-error skip leaves such records out.") from None
         self.skipped += 1
@@ -34,7 +34,7 @@ class Notes:
     def add(self, other: "Notes") -> None:
         self.skipped += other.skipped
         self.messages = other.messages | self.messages
-        self.openings += other.openings
+        self.start_hashes += other.start_hashes
 
     def take(self) -> "Notes":
         """Return the notes so far, and start the count again for the next chunk."""
@@ -54,7 +54,7 @@ class Chunk(Protocol):
 
 @dataclass(frozen=True)
 class LoadedChunk:
-    """Holds documents that are already loaded, because their file can only be read in order."""
+    """These documents are already in memory, because their source can only be read in order."""
 
     batch: Batch
     stored_bytes: int
@@ -71,7 +71,7 @@ def group_documents(documents: Iterable[bytes], size: int) -> Iterator[Batch]:
     held = 0
     for document in documents:
         group.append(document)
-        held += len(document) + 16
+        held += len(document) + 16  # Empty documents must fill a batch too.
         if held >= size:
             yield Batch.of(group)
             group, held = [], 0
@@ -87,6 +87,7 @@ def check_document_size(size: int, place: str) -> None:
 
 
 def thread_scratch() -> Scratch:
+    """Return the buffers that this thread reuses from one chunk to the next."""
     if not hasattr(_thread, "scratch"):
         _thread.scratch = Scratch()
     return _thread.scratch

@@ -1,4 +1,4 @@
-"""A Dask cluster as an executor whose results never keep the caller waiting for a dead scheduler."""
+"""`Cluster` runs tasks on Dask. Unlike Dask's own executor, it raises promptly if the scheduler dies."""
 
 import asyncio
 import concurrent.futures
@@ -14,7 +14,7 @@ from bese.extras import require
 ANSWER_SECONDS = 15  # for the scheduler to answer
 POLL_SECONDS = 1
 WORKER_SECONDS = 600  # for a first or a new worker to join
-# Dask logs a traceback for each call that a lost scheduler breaks. Our one error says it all.
+# Dask logs a traceback for each call that a lost scheduler breaks. We raise one error instead.
 NOISY_LOGGERS = ("distributed.client", "distributed.core", "distributed.batched", "distributed.comm")
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Cluster(concurrent.futures.Executor):
         except InputError:
             raise
         except Exception as error:
-            self._ask_threads()  # A lost scheduler shows as many kinds of error, by timing.
+            self._ask_threads()  # A lost scheduler causes many kinds of error, so check for it first.
             if not isinstance(error, self._killed_worker | concurrent.futures.CancelledError):
                 raise
             raise InputError(
@@ -84,7 +84,7 @@ class Cluster(concurrent.futures.Executor):
 
 
 class _Task:
-    """The two methods of a future that `map_in_order` calls."""
+    """This class has the two methods of a future that `map_in_order` calls."""
 
     def __init__(self, cluster: Cluster, fetching: concurrent.futures.Future[Any]) -> None:
         self._cluster, self._fetching = cluster, fetching

@@ -1,4 +1,4 @@
-"""Hash each document to 64 bits, at memory speed. It tells documents apart, but is not cryptographic."""
+"""Hash each document to 64 bits, at memory speed. The hash is not cryptographic."""
 
 import secrets
 
@@ -10,7 +10,7 @@ from bpe_fast.jit import kernel
 
 Keys = tuple[int, int, int, int]
 
-# Digits of pi. Tokenizer files and manifests store these hashes, so neither keys nor function may change.
+# These are digits of pi. Tokenizer files and manifests store the hashes, so the function must never change.
 STORED_KEYS: Keys = (0x243F6A8885A308D3, 0x13198A2E03707344, 0x24093822299F31D0, 0x452821E638D01377)
 
 
@@ -26,7 +26,7 @@ def hash_documents(batch: Batch, keys: Keys = STORED_KEYS) -> np.ndarray:
 
 
 class OverlapCounter:
-    """Counts how many of some documents turn up among others, by their hashes."""
+    """This class counts how many of the given hashes also occur in the arrays passed to `mark_seen`."""
 
     def __init__(self, hashes: np.ndarray) -> None:
         self._hashes, self._copies = np.unique(hashes, return_counts=True)
@@ -44,16 +44,17 @@ class OverlapCounter:
 
 @kernel
 def _hash(batch: Batch, keys: Keys, hashes: np.ndarray) -> None:
+    """Write one hash for each document. `batch.data` has padding, so a word may be read past a text's end."""
     data, offsets = batch
     for text in range(len(hashes)):
         at, stop = get(offsets, text), get(offsets, text + 1)
         first, second = keys[0] ^ folded_multiply(stop - at, keys[3]), keys[1]
-        while at + 32 <= stop:  # two lanes, so that the multiplications overlap
+        while at + 32 <= stop:  # Two independent chains let the processor overlap the multiplications.
             first ^= folded_multiply(load_word(data, at) ^ keys[2], load_word(data, at + 8) ^ first)
             second ^= folded_multiply(load_word(data, at + 16) ^ keys[3], load_word(data, at + 24) ^ second)
             at += 32
         while at < stop:
-            word = load_word(data, at) << 8 * max(at + 8 - stop, 0)  # shifts out what follows the text
+            word = load_word(data, at) << 8 * max(at + 8 - stop, 0)  # The shift drops the next text.
             first ^= folded_multiply(word ^ keys[2], first ^ keys[1])
             at += 8
         put(hashes, text, folded_multiply(first ^ keys[3], second ^ keys[2]) ^ first)

@@ -17,7 +17,7 @@ BINARY = "binary"
 
 @dataclass(frozen=True)
 class Location:
-    """A corpus as a command takes it: a path, a glob, an fsspec URL, or "-" for stdin."""
+    """A Location names a corpus as a command does: by a path, a glob, a URL, or "-" for stdin."""
 
     name: str
 
@@ -29,7 +29,7 @@ class Location:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How files become documents. Each field is also a flag, such as `--text-field`."""
+    """These options say how files become documents. Each field is also a flag, such as `--text-field`."""
 
     format: str = "auto"
     text_field: str = "text"
@@ -46,8 +46,8 @@ class ReadOptions:
             if not isinstance(value, str) or value.encode(errors="ignore").decode() != value:
                 raise InputError(f"{name} is {value!r}. Give a string of Unicode text.")
         check_choice("format", self.format, FORMATS)
-        check_choice("way to treat errors", self.on_error, ON_ERROR)
-        check_choice("way to treat newlines", self.newlines, NEWLINES)
+        check_choice("on_error policy", self.on_error, ON_ERROR)
+        check_choice("newlines policy", self.newlines, NEWLINES)
         check_choice("kind of .txt document", self.txt_documents, TXT_DOCUMENTS)
         if self.separator and self.txt_documents == "file":
             object.__setattr__(self, "txt_documents", "separator")
@@ -57,7 +57,7 @@ class ReadOptions:
             )
         if self.encoding != BINARY:
             try:
-                "".encode(self.encoding)
+                "".encode(self.encoding)  # This rejects codecs that are not for text, such as base64.
                 object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name.removesuffix("-sig"))
             except (LookupError, ValueError):
                 raise InputError(

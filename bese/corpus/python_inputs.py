@@ -1,4 +1,4 @@
-"""What a Python caller may pass as a corpus, and the slips that would make a wrong corpus in silence.
+"""Check what a Python caller passes as a corpus, and catch mistakes such as a file name given as text.
 
 Tables are recognised by the library that their class comes from, so that none of those is imported here.
 """
@@ -34,8 +34,8 @@ def items_of(corpus: Any, options: ReadOptions) -> Iterable[Any]:
     kind = type(corpus).__name__
     if isinstance(corpus, Mapping) or _holds_names(corpus):
         raise InputError(
-            f"the corpus is a {kind}, which gives the names {list_names(list(corpus))}, not texts. Pass what "
-            "one of them names, as in data['train'] or data['text'], or pass data.values()."
+            f"the corpus ({kind}) gives the names {list_names(list(corpus))}, not texts. Pass one of its "
+            "entries, as in data['train'] or data['text'], or pass data.values()."
         )
     if kind in ("DataFrame", "LazyFrame"):
         raise InputError(
@@ -57,7 +57,7 @@ def _holds_names(corpus: Any) -> bool:
 
 
 def _lines_of(file: Any, options: ReadOptions) -> Iterator[Any]:
-    """Each line of an open text file is a document. The lines of any other format are not."""
+    """Yield each line of an open text file as a document. Refuse a file of any other format."""
     name = getattr(file, "name", None)
     name = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
     try:
@@ -92,7 +92,7 @@ def _start_of(text: Any) -> bytes:
 
 
 def check_texts(items: Iterable[Any], options: ReadOptions) -> Iterator[Any]:
-    """Pass the items on, and speak up if the first texts are really file names, column names or records."""
+    """Yield the items, and warn if the first texts look like file names, column names or raw records."""
     is_alone = isinstance(items, list | tuple) and len(items) == 1
     iterator, texts = iter(items), []
     for number, item in enumerate(iterator, 1):
@@ -103,7 +103,7 @@ def check_texts(items: Iterable[Any], options: ReadOptions) -> Iterator[Any]:
         yield item
         if number == ITEMS_CHECKED:
             break
-    if texts and (message := _find_slip(texts, options)):
+    if texts and (message := _describe_likely_mistake(texts, options)):
         warn(message)
     yield from iterator
 
@@ -116,11 +116,11 @@ def _refuse_existing_file(text: str, or_folder: bool) -> None:
         )
 
 
-def _find_slip(texts: list[str], options: ReadOptions) -> str:
+def _describe_likely_mistake(texts: list[str], options: ReadOptions) -> str:
     field, first = options.text_field, texts[0].encode()
     lines = [text.rstrip("\r\n") for text in texts]  # A list of names may have been read from a file.
     names = [line for line in lines if _looks_like_a_name(line)]
-    if len(names) < len(lines):  # Among prose, only the name of a corpus file is a slip.
+    if len(names) < len(lines):  # Among prose, only the name of a corpus file is likely a mistake.
         names = [name for name in names if format_by_suffix(name)]
     if names:
         is_location = "://" in names[0] or names[0] == "-"
@@ -159,8 +159,18 @@ def _comes_from(item: Any, *libraries: str) -> bool:
     return any(kind.__module__.partition(".")[0] in libraries for kind in type(item).__mro__)
 
 
-class Table:
-    """The text column of a pandas, Polars, Arrow or Hugging Face table."""
+def as_document(item: Any) -> bytes:
+    """Return the bytes of a buffer. Any other object is most likely a row of a table."""
+    if not isinstance(item, bytearray | memoryview):
+        raise InputError(
+            f"a text must be str or bytes, not {type(item).__name__}. To read a table, pass the table itself "
+            "or its text column."
+        )
+    return bytes(item)
+
+
+class TableColumn:
+    """This class reads the text column of a pandas, Polars, Arrow or Hugging Face table."""
 
     size = None
 

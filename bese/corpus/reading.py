@@ -16,9 +16,9 @@ from typing import IO, Any
 from bese import progress
 from bese.arguments import check_type
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, LoadedChunk, Notes, group_documents
-from bese.corpus.duplicate_warning import CopyFinder
+from bese.corpus.duplicate_warning import DuplicateWarner
 from bese.corpus.options import Location, ReadOptions
-from bese.corpus.python_inputs import Table, check_texts, is_table, items_of
+from bese.corpus.python_inputs import TableColumn, as_document, check_texts, is_table, items_of
 from bese.corpus.readers.dispatch import file_chunks
 from bese.corpus.readers.text_field import record_chunks
 from bese.corpus.selection.listing import local_name
@@ -36,7 +36,7 @@ from bpe_fast.threads import Result
 
 CorpusItem = str | bytes | os.PathLike | Location | Mapping[str, Any]
 CorpusLike = CorpusItem | Iterable[CorpusItem]
-Part = str | bytes | dict[str, Any] | StoredFile | ShardCorpus | Table
+Source = str | bytes | dict[str, Any] | StoredFile | ShardCorpus | TableColumn
 
 FILES_KEPT_OPEN = 32  # These may be moved or replaced meanwhile. For any other file, that is an error.
 
@@ -54,13 +54,13 @@ class Corpus:
         self.options, self._shard_dir = options or ReadOptions(), shard_dir
         self.lossy_source = ""  # a lossy tokenizer that the text came through
         self.skipped = 0  # bad records that the last pass left out
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._selector = Selector(self.options)
         self._files: list[StoredFile] = []
         self._shard_folders: set[Path] = set()
         self._head: list[Chunk] = []  # what `peek` has read, and the next pass need not read again
-        self._rest: Iterator[Chunk] | None = None
-        self._spool: IO[bytes] | None = None
+        self._rest: Iterator[Chunk] | None = None  # the chunks after those
+        self._spool: IO[bytes] | None = None  # the temporary copy of a stream
         items = items_of(corpus, self.options)
         parts = self._resolve(check_texts(items, self.options))
         # A list is resolved now, so that a missing file is found before any work.
@@ -71,9 +71,15 @@ class Corpus:
         self.stored_bytes = None if self.one_shot or None in sizes else sum(filter(None, sizes))
 
     def chunks(self, chunk_bytes: int = CHUNK_BYTES) -> Generator[Chunk, None, None]:
-        head, rest, self._head, self._rest = self._head, self._rest, [], None
+        head, rest = self._head, self._rest
+        self._head, self._rest = [], None
         yield from head
-        yield from rest or (self._replay(self._spool) if self._spool else self._read(chunk_bytes))
+        if rest is not None:
+            yield from rest
+        elif self._spool:
+            yield from self._replay(self._spool)
+        else:
+            yield from self._read(chunk_bytes)
 
     def peek(self) -> Iterator[Batch]:
         """Yield the first documents, without using up a stream or downloading them twice."""
@@ -82,14 +88,14 @@ class Corpus:
             return
         self._rest = self._rest or self._read(CHUNK_BYTES)
         yield from (chunk.load(Notes()) for chunk in list(self._head))
-        with self._blaming_changes(on_cluster=False):
+        with self._reporting_changes(on_cluster=False):
             for chunk in self._rest:
                 notes = Notes()
                 self._head.append(LoadedChunk(chunk.load(notes).copy(), chunk.stored_bytes, notes))
                 yield self._head[-1].load(Notes())
 
     def allow_second_pass(self) -> None:
-        """Copy a stream to a temporary file, which is gone once this object is."""
+        """Copy a stream to a temporary file, which is deleted with this object."""
         if self.one_shot:
             spool = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, spool.close)
@@ -99,22 +105,23 @@ class Corpus:
 
     @contextlib.contextmanager
     def start_pass(self, workers: Workers, label: str | None) -> Iterator["CorpusPass"]:
+        """Read the corpus once. When the block ends, check that no file has changed, and give the counts."""
         with (
             progress.task(label, self.stored_bytes) as advance,
             contextlib.closing(self.chunks(workers.chunk_bytes)) as chunks,
-            self._blaming_changes(workers.is_cluster),
+            self._reporting_changes(workers.is_cluster),
         ):
-            reading = CorpusPass(chunks, workers, advance, self._say)
+            reading = CorpusPass(chunks, workers, advance, self._warn_once)
             yield reading
         self._confirm_unchanged(workers.is_cluster)
-        reading.copies.finish()
+        reading.duplicates.finish()
         self.skipped = reading.notes.skipped
         if self.skipped:
             records = count_of(self.skipped, "bad record")
-            self._say("skipped", f"skipped {records}. The first: {reading.notes.messages['skipped']}")
+            self._warn_once("skipped", f"skipped {records}. The first: {reading.notes.messages['skipped']}")
 
     @contextlib.contextmanager
-    def _blaming_changes(self, on_cluster: bool) -> Iterator[None]:
+    def _reporting_changes(self, on_cluster: bool) -> Iterator[None]:
         """If an error ends the block and a file has changed, report the change, which may have caused it."""
         try:
             yield
@@ -127,12 +134,12 @@ class Corpus:
         for file in self._files:
             file.confirm_unchanged(end)
 
-    def _say(self, kind: str, message: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
             warn(message)
 
-    def _resolve(self, items: Iterable[Any]) -> Iterator[Part]:
+    def _resolve(self, items: Iterable[Any]) -> Iterator[Source]:
         for item in items:
             if isinstance(item, str | bytes):
                 yield item
@@ -144,10 +151,10 @@ class Corpus:
             elif isinstance(item, Mapping):
                 yield dict(item)
             else:
-                yield Table(item, self.options) if is_table(item) else as_bytes(item)
+                yield TableColumn(item, self.options) if is_table(item) else as_document(item)
 
-    def _open(self, name: str) -> Sequence[Part]:
-        is_folder = os.path.isdir(name)  # noqa: PTH112 (Unlike Path's, it never raises.)
+    def _open(self, name: str) -> Sequence[Source]:
+        is_folder = os.path.isdir(name)  # noqa: PTH112 (Path.is_dir may raise.)
         if is_folder and self._shard_dir and Path(name).resolve() == self._shard_dir.resolve():
             raise InputError(f"{name}: the shards' folder is also the corpus. Keep them in two folders.")
         if is_folder and holds_shards(Path(name), bool(self.options.source_tokenizer)):
@@ -155,9 +162,7 @@ class Corpus:
             shards = ShardCorpus(Path(name), self.options.source_tokenizer)
             self.lossy_source = self.lossy_source or shards.lossy_source
             if (real := Path(name).resolve()) in self._shard_folders:
-                warn(
-                    f"{name} is named more than once, and is read each time. If that is a slip, name it once."
-                )
+                warn(f"{name} is named more than once, and is read each time. Name it once to read it once.")
             self._shard_folders.add(real)
             return [shards]
         first = len(self._files)
@@ -190,34 +195,37 @@ class Corpus:
 
 
 class CorpusPass:
-    """One reading of a corpus. The work may change: each `map` goes on where the last one stopped."""
+    """A pass reads a corpus once. Each call of `map` continues with the first chunk not yet yielded."""
 
     def __init__(
         self,
         chunks: Iterator[Chunk],
         workers: Workers,
         advance: progress.Advance,
-        say: Callable[[str, str], None],
+        warn_once: Callable[[str, str], None],
     ) -> None:
-        self.notes, self.copies = Notes(), CopyFinder(say)
-        self._chunks, self._workers, self._advance, self._say = chunks, workers, advance, say
+        self.notes, self.duplicates = Notes(), DuplicateWarner(warn_once)
+        self._chunks, self._workers, self._advance, self._warn_once = chunks, workers, advance, warn_once
         self._in_flight: deque[Chunk] = deque()
         self._done = 0
 
     def map(self, work: Callable[[Batch], Result]) -> Iterator[tuple[Chunk, Result]]:
-        for notes, result in self._workers.map(functools.partial(_load_and_work, work), self._hand_out()):
+        for notes, result in self._workers.map(
+            functools.partial(_load_and_work, work), self._submitted_chunks()
+        ):
             chunk = self._in_flight.popleft()
             self._done += chunk.stored_bytes
             self._advance(self._done)
-            for name, opening in notes.openings:
-                self.copies.add(name, opening)
+            for name, start_hash in notes.start_hashes:
+                self.duplicates.add(name, start_hash)
             self.notes.add(Notes(notes.skipped, notes.messages))
             for kind, message in notes.messages.items():
-                if kind != "skipped":  # That is said at the end, with the count.
-                    self._say(kind, message)
+                if kind != "skipped":  # Skipped records are reported at the end, with their count.
+                    self._warn_once(kind, message)
             yield chunk, result
 
-    def _hand_out(self) -> Iterator[Chunk]:
+    def _submitted_chunks(self) -> Iterator[Chunk]:
+        """Yield the chunks that an abandoned `map` left unfinished, and then new ones."""
         yield from list(self._in_flight)
         for chunk in self._chunks:
             self._in_flight.append(chunk)
@@ -229,13 +237,13 @@ def _load_and_work(work: Callable[[Batch], Result], chunk: Chunk) -> tuple[Notes
     return notes, work(chunk.load(notes))
 
 
-def _kind_of(part: Part) -> type:
+def _kind_of(part: Source) -> type:
     if isinstance(part, str | bytes):
         return bytes
     return StoredFile if isinstance(part, StoredFile) else type(part)
 
 
-def _size_of(part: Part) -> int | None:
+def _size_of(part: Source) -> int | None:
     if isinstance(part, str | bytes):
         return len(part)
     return None if isinstance(part, dict) else part.size

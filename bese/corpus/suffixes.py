@@ -1,4 +1,4 @@
-"""What a file's name says about it. A folder may hold millions of names, so these work on plain strings."""
+"""Tell a file's format by its suffix. A folder may hold millions of names, so we use strings and not Path."""
 
 import re
 

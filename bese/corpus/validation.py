@@ -15,16 +15,19 @@ from bese.corpus.suffixes import format_by_suffix
 from bese.errors import check_count, warn
 
 CHALLENGE_VALIDATION_DOCUMENTS = 50_000
-SHARE = 20  # one byte in twenty ...
-MOST_BYTES = 1_000_000  # ... up to this many
+SHARE, MOST_BYTES = 20, 1_000_000  # By default, validation gets one byte in twenty, up to a megabyte.
 
 logger = logging.getLogger(__name__)
 
 
 def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
-    """Return `val_docs`, or with None a small share. For that, a lone text file is cut into sections."""
+    """Return the number of validation documents. If `val_docs` is None, choose a small share.
+
+    A lone text file would be a single document, so in that case the corpus is set to cut it into sections.
+    """
     check_count("val_docs", val_docs)
-    first, own = corpus.parts[0] if corpus.parts else None, predefined_validation(corpus)
+    first = corpus.parts[0] if corpus.parts else None
+    own = predefined_validation(corpus)
     if own is not None and (val_docs is None or (val_docs == 0 and isinstance(first, ShardCorpus))):
         logger.info(f"validation: the first {own:,} documents, which is this corpus's own split")
         return own
@@ -39,7 +42,7 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
         logger.info("validation: none, since the corpus is too small to spare a document")
         return 0
     documents = min(int(np.searchsorted(ends, min(ends[-1] / SHARE, MOST_BYTES))) + 1, len(ends) - 1)
-    cut = ", with plain text cut at paragraph breaks" * (corpus.options.txt_documents == "section")
+    cut = ", with any plain text cut at paragraph breaks" if corpus.options.txt_documents == "section" else ""
     logger.info(
         f"validation: the first {documents:,} documents ({ends[documents - 1]:,} bytes){cut}; see --val-docs"
     )

@@ -13,14 +13,14 @@ from bpe_fast.threads import Item, Result, map_in_order, thread_count
 @dataclass(frozen=True)
 class Workers:
     executor: Executor
-    count: Callable[[], int]  # a cluster may grow or shrink
+    count: Callable[[], int]  # It returns the number of threads, which may change on a cluster.
     chunk_bytes: int = CHUNK_BYTES
     is_cluster: bool = False
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Yield results in order, with few enough in flight that memory does not depend on the corpus."""
         count = self.count()
-        waiting = count if self.is_cluster else min(count, 4)  # Each hides delay, but costs memory.
+        waiting = count if self.is_cluster else min(count, 4)  # Queued tasks hide delay but cost memory.
         return map_in_order(self.executor, function, items, ahead=count + waiting + 2)
 
 

@@ -1,4 +1,4 @@
-"""`bese.export`: check the arguments, take up any earlier work, and encode the rest."""
+"""`bese.export` checks its arguments, resumes any earlier work, and encodes the rest."""
 
 import functools
 import itertools
@@ -17,11 +17,11 @@ from bese.corpus.shards.tokenizer import open_tokenizer
 from bese.corpus.validation import choose_validation
 from bese.corpus.workers import Workers, start_workers
 from bese.errors import InputError, check_choice, check_count
-from bese.exporter.advice import warn_about
 from bese.exporter.encoding import encode_documents
-from bese.exporter.folder import ExportFolder, read_record
+from bese.exporter.final_warnings import warn_about_export
+from bese.exporter.folder import ExportFolder, read_manifest_or_journal
 from bese.exporter.plan import Plan, choose_layout
-from bese.exporter.resume import AnotherExport, as_begun, check_same_plan, skip_finished
+from bese.exporter.resume import ExportMismatch, adapt_to_earlier_export, check_same_plan, skip_finished
 from bese.exporter.sidecar import count_validation_bytes
 from bese.exporter.writer import Writer
 from bese.formats.files import lock_folder
@@ -91,21 +91,23 @@ def export(
         special_text,
     )
     with start_workers(threads, scheduler) as workers, lock_folder(path):
-        recorded = read_record(path)
+        recorded = read_manifest_or_journal(path)
         if recorded and recorded.all_shards() and not overwrite:
-            plan = as_begun(plan, recorded)
-        manifest = _go_on_or_start_over(source, ExportFolder(path, plan, recorded), workers, overwrite)
-        warn_about(path, manifest, plan)
+            plan = adapt_to_earlier_export(plan, recorded)
+        manifest = _resume_or_start_over(source, ExportFolder(path, plan, recorded), workers, overwrite)
+        warn_about_export(path, manifest, plan)
     return json.loads(manifest.to_json())
 
 
-def _go_on_or_start_over(corpus: Corpus, folder: ExportFolder, workers: Workers, overwrite: bool) -> Manifest:
+def _resume_or_start_over(
+    corpus: Corpus, folder: ExportFolder, workers: Workers, overwrite: bool
+) -> Manifest:
     if folder.earlier and overwrite:
-        next(corpus.peek(), None)  # a wrong reader flag should fail before anything is removed
-    if folder.earlier and not (overwrite and corpus.one_shot):  # a stream could not be read a second time
+        next(corpus.peek(), None)  # A wrong reader flag must fail before anything is removed.
+    if folder.earlier and not (overwrite and corpus.one_shot):  # A stream cannot be read a second time.
         try:
             return _export(corpus, folder, workers, folder.earlier)
-        except AnotherExport as difference:
+        except ExportMismatch as difference:
             if not overwrite:
                 state = "another" if folder.complete else "an unfinished"
                 raise InputError(
@@ -118,13 +120,14 @@ def _go_on_or_start_over(corpus: Corpus, folder: ExportFolder, workers: Workers,
 
 
 def _export(corpus: Corpus, folder: ExportFolder, workers: Workers, earlier: Manifest | None) -> Manifest:
+    """Write the export, after any `earlier` work. Raise ExportMismatch if that work is another export's."""
     if earlier:
         check_same_plan(earlier, folder.plan)
         if folder.complete and earlier.reader != corpus.options.to_record():
-            raise AnotherExport("made with other flags for reading the corpus")
+            raise ExportMismatch("made with other flags for reading the corpus")
         if not folder.holds_intact(earlier):
             if folder.complete:
-                raise AnotherExport("with a damaged or missing file")
+                raise ExportMismatch("with a damaged or missing file")
             logger.info("starting over, since the unfinished export is damaged")
             folder.clear()
             earlier = None
@@ -150,5 +153,9 @@ def _encode_the_rest(
     if plan.layout.has_sidecars:
         for encoded, counts in count_validation_bytes(results, writer.validation_documents, plan, workers):
             writer.add(encoded, counts)
-    while writer.whole_corpus and (result := next(results, None)):
-        writer.add(result[1])
+    if not writer.within_budget:
+        return
+    for _, encoded in results:
+        writer.add(encoded)
+        if not writer.within_budget:
+            return

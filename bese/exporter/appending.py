@@ -12,11 +12,11 @@ from zlib_ng import zlib_ng
 
 @dataclasses.dataclass
 class GrowingFile:
-    name: str  # once the export is finished
-    path: Path  # until then
+    name: str  # its name once the export is finished
+    path: Path  # its path until then
     offset: int  # the room that is left for a header
-    size: int = 0  # of what was appended, with the writes that are still under way
-    crc32: int = 0  # of the writes that are done
+    size: int = 0  # This includes the writes that are still under way.
+    crc32: int = 0  # This covers only the writes that are done.
 
 
 class Appender:
@@ -33,6 +33,7 @@ class Appender:
         self.wait(leave=self._most_pending)
 
     def wait(self, leave: int = 0) -> None:
+        """Wait until at most `leave` writes are under way, and add the finished ones to their checksums."""
         while len(self._pending) > leave:
             file, size, write = self._pending.popleft()
             file.crc32 = zlib_ng.crc32_combine(file.crc32, write.result(), size)
@@ -46,7 +47,7 @@ class Appender:
 def write_at(path: Path, offset: int, values: np.ndarray) -> int:
     """Write the values, and return their CRC-32."""
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)  # open(path, "wb") would truncate
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)  # open(path, "wb") would truncate it.
         with os.fdopen(descriptor, "wb") as stream:
             stream.seek(offset)
             stream.write(values.data)

@@ -1,4 +1,4 @@
-"""The workers' part of an export: they turn a batch of documents into the ids that go on disk."""
+"""Workers run this part of an export. It turns a batch of documents into the ids that go on disk."""
 
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ def encode_documents(
 
 
 def _refuse_eos_in_text(layout: Layout, ids: np.ndarray, documents: int) -> None:
-    """Where only EOS tells documents apart, one within a document would cut it in two."""
+    """Refuse an EOS inside a document if the format has nothing but EOS to separate documents."""
     only_eos = layout.marks.bos is None and not isinstance(layout.format, IndexedFormat)
     if only_eos and np.count_nonzero(ids == layout.marks.eos) > documents:
         raise InputError(

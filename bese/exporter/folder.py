@@ -1,4 +1,4 @@
-"""The output folder: which of its files are ours, and how they get their final names.
+"""Track which files in the output folder an export wrote, and give them their final names.
 
 Until the end, every shard and the manifest carry the suffix `.partial`. The partial manifest is the journal:
 it lists only what has reached the disk. The caller must hold the folder's lock.
@@ -19,13 +19,14 @@ from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, shard_head
 from bese.formats.shard_formats import is_export_name, is_sidecar_name
 from bese.formats.shard_formats.base import IndexedFormat
 
-BORROWED = "tokenizer_was_there"  # The user keeps the original in this folder, so it is not ours to replace.
+# This setting says that the user keeps the original tokenizer in this folder, so we must not replace it.
+TOKENIZER_WAS_THERE = "tokenizer_was_there"
 
 
-def read_record(path: Path) -> Manifest | None:
+def read_manifest_or_journal(path: Path) -> Manifest | None:
     """Return the folder's manifest, or else its journal, if it has either."""
-    record = path / (MANIFEST_NAME if is_export(path) else MANIFEST_NAME + UNFINISHED_SUFFIX)
-    return read_manifest(record) if record.exists() else None
+    file = path / (MANIFEST_NAME if is_export(path) else MANIFEST_NAME + UNFINISHED_SUFFIX)
+    return read_manifest(file) if file.exists() else None
 
 
 class ExportFolder:
@@ -35,24 +36,24 @@ class ExportFolder:
         self.complete = is_export(path)
         self.earlier = recorded if recorded and recorded.all_shards() else None
         self._ours = set(recorded.file_names()) if recorded else set()
-        if recorded and recorded.settings.get(BORROWED):
+        if recorded and recorded.settings.get(TOKENIZER_WAS_THERE):
             self._ours.discard(recorded.tokenizer.file)
         copy = self.plan.tokenizer_name
-        self._borrows_tokenizer = (path / copy).exists() and copy not in self._ours
-        self._refuse_strangers()
+        self._tokenizer_was_there = (path / copy).exists() and copy not in self._ours
+        self._refuse_foreign_files()
 
     def unfinished(self, name: str) -> Path:
         return self.path / f"{name}{UNFINISHED_SUFFIX}"
 
     def holds_intact(self, manifest: Manifest) -> bool:
-        """The manifest must have the plan's layout."""
+        """Return whether the files match this manifest, which must have the plan's layout."""
         if self.complete and not self._holds_finished_files(manifest):
             return False
         parts = [part for shard in manifest.all_shards() for part in self.plan.layout.parts(shard)]
         return all(matches_checksum(self._find(part.file), part) for part in parts)
 
     def clear(self) -> None:
-        """Remove the earlier export. Its record goes last, so that a kill leaves no file unaccounted for."""
+        """Remove the earlier export. Keep its journal, which lists the files that a kill would leave."""
         if self.complete:
             (self.path / MANIFEST_NAME).replace(self._journal)
         for name in self._ours - self.plan.small_files.keys():
@@ -73,8 +74,8 @@ class ExportFolder:
                 write_atomically(self.path / name, content)
 
     def write_journal(self, manifest: Manifest) -> None:
-        if self._borrows_tokenizer:
-            manifest = dataclasses.replace(manifest, settings=manifest.settings | {BORROWED: True})
+        if self._tokenizer_was_there:
+            manifest = dataclasses.replace(manifest, settings=manifest.settings | {TOKENIZER_WAS_THERE: True})
         write_atomically(self._journal, manifest.to_json())
 
     def finish(self, manifest: Manifest) -> None:
@@ -118,7 +119,7 @@ class ExportFolder:
             return False
 
     def _find(self, name: str) -> Path:
-        """A kill may have come while the shards were taking their final names."""
+        """Return a file's final or unfinished path. A kill during the renaming leaves some of each."""
         return self.path / name if (self.path / name).exists() else self.unfinished(name)
 
     def _holds(self, name: str, content: bytes) -> bool:
@@ -147,7 +148,8 @@ class ExportFolder:
             with contextlib.suppress(OSError):  # It stays if it holds anything.
                 (self.path / split).rmdir()
 
-    def _refuse_strangers(self) -> None:
+    def _refuse_foreign_files(self) -> None:
+        """Refuse another program's file that we would replace, or that a trainer would take for a shard."""
         layout, small_files = self.plan.layout, self.plan.small_files
         ours = self._ours | ({MANIFEST_NAME} if self.complete else set())
         subfolders = {layout.format.shard_name("", split, 0).rpartition("/")[0] for split in SPLITS}

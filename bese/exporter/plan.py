@@ -1,4 +1,4 @@
-"""Everything but the corpus that decides an export's bytes."""
+"""A `Plan` holds everything that decides an export's bytes, apart from the corpus."""
 
 import functools
 import hashlib
@@ -14,11 +14,12 @@ from bese.formats.shard_formats.layout import Layout
 from bese.tokenizers import Tokenizer
 
 BYTE_TABLE_NAME = "byte_table.npz"
-# The first release did not have these settings, so a manifest leaves them out while they have these values.
+# Release 0.1 did not have these settings, so a manifest leaves them out while they have these values.
 IMPLIED_SETTINGS = {"shard_format": "golf", "eos": False}
 
 
 def choose_layout(tokenizer: Tokenizer, shard_format: ShardFormat, eos: bool) -> Layout:
+    """Choose the id type and the document marks, or refuse a tokenizer that the format cannot hold."""
     dtype = shard_format.id_type(tokenizer.vocab_size)
     if dtype is None:
         wide = [
@@ -48,7 +49,7 @@ class Plan:
     prefix: str
     val_docs: int
     shard_tokens: int
-    max_tokens: int  # 0: no budget
+    max_tokens: int  # 0 means that there is no budget.
     special_text: str
 
     @property
@@ -65,6 +66,7 @@ class Plan:
 
     @functools.cached_property
     def small_files(self) -> dict[str, bytes]:
+        """Return the content of the tokenizer's copy and of the byte table, by file name."""
         tokenizer = self.tokenizer
         table = self.layout.marks.adapt_table(tokenizer.byte_table(), tokenizer.bos_id)
         return {
@@ -75,15 +77,18 @@ class Plan:
     @functools.cached_property
     def empty_manifest(self) -> Manifest:
         tokenizer = self.tokenizer
-        copy, table = (
-            (name, hashlib.sha256(content).hexdigest()) for name, content in self.small_files.items()
-        )
+        sha256 = {name: hashlib.sha256(content).hexdigest() for name, content in self.small_files.items()}
         return Manifest(
             self.prefix,
             TokenizerEntry(
-                *copy, tokenizer.description, tokenizer.vocab_size, tokenizer.bos_id, tokenizer.lossless
+                self.tokenizer_name,
+                sha256[self.tokenizer_name],
+                tokenizer.description,
+                tokenizer.vocab_size,
+                tokenizer.bos_id,
+                tokenizer.lossless,
             ),
-            TableEntry(*table),
+            TableEntry(BYTE_TABLE_NAME, sha256[BYTE_TABLE_NAME]),
             reader={},
             splits={split: SplitEntry(0, 0, 0, []) for split in SPLITS},
             settings={

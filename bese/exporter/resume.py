@@ -16,12 +16,12 @@ from bpe_fast import Batch
 logger = logging.getLogger(__name__)
 
 
-class AnotherExport(Exception):
+class ExportMismatch(Exception):
     """The folder's export is not the one asked for. The message says how it differs."""
 
 
-def as_begun(plan: Plan, earlier: Manifest) -> Plan:
-    """Adapt the plan to an export for which the first release read the same tokenizer file otherwise."""
+def adapt_to_earlier_export(plan: Plan, earlier: Manifest) -> Plan:
+    """Change the plan to match an export that release 0.1 began, where it read the tokenizer differently."""
     tokenizer = as_recorded(plan.tokenizer, earlier.tokenizer)
     if tokenizer is not plan.tokenizer:  # It gave some published files other special ids.
         layout = choose_layout(tokenizer, plan.layout.format, plan.settings["eos"])
@@ -33,32 +33,32 @@ def as_begun(plan: Plan, earlier: Manifest) -> Plan:
         earlier.tokenizer.sha256 == wanted.tokenizer.sha256
         and transform_of(earlier) == transform_of(wanted) == "none"
     ):
-        return dataclasses.replace(
-            plan, tokenizer_name=earlier.tokenizer.file
-        )  # Its name noted no transform.
+        # That release did not put the transform into the name of the tokenizer's copy.
+        return dataclasses.replace(plan, tokenizer_name=earlier.tokenizer.file)
     return plan
 
 
 def check_same_plan(earlier: Manifest, plan: Plan) -> None:
+    """Raise ExportMismatch at the first setting in which the earlier export differs from the plan."""
     wanted = plan.empty_manifest
     transforms = transform_of(earlier), transform_of(wanted)
     if earlier.tokenizer.sha256 == wanted.tokenizer.sha256 and transforms[0] != transforms[1]:
-        raise AnotherExport(f"made with --transform {transforms[0]} instead of {transforms[1]}")
+        raise ExportMismatch(f"made with --transform {transforms[0]} instead of {transforms[1]}")
     if _tokenizer_identity(earlier) != _tokenizer_identity(wanted):
-        raise AnotherExport("made with a different tokenizer")
+        raise ExportMismatch("made with a different tokenizer")
     settings = IMPLIED_SETTINGS | earlier.settings | {"prefix": earlier.prefix}
     for name, value in (plan.settings | {"prefix": plan.prefix}).items():
         flag, before = f"--{name.replace('_', '-')}", settings.get(name)
         if before != value and isinstance(value, bool):
-            raise AnotherExport(f"made {'with' if before else 'without'} {flag}")
+            raise ExportMismatch(f"made {'with' if before else 'without'} {flag}")
         if before != value:
-            raise AnotherExport(f"made with {flag} {before} instead of {value}")
+            raise ExportMismatch(f"made with {flag} {before} instead of {value}")
     if earlier.layout != wanted.layout or not _has_planned_names(earlier, plan):
-        raise AnotherExport("whose files are laid out differently")
+        raise ExportMismatch("whose files are laid out differently")
 
 
 def _tokenizer_identity(manifest: Manifest) -> tuple[str, str, int]:
-    """The copy's name holds the choices that its file cannot, and a release may have corrected its BOS."""
+    """Return what identifies a tokenizer. The copy's name records choices that its content cannot."""
     return manifest.tokenizer.file, manifest.tokenizer.sha256, manifest.tokenizer.bos_id
 
 
@@ -84,7 +84,7 @@ def skip_finished(
         left -= len(hashes)
     has_grown = complete and earlier.whole_corpus and rest is not None
     if left or has_grown or digest.hexdigest() != earlier.source_digest:
-        raise AnotherExport("made from a corpus that differs from this one")
+        raise ExportMismatch("made from a corpus that differs from this one")
     if not complete:
         logger.info(f"resuming after {finished:,} documents")
     return rest

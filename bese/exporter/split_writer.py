@@ -23,11 +23,8 @@ class SplitWriter:
     def __init__(self, name: str, earlier: SplitEntry, folder: ExportFolder, appender: Appender) -> None:
         self._name, self._folder, self._appender = name, folder, appender
         self._plan, self._layout = folder.plan, folder.plan.layout
-        self.documents, self.tokens, self._source_bytes = (
-            earlier.documents,
-            earlier.tokens,
-            earlier.source_bytes,
-        )
+        self.documents, self.tokens = earlier.documents, earlier.tokens
+        self._source_bytes = earlier.source_bytes
         self._shards: list[GrowingShard] = []
         for entry in earlier.shards:
             parts = {part.file: part for part in self._layout.parts(entry)}
@@ -42,14 +39,14 @@ class SplitWriter:
         offsets = encoded.offsets[first : stop + 1]
         at, end = int(offsets[0]), int(offsets[-1])
         while at < end:
-            if not self._shards or self._cut(offsets, at) == at:
+            if not self._shards or self._end_of_room(offsets, at) == at:
                 self._begin_shard()
-            cut, shard, shard_format = self._cut(offsets, at), self._shards[-1], self._layout.format
+            cut = self._end_of_room(offsets, at)
+            shard, shard_format = self._shards[-1], self._layout.format
             if shard.index and isinstance(shard_format, IndexedFormat):
                 inside = offsets[np.searchsorted(offsets, at) : np.searchsorted(offsets, cut) + 1]
-                self._appender.append(
-                    shard.index, shard_format.index_entries(inside - at + self._count(shard))
-                )
+                entries = shard_format.index_entries(inside - at + self._tokens_in(shard))
+                self._appender.append(shard.index, entries)
             if shard.sidecar and counts is not None:
                 self._appender.append(shard.sidecar, counts[at:cut])
             self._appender.append(shard.tokens, encoded.ids[at:cut])
@@ -59,11 +56,11 @@ class SplitWriter:
         self._source_bytes += int(encoded.source_offsets[stop] - encoded.source_offsets[first])
 
     def to_entry(self) -> SplitEntry:
-        """The appender must have no writes under way."""
+        """Return the split's entry for the manifest. The appender must have no writes under way."""
         shards = [
             ShardEntry(
                 shard.tokens.name,
-                self._count(shard),
+                self._tokens_in(shard),
                 shard.tokens.crc32,
                 _companion(shard.index),
                 _companion(shard.sidecar),
@@ -73,12 +70,12 @@ class SplitWriter:
         ]
         return SplitEntry(self.documents, self.tokens, self._source_bytes, shards)
 
-    def _count(self, shard: GrowingShard) -> int:
+    def _tokens_in(self, shard: GrowingShard) -> int:
         return shard.tokens.size // self._layout.dtype.itemsize
 
-    def _cut(self, offsets: np.ndarray, at: int) -> int:
+    def _end_of_room(self, offsets: np.ndarray, at: int) -> int:
         """Return how far the last shard can take the documents' tokens, from `at` on."""
-        filled, end = self._count(self._shards[-1]), int(offsets[-1])
+        filled, end = self._tokens_in(self._shards[-1]), int(offsets[-1])
         limit = at + max(self._plan.shard_tokens - filled, 0)
         if self._layout.format.cut is Cut.NOWHERE or limit >= end:
             return end

@@ -1,4 +1,4 @@
-"""Lay encoded documents into shards, in order, and keep the journal that a restart goes on from.
+"""Write encoded documents into shards, in order, and keep the journal that a restart resumes from.
 
 This thread only decides where tokens go. Others write and checksum them, and one more writes the journal.
 """
@@ -34,7 +34,7 @@ class Writer:
         self._appender = Appender(self._pool, most_pending=2 * writers)
         self._checkpoint: Future[None] | None = None
         self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
-        self.whole_corpus = True  # until the token budget is spent
+        self.within_budget = True  # This turns False at the first document that passes --max-tokens.
 
     def __enter__(self) -> Self:
         return self
@@ -68,16 +68,16 @@ class Writer:
         self._dropped += int(encoded.dropped_offsets[stop])
         if time.monotonic() >= self._checkpoint_due and (not self._checkpoint or self._checkpoint.done()):
             self._start_checkpoint()
-        self.whole_corpus = stop == documents
+        self.within_budget = stop == documents
 
     def finish(self) -> Manifest:
-        if self.whole_corpus and not (self._val.documents or self._train.documents):
+        if self.within_budget and not (self._val.documents or self._train.documents):
             raise InputError("the corpus has no documents, so there is nothing to export. Check its files.")
         manifest = self._snapshot()
         if self._checkpoint:
             self._checkpoint.result()
-        # Reading runs ahead of a token budget, so the count would depend on the threads.
-        manifest = dataclasses.replace(manifest, skipped_records=self._corpus.skipped * self.whole_corpus)
+        if self.within_budget:  # Reading runs past a token budget, so that count would depend on the threads.
+            manifest = dataclasses.replace(manifest, skipped_records=self._corpus.skipped)
         self._folder.finish(manifest)
         return manifest
 
@@ -108,6 +108,6 @@ class Writer:
             lossy_source=self._corpus.lossy_source,
             source_digest=self.digest.hexdigest(),
             unknown_tokens=self._unknowns,
-            whole_corpus=self.whole_corpus,
+            whole_corpus=self.within_budget,
             dropped_bytes=self._dropped or None,
         )

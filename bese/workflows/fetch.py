@@ -38,7 +38,7 @@ STAGING = ".download"
 class RemoteFile:
     name: str  # below ROOT
     size: int
-    sha256s: frozenset[str]  # each that someone has published for it
+    sha256s: frozenset[str]  # The Hub and the challenge's manifest may each publish one.
 
     @property
     def base_name(self) -> str:
@@ -76,7 +76,7 @@ class Fetcher:
             ]
         if train_shards > counts["train"]:
             raise InputError(f"{name} has {count_of(counts['train'], 'training shard')}. Lower --shards.")
-        for split, count in (counts | {"train": train_shards}).items():
+        for split, count in ("val", counts["val"]), ("train", train_shards):
             names += [
                 f"datasets/{name}/{shard_name(DEFAULT_PREFIX, split, number)}" for number in range(count)
             ]
@@ -99,7 +99,7 @@ class Fetcher:
         return path.exists()
 
     def _partial_path(self, file: RemoteFile) -> Path:
-        """Return a path that names the file's version, so that another version's start is never continued."""
+        """Return a path that names the file's version, so that no download resumes another version."""
         version = hashlib.sha256(repr((file.name, file.size, sorted(file.sha256s))).encode()).hexdigest()
         return self._folder / STAGING / f"{file.base_name}.{version[:16]}.partial"
 
@@ -143,11 +143,11 @@ class Fetcher:
                 os.fsync(stream.fileno())
         except OSError as error:
             raise InputError(
-                f"{partial}: cannot write it: {error.strerror}. Mend that, and the same command goes on."
+                f"{partial}: cannot write it: {error.strerror}. Mend that, and run the command again."
             ) from None
 
     def _download(self, file: RemoteFile, stream: BinaryIO) -> None:
-        """Append the rest of the file. The Hub's own client would throw away what it had after a kill."""
+        """Append the rest of the file. We avoid the Hub's downloader, which starts over after a kill."""
         url = self._url(file.name)
         download = Download(url, file.name, build_hf_headers(), _proxy_for(url))
         with (
@@ -179,8 +179,8 @@ class Fetcher:
     def _describe(self, name: str, sha256: str = "") -> RemoteFile:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise InputError(
-                f"{self._repository}: its manifest names {name!r}, outside the folder. Try another "
-                "--revision."
+                f"{self._repository}: its manifest names {name!r}, outside the folder. "
+                "Try another --revision."
             )
         try:
             metadata = hub.get_hf_file_metadata(self._url(name), retry_on_errors=True)
@@ -201,9 +201,9 @@ class Fetcher:
 def _proxy_for(url: str) -> str | None:
     """Return the proxy that the Hub's client uses. aiohttp's `trust_env` would also send .netrc."""
     parts, proxies = urllib.parse.urlsplit(url), urllib.request.getproxies()
-    return (
-        None if urllib.request.proxy_bypass(parts.netloc) else proxies.get(parts.scheme, proxies.get("all"))
-    )
+    if urllib.request.proxy_bypass(parts.netloc):
+        return None
+    return proxies.get(parts.scheme, proxies.get("all"))
 
 
 def _explain(error: Exception) -> str:
@@ -217,12 +217,12 @@ def _explain(error: Exception) -> str:
         remedy = "Check --repo, and for a private dataset HF_TOKEN."
     else:
         remedy = "Check --repo and --revision."
-    return (
-        f"the server answers HTTP {status} {http.client.responses.get(status, '')}".rstrip() + f". {remedy}"
-    )
+    answer = f"HTTP {status} {http.client.responses.get(status, '')}".rstrip()
+    return f"the server answers {answer}. {remedy}"
 
 
 def _find_fault(path: Path, file: RemoteFile) -> str:
+    """Return how the file differs from the published one, or an empty string."""
     if (size := path.stat().st_size) != file.size:
         return f"it has {size:,} bytes instead of {file.size:,}"
     digest = hashlib.sha256()

@@ -46,6 +46,12 @@ def test_utf16_without_a_bom_must_be_named(file):
     assert read_corpus(file, encoding="utf-16-le") == ["café words".encode()]
 
 
+def test_utf16_without_a_bom_that_is_valid_utf8_gets_a_warning(file):
+    file.write_bytes("words".encode("utf-16-le"))
+    with pytest.warns(bese.BeseWarning, match="NUL bytes.*--encoding utf-16-le"):
+        assert read_corpus(file) == [file.read_bytes()]
+
+
 def test_the_offset_of_a_bad_byte_counts_the_bom(file):
     file.write_bytes(b"\xef\xbb\xbfab\xff")
     with pytest.raises(bese.InputError, match="at offset 5 it is not UTF-8"):

@@ -81,7 +81,9 @@ def delimited(folder):
         content = header + mutate_bytes(rng, sample)
         found = read(place / "a.csv", content)
         rows = list(csv.reader(io.StringIO(content.decode(), newline="")))[1:]
-        assert found == [row[1].encode() for row in rows if "".join(row).strip()]
+        # Whether a blank row is a document depends on its quotes, which `csv` does not report.
+        texts = [text.decode() for text in found]
+        assert list(filter(str.strip, texts)) == [row[1] for row in rows if "".join(row[1:2]).strip()]
 
     return try_case
 

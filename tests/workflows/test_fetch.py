@@ -83,6 +83,11 @@ def test_the_documents_are_sized_first_and_fetched_once(hub, fetch, tmp_path):
     assert ranges_asked(hub) == [None] and fetched(tmp_path) == [CONTENT]
 
 
+def test_a_variant_without_shards_gets_a_warning(fetch):
+    assert "--variant has no effect without --shards" in fetch("--dry-run", "--variant", "sp8192")[2]
+    assert "--variant" not in fetch("--dry-run")[2]
+
+
 def test_the_first_shards_come_with_their_tokenizer(hub, fetch, tmp_path):
     assert fetch("--shards", 1)[0] == 0
     files = {

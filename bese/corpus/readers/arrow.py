@@ -1,4 +1,4 @@
-"""Arrow and Feather files, and any Arrow column of strings. Arrow already holds it as bytes and offsets."""
+"""Read Arrow and Feather files, and any Arrow column of strings. Like a Batch, it holds bytes and offsets."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,7 +8,7 @@ import pyarrow
 
 from bese.corpus.chunks import Chunk, LoadedChunk, Notes, check_document_size
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.decoded_file import DecodedFile
 from bese.corpus.readers.text_column import column_error, find_column
 from bese.corpus.readers.utf8 import valid_utf8_until
 from bese.errors import InputError
@@ -22,10 +22,11 @@ AS_BYTES = {
 }
 
 
-def arrow_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
+def arrow_chunks(content: DecodedFile, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
     name = content.file.name
     is_stream = not content.plain_stream.head.startswith((b"ARROW1", b"FEA1"))
-    columns = map(_validated, (_stream_columns if is_stream else _file_columns)(content, options.text_field))
+    read_columns = _stream_columns if is_stream else _file_columns
+    columns = map(_validated, read_columns(content, options.text_field))
     progress_left = content.file.size or 0
     for chunk in column_chunks(columns, name, options, chunk_bytes):
         progress = min(chunk.stored_bytes, progress_left)  # The text is about as large as the file.
@@ -64,6 +65,7 @@ def holds_text(kind: Any) -> bool:
 
 
 def column_to_batch(column: Any, name: str, rows_before: int, options: ReadOptions, notes: Notes) -> Batch:
+    """Copy a column's buffers into a batch. Only a column with a bad row is read row by row."""
     if len(column) == 0:
         return Batch.of([])
     column = column.cast(pyarrow.large_binary())
@@ -74,22 +76,26 @@ def column_to_batch(column: Any, name: str, rows_before: int, options: ReadOptio
     check_document_size(int(np.diff(offsets).max()), name)
     data = np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
     batch = Batch(np.concatenate([data, np.zeros(PADDING, np.uint8)]), offsets - offsets[0])
-    cuts_a_character = (batch.data[batch.offsets] >> 6 == 0b10).any()
+    cuts_a_character = (batch.data[batch.offsets] >> 6 == 0b10).any()  # A row begins with a continuation.
     is_text = not cuts_a_character and valid_utf8_until(batch.data, 0, batch.size) == batch.size
     if not column.null_count and (is_text or options.encoding == BINARY):
         return batch
     texts = []
     for row, text in enumerate(column.to_pylist(), rows_before + 1):
         if text is None:
-            notes.refuse(f'{name}, row {row}: "{options.text_field}" is null, not a string.', options)
+            notes.report_bad_record(
+                f'{name}, row {row}: "{options.text_field}" is null, not a string.', options
+            )
         elif options.encoding != BINARY and text.decode(errors="ignore").encode() != text:
-            notes.refuse(f"{name}, row {row}: it is not UTF-8. --encoding binary takes any bytes.", options)
+            notes.report_bad_record(
+                f"{name}, row {row}: it is not UTF-8. --encoding binary takes any bytes.", options
+            )
         else:
             texts.append(text)
     return Batch.of(texts)
 
 
-def _file_columns(content: Content, field: str) -> Iterator[Any]:
+def _file_columns(content: DecodedFile, field: str) -> Iterator[Any]:
     """Read Arrow's file format, which Feather uses. Its index is at the end."""
     with content.open_seekable() as stream:
         if content.plain_stream.head.startswith(b"FEA1"):
@@ -105,7 +111,7 @@ def _file_columns(content: Content, field: str) -> Iterator[Any]:
             yield reader.get_batch(number).column(0)
 
 
-def _stream_columns(content: Content, field: str) -> Iterator[Any]:
+def _stream_columns(content: DecodedFile, field: str) -> Iterator[Any]:
     """Read Arrow's stream format, which Hugging Face datasets are saved in."""
     name, stream = content.file.name, content.plain_stream
     reader = pyarrow.ipc.open_stream(stream, options=pyarrow.ipc.IpcReadOptions(use_threads=False))
@@ -114,7 +120,7 @@ def _stream_columns(content: Content, field: str) -> Iterator[Any]:
         yield batch.column(index)
     # pyarrow takes the end of the file for the end of the stream, and ignores what follows the real end.
     if stream.last_read != END_OF_STREAM:
-        raise InputError(f"{name}: it is cut short, since it has no end mark. Copy it again.")
+        raise InputError(f"{name}: it has no end mark, so it is cut short. Copy it again.")
     if stream.read(1):
         raise InputError(f"{name}: more follows the end of its table. Keep each table in a file of its own.")
 

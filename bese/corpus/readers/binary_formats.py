@@ -20,7 +20,7 @@ UNREAD_FORMATS = {
     b"7z\xbc\xaf\x27\x1c": f"a 7z archive. {UNPACK}",
     b"Rar!\x1a\x07": f"a RAR archive. {UNPACK}",
     b"\xff\x06\0\0sNaPpY": f"compressed with Snappy. {DECOMPRESS}",
-    b"\x5d\0\0\x80\0\xff": f"compressed with the old lzma format. {DECOMPRESS}",
+    b"\x5d\0\0": f"compressed with the old lzma format. {DECOMPRESS}",
     b"\x02\x21\x4c\x18": f"compressed with the old lz4 format. {DECOMPRESS}",
     b"LZIP\x01": f"compressed with lzip. {DECOMPRESS}",
     b"\x1f\x9d": f"compressed with Unix compress. {DECOMPRESS}",
@@ -68,7 +68,7 @@ def refuse_binary(name: str, start: bytes, was_compressed: bool) -> None:
 
 
 def _look_up(start: bytes, table: dict[bytes, str]) -> str | None:
-    if not start.startswith(tuple(table)):
+    if not start.startswith(tuple(table)):  # This one call is quicker, which counts for many small files.
         return None
     return next(value for signature, value in table.items() if start.startswith(signature))
 

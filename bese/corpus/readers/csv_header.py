@@ -8,7 +8,8 @@ from bese.corpus.readers.text_column import column_error, matching_columns
 from bese.errors import InputError
 
 SEPARATORS = ",;\t|"
-NO_SEPARATOR = "\x1f"  # A file with one column needs no quotes around a comma.
+# A file with one column needs no quotes around a comma. No decoded text holds a lone surrogate.
+NO_SEPARATOR = "\ud800"
 MOST_TITLE_LINES = 50
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel takes the separator from such a first line.
 
@@ -21,10 +22,12 @@ class Header(NamedTuple):
 
 
 def find_header(name: str, head: bytes, field: str) -> Header:
+    """Return the first row that names the text column, provided that all rows above it look like titles."""
     lines = [line.decode() for line in head.splitlines()[:MOST_TITLE_LINES]]
     hint = EXCEL_HINT.fullmatch(lines[0])
-    rows = [_split_header(line, field, hint[1] if hint else SEPARATORS, at) for at, line in enumerate(lines)]
-    rows = [row for row in rows[bool(hint) :] if count_filled(row.names)]
+    separators, first_line = (hint[1], 1) if hint else (SEPARATORS, 0)
+    rows = [_split_header(lines[at], field, separators, at) for at in range(first_line, len(lines))]
+    rows = [row for row in rows if count_filled(row.names)]
     for index, row in enumerate(rows):
         if not matching_columns(row.names, field):
             continue
@@ -36,7 +39,7 @@ def find_header(name: str, head: bytes, field: str) -> Header:
                 f"{name}: line {row.line + 1} and line {below.line + 1} could each be the header. Remove a "
                 "title above the header, or put quotes around each text."
             )
-        # Spaces after the header's separators are the file's habit only if the first row has them too.
+        # A space after a separator is padding only if both the header and the first row have it.
         first_row = lines[below.line].partition(row.separator)[2]
         return row._replace(has_spaces=row.has_spaces and first_row.startswith(" "))
     widest = max(rows[:5], key=lambda row: len(row.names)).names if rows else []

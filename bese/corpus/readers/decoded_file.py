@@ -1,4 +1,4 @@
-"""A file's content as a stream of UTF-8, whatever its compression and encoding."""
+"""Undo a file's compression and encoding, so that each reader gets a stream of UTF-8."""
 
 import codecs
 import contextlib
@@ -20,12 +20,12 @@ HEAD_BYTES = 1 << 16
 MOST_COMPRESSIONS = 3  # one inside the other, as when a server gzips a .gz file
 
 
-class Content:
-    """An open file with any compression undone. `head` is the start of its text, to tell the format by."""
+class DecodedFile:
+    """This class wraps an open file. `head` holds the start of its text, which may show the format."""
 
     def __init__(self, file: StoredFile, stream: BinaryIO, encoding: str) -> None:
         self.file, self._stream, self._reported = file, stream, 0
-        self._stored = _Rewound(stream, REMOTE_CHUNK_BYTES if file.remote and file.seekable else 0)
+        self._stored = _PeekedStream(stream, REMOTE_CHUNK_BYTES if file.remote and file.seekable else 0)
         self._plain = self._decompress(encoding == BINARY)
         start = self._plain.head
         self.table_format, self._encoding = None, "utf-8"
@@ -36,8 +36,8 @@ class Content:
                 refuse_unread_format(file.name, start)
             if not self.table_format and self._encoding == "utf-8":
                 refuse_binary(file.name, start, was_compressed=self._plain is not self._stored)
-        # Ranges of the stored file can then be read directly.
-        self.as_stored = self._plain is self._stored and self._encoding in ("utf-8", "utf-8-sig")
+        # If there is nothing to undo, workers can read ranges of the stored file directly.
+        self.is_stored_plain = self._plain is self._stored and self._encoding in ("utf-8", "utf-8-sig")
         self.head = start.decode(self._encoding, "ignore").encode()
 
     def blocks(self, size: int = CHUNK_BYTES) -> Iterator[bytes]:
@@ -56,7 +56,7 @@ class Content:
     @contextlib.contextmanager
     def open_seekable(self) -> Iterator[Any]:
         """Open the content for a format with an index. A stream that cannot seek is first copied to disk."""
-        if self.as_stored and self.file.seekable:
+        if self.is_stored_plain and self.file.seekable:
             yield self._stream
             return
         with tempfile.TemporaryFile() as copy:
@@ -68,15 +68,17 @@ class Content:
         advance, self._reported = self._stored.position - self._reported, self._stored.position
         return advance
 
-    def _decompress(self, any_bytes: bool) -> "_Rewound":
+    def _decompress(self, any_bytes: bool) -> "_PeekedStream":
         plain, named_compressed = self._stored, suffix_of(self.file.name) in COMPRESSED_SUFFIXES
         if named_compressed and not find_codec(plain.head) and len(plain.head) < 4:
             raise InputError(f"{self.file.name}: it is empty or cut short. Copy it again.")
-        # Any bytes may begin like a compressed file, so for those only the name says that they are one.
-        for _ in range(int(named_compressed) if any_bytes else MOST_COMPRESSIONS):
+        layers = MOST_COMPRESSIONS
+        if any_bytes:  # Raw bytes may begin like a compressed file by chance, so only the suffix counts.
+            layers = 1 if named_compressed else 0
+        for _ in range(layers):
             if not (codec := find_codec(plain.head)):
                 break
-            plain = _Rewound(decompress(plain, codec))
+            plain = _PeekedStream(decompress(plain, codec))
         return plain
 
     def _transcode(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -96,8 +98,8 @@ class Content:
             ) from None
 
 
-class _Rewound(io.RawIOBase):
-    """A stream whose first bytes were looked at, and are read again. Pipes cannot seek back.
+class _PeekedStream(io.RawIOBase):
+    """This stream shows its first bytes as `head` and still returns them from `read`, even for a pipe.
 
     `read_ahead` turns a decompressor's many small reads into few requests to a store.
     """
@@ -114,7 +116,8 @@ class _Rewound(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         block = self._buffer.read(size)
-        if (missing := size - len(block)) and not self._has_ended:
+        missing = size - len(block)
+        if missing and not self._has_ended:
             self._buffer = io.BytesIO(self._stream.read(max(missing, self._read_ahead)))
             block += self._buffer.read(missing)
         self.position, self.last_read = self.position + len(block), block

@@ -39,7 +39,7 @@ def decompress(stream: Any, codec: str) -> Any:
 
 
 class _XzReader:
-    """`lzma.open` ends in silence at padding or damage between two joined streams. This reader does not."""
+    """Read joined xz streams. `lzma.open` would stop silently at padding or damage between two of them."""
 
     def __init__(self, stream: Any) -> None:
         import lzma
@@ -52,11 +52,14 @@ class _XzReader:
         while len(plain) < size:
             stored = b""
             if self._decompressor.eof:
-                if not (stored := self._start_of_next_stream()):
+                stored = self._start_of_next_stream()
+                if not stored:
                     break
                 self._decompressor = self._new_decompressor()
-            elif self._decompressor.needs_input and not (stored := self._stream.read(XZ_INPUT_BYTES)):
-                raise EOFError("the compressed stream is cut short")
+            elif self._decompressor.needs_input:
+                stored = self._stream.read(XZ_INPUT_BYTES)
+                if not stored:
+                    raise EOFError("the compressed stream is cut short")
             plain += self._decompressor.decompress(stored, size - len(plain))
         return bytes(plain)
 

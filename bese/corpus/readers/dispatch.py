@@ -1,4 +1,4 @@
-"""Tell each file's format, and cut files into chunks."""
+"""Choose each file's format, and call the reader that cuts it into chunks."""
 
 import contextlib
 import re
@@ -7,15 +7,16 @@ from collections.abc import Generator, Iterable, Iterator
 from bese.corpus.chunks import REMOTE_CHUNK_BYTES, Chunk, LoadedChunk, Notes, group_documents
 from bese.corpus.duplicate_warning import mark_first_chunk
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.readers.csv_rows import delimited_documents
-from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.csv_rows import csv_documents
+from bese.corpus.readers.decoded_file import DecodedFile
 from bese.corpus.readers.json_array import json_documents
 from bese.corpus.readers.jsonl import jsonl_chunks
 from bese.corpus.readers.text import TextFiles, text_documents
 from bese.corpus.storage.stored_file import StoredFile
 from bese.corpus.suffixes import format_by_suffix
+from bese.errors import InputError
 
-COST_OF_OPENING = 1 << 12  # in bytes read
+COST_OF_OPENING = 1 << 12  # Opening a file takes about as long as reading this many bytes.
 RECORD = re.compile(rb'\s*\{\s*"')
 ARRAY = re.compile(rb'\s*\[\s*(\{\s*"|"|\]\s*\Z)')
 OVER_SEVERAL_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
@@ -24,6 +25,7 @@ OVER_SEVERAL_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
 def file_chunks(
     files: Iterable[StoredFile], options: ReadOptions, chunk_bytes: int
 ) -> Generator[Chunk, None, None]:
+    """Yield the files' chunks in order. Small text files share a chunk, so that workers open them."""
     small: list[StoredFile] = []
     held = 0
     for file in files:
@@ -38,14 +40,14 @@ def file_chunks(
             continue
         size = REMOTE_CHUNK_BYTES if file.remote else chunk_bytes
         with file.open() as stream:
-            chunks = _chunks_of(Content(file, stream, options.encoding), options, size)
+            chunks = _chunks_of(DecodedFile(file, stream, options.encoding), options, size)
             with contextlib.closing(chunks):
                 yield from mark_first_chunk(chunks, file.name)
     if small:
         yield TextFiles(tuple(small), options)
 
 
-def _chunks_of(content: Content, options: ReadOptions, chunk_bytes: int) -> Generator[Chunk, None, None]:
+def _chunks_of(content: DecodedFile, options: ReadOptions, chunk_bytes: int) -> Generator[Chunk, None, None]:
     kind = choose_format(content, options)
     if kind == "jsonl":
         yield from jsonl_chunks(content, options, chunk_bytes)
@@ -63,20 +65,25 @@ def _chunks_of(content: Content, options: ReadOptions, chunk_bytes: int) -> Gene
             yield LoadedChunk(batch, content.take_progress(), notes.take())
 
 
-def _documents_of(content: Content, kind: str, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
+def _documents_of(content: DecodedFile, kind: str, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
     if kind == "txt":
         return text_documents(content, options, notes)
     if kind == "json":
         return json_documents(content, options, notes)
-    return delimited_documents(content, options, notes, quoted=kind != "tsv-unquoted")
+    return csv_documents(content, options, notes, kind)
 
 
-def choose_format(content: Content, options: ReadOptions) -> str:
-    """A table's signature decides, then the flag, then the suffix, and then the first characters."""
+def choose_format(content: DecodedFile, options: ReadOptions) -> str:
+    """Choose by a Parquet or Arrow signature, or else the flag, the suffix, or the first characters."""
     head = content.head
     kind = format_by_suffix(content.file.name) if options.format == "auto" else options.format
     if content.table_format:
         return content.table_format
+    if kind in ("parquet", "arrow") and options.encoding != BINARY:
+        raise InputError(
+            f"{content.file.name}: it does not begin as {kind.title()} files do. Name its real format with "
+            "--format, or copy it again."
+        )
     if kind == "json":  # JSONL often has that name.
         return "json" if OVER_SEVERAL_LINES.match(head) else "jsonl"
     if kind or options.encoding == BINARY:

@@ -11,15 +11,15 @@ from typing import Any
 
 from bese.corpus.chunks import Notes, check_document_size
 from bese.corpus.options import ReadOptions
-from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.decoded_file import DecodedFile
 from bese.corpus.readers.text_field import text_of
 from bese.errors import InputError
 
 NOT_SPACE = re.compile(r"[^ \t\r\n]")
-LONGEST_ATOM = 16  # a value cut off within this many characters of the buffer's end may only seem broken
+LONGEST_ATOM = 16  # An error this near the buffer's end may come from a value that the buffer cuts off.
 
 
-def json_documents(content: Content, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
+def json_documents(content: DecodedFile, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
     reader = _ValueReader(content)
     for value in reader.values():
         try:
@@ -28,13 +28,13 @@ def json_documents(content: Content, options: ReadOptions, notes: Notes) -> Iter
         except ValueError as error:
             # Finding the line takes a search of the buffer, and only the first bad record is ever shown.
             place = "" if "skipped" in notes.messages else reader.place()
-            notes.refuse(f"{place}: {error}", options)
+            notes.report_bad_record(f"{place}: {error}", options)
 
 
 class _ValueReader:
-    def __init__(self, content: Content) -> None:
+    def __init__(self, content: DecodedFile) -> None:
         self._name, self._blocks = content.file.name, content.text_blocks()
-        self._decoder = json.JSONDecoder(parse_int=float)  # only strings matter, and a long int is refused
+        self._decoder = json.JSONDecoder(parse_int=float)  # int() would refuse a very long number.
         self._text, self._at, self._lines_dropped = "", 0, 0
 
     def values(self) -> Iterator[Any]:
@@ -68,9 +68,8 @@ class _ValueReader:
                 cut_off = error.msg.startswith("Unterminated") or error.pos + LONGEST_ATOM > len(self._text)
                 if not cut_off or not self._read_more():
                     self._at = error.pos
-                    raise self._broken(
-                        error.msg.lower().removesuffix(" at").removesuffix(" starting")
-                    ) from None
+                    cause = error.msg.lower().removesuffix(" at").removesuffix(" starting")
+                    raise self._broken(cause) from None
 
     def _peek(self) -> str:
         """Return the next character that is not a space, or nothing at the end."""
@@ -82,9 +81,11 @@ class _ValueReader:
         return found[0]
 
     def _take(self, character: str) -> bool:
-        taken = self._peek() == character
-        self._at += taken
-        return taken
+        """Move past the next character if it is this one, and return whether it was."""
+        if self._peek() != character:
+            return False
+        self._at += 1
+        return True
 
     def _read_more(self) -> bool:
         """Make the unread text at least twice as long, so that a long value is parsed only a few times."""

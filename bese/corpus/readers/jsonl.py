@@ -1,4 +1,4 @@
-"""JSONL: one record on each line. Only LF ends a line."""
+"""Read JSONL, which has one record on each line. Only LF ends a line."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import orjson
 
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes, check_document_size, thread_scratch
 from bese.corpus.options import ReadOptions
-from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.decoded_file import DecodedFile
 from bese.corpus.readers.jsonl_scan import NEWLINE, scan_lines
 from bese.corpus.readers.text_field import text_of
 from bese.corpus.readers.utf8 import valid_utf8_until
@@ -20,9 +20,10 @@ SHORTEST_RECORD = len(b'{"":""}\n')
 SLACK = 2 * PADDING  # after the last line: for its newline, and for reading whole blocks
 
 
-def jsonl_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
+def jsonl_chunks(content: DecodedFile, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
+    """Yield byte ranges for workers to read by themselves, or else the lines that a stream gives."""
     file = content.file
-    if content.as_stored and file.seekable and file.size is not None:
+    if content.is_stored_plain and file.seekable and file.size is not None:
         for start in range(0, file.size, chunk_bytes):
             yield LineRange(file, start, min(chunk_bytes, file.size - start), options)
         return
@@ -41,7 +42,7 @@ def jsonl_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> It
 
 @dataclass(frozen=True)
 class Lines:
-    """Holds whole lines that were read from a stream."""
+    """This chunk holds whole lines that were read from a stream."""
 
     name: str
     content: bytearray
@@ -61,7 +62,7 @@ class Lines:
 
 @dataclass(frozen=True)
 class LineRange:
-    """Stands for the lines that begin in a range of a file's bytes, wherever they end."""
+    """This chunk loads the lines that begin in a range of a file's bytes, wherever they end."""
 
     file: StoredFile
     start: int
@@ -86,7 +87,8 @@ class LineRange:
         return _parse(data, first, size, self.options, notes, self._locate)
 
     def _rest_of_line(self, stream: BinaryIO) -> bytearray:
-        rest, step = bytearray(), 1 << (16 if self.file.remote else 13)
+        rest = bytearray()
+        step = 1 << 16 if self.file.remote else 1 << 13
         while block := stream.read(step):
             line, newline, _ = block.partition(b"\n")
             rest += line
@@ -97,7 +99,7 @@ class LineRange:
         return rest
 
     def _locate(self, offset: int, line: int) -> str:
-        """Name a line. Counting lines reads the file again, so a far skipped record gets only its offset."""
+        """Name a line. Counting lines rereads the file, so a skipped record far into it gets an offset."""
         stop = max(self.start - 1, 0)
         if self.options.on_error == "skip" and stop > 16 * CHUNK_BYTES:
             return f"{self.file.name}, offset {stop + offset}"
@@ -127,7 +129,8 @@ def _parse(
 ) -> Batch:
     """Return the documents in `data[at:stop]`. `locate` names a line, from its offset and its number."""
     data[stop] = NEWLINE
-    stop += at < stop
+    if at < stop:
+        stop += 1  # The last line may have lacked its newline.
     scratch, key = thread_scratch(), np.frombuffer(bytearray(options.text_field.encode()), np.uint8)
     out = Batch(
         scratch.array("texts", stop + SLACK, np.uint8),
@@ -147,7 +150,7 @@ def _parse(
             place = ""  # Only a chunk's first bad record is ever shown.
             if not notes.skipped:
                 place = locate(line_start, int(np.count_nonzero(data[:line_start] == NEWLINE)) + 1)
-            notes.refuse(f"{place}: {error}", options)
+            notes.report_bad_record(f"{place}: {error}", options)
             continue
         if text is not None:
             out.offsets[count + 1] = end = out.offsets[count] + len(text)

@@ -1,6 +1,6 @@
-"""The fast path for JSONL: a strict parser that copies out one field and builds nothing.
+"""This strict JSON parser copies one field out of each line, and builds no objects.
 
-It only ever accepts. A line that it does not fully understand, broken or merely rare, goes to orjson.
+It never reports an error. It stops at a line that is broken or unusual, and the caller gives that to orjson.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ MINUS, PLUS, POINT, ZERO, LETTER_E, LETTER_U = b"-+.0eu"
 TRUE, FALSE, NULL = (int.from_bytes(word, "little") for word in (b"true", b"false", b"null"))
 FAILED = -1
 OUTSIDE, IN_RECORD = 0b1, 0b11  # a stack of bits under a leading 1: 1 for an object, 0 for an array
-LONGEST_NUMBER = 100  # with a two-digit exponent, this cannot overflow a double
+LONGEST_NUMBER = 100  # With a two-digit exponent, such a number cannot overflow a double.
 
 ESCAPES = np.zeros(256, np.int64)
 ESCAPES[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
@@ -26,9 +26,9 @@ HEX_DIGITS[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 def scan_lines(
     data: np.ndarray, at: int, stop: int, key: np.ndarray, out: Batch, count: int
 ) -> tuple[int, int]:
-    """Append field `key` of each line from `at` on to the `count` texts in `out`. Return both, advanced.
+    """Append field `key` of each line from `at` on to the `count` texts in `out`. Return `at` and `count`.
 
-    It halts before a line that it cannot vouch for or that ends after `stop`, and when `out.offsets` is
+    The scan stops before a line that it cannot parse or that ends after `stop`, and when `out.offsets` is
     full. `data` ends in a newline and padding, and `out.data` is at least as long.
     """
     while at < stop and count + 1 < len(out.offsets):
@@ -48,7 +48,7 @@ def _scan_record(data: np.ndarray, at: int, key: np.ndarray, out: np.ndarray, st
     """Return the place of the line's newline, and the end of the text that now begins at `out[start]`."""
     open_containers, text_end = OUTSIDE, FAILED
     while True:
-        spare, wanted = max(start, text_end), False  # other strings are decoded there, and forgotten
+        spare, wanted = max(start, text_end), False  # Other strings are decoded at `spare`, and overwritten.
         if open_containers != OUTSIDE and open_containers & 1:
             at, key_end = _copy_string(data, at, out, spare)
             if at == FAILED:
@@ -64,7 +64,7 @@ def _scan_record(data: np.ndarray, at: int, key: np.ndarray, out: np.ndarray, st
             text_end = end if wanted else text_end
         elif byte in (BRACE, BRACKET) and open_containers < 1 << 60:
             at = _skip_space(data, at + 1)
-            if get(data, at) != byte + 2:  # each closer is its opener plus 2
+            if get(data, at) != byte + 2:  # In ASCII, } is { plus 2, and ] is [ plus 2.
                 open_containers = open_containers << 1 | (byte == BRACE)
                 continue
             at += 1
@@ -85,7 +85,7 @@ def _scan_record(data: np.ndarray, at: int, key: np.ndarray, out: np.ndarray, st
 
 @helper
 def _copy_string(data: np.ndarray, at: int, out: np.ndarray, end: int) -> tuple[int, int]:
-    """Decode the string whose quote is at `at` to `out[end:]`. Return both, advanced."""
+    """Decode the string whose quote is at `at` to `out[end:]`. Return the new `at` and `end`."""
     if get(data, at) != QUOTE:
         return FAILED, end
     at += 1
@@ -127,6 +127,7 @@ def _escaped_unit(data: np.ndarray, at: int) -> int:
 
 @helper
 def _put_utf8(out: np.ndarray, end: int, code: int) -> int:
+    """Write a code point as a lead byte and `more` continuation bytes. Return the new end."""
     more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
     put(out, end, (0xFF80 >> more if more else 0) | code >> 6 * more)
     for step in range(1, more + 1):
@@ -136,6 +137,7 @@ def _put_utf8(out: np.ndarray, end: int, code: int) -> int:
 
 @helper
 def _skip_scalar(data: np.ndarray, start: int) -> int:
+    """Return the place after the number, `true`, `false` or `null` at `start`."""
     word = load_word(data, start)
     if word & 0xFFFFFFFF in (TRUE, NULL):
         return start + 4

@@ -1,4 +1,4 @@
-"""Parquet: each row of one column is a document. A worker reads its own row groups."""
+"""Read Parquet. Each cell of the text column is a document, and each worker reads its own row groups."""
 
 import copy
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import pyarrow.parquet
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, LoadedChunk, Notes
 from bese.corpus.options import ReadOptions
 from bese.corpus.readers.arrow import column_to_batch, find_text_column, rows_per_chunk
-from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.decoded_file import DecodedFile
 from bese.corpus.storage.stored_file import StoredFile
 from bpe_fast.batch import Batch
 
@@ -21,18 +21,17 @@ FOOTERS_KEPT = 16
 _footers: dict[StoredFile, Any] = {}
 
 
-def parquet_chunks(content: Content, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
+def parquet_chunks(content: DecodedFile, options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
     file = content.file
     with content.open_seekable() as stream:
-        is_shared = content.as_stored and file.seekable
+        workers_can_seek = content.is_stored_plain and file.seekable
         footer = _keep_footer(file, stream)
         reader = _open(stream, footer, chunk_bytes)
-        column = reader.schema_arrow.names[
-            find_text_column(file.name, reader.schema_arrow, options.text_field)
-        ]
+        schema = reader.schema_arrow
+        column = schema.names[find_text_column(file.name, schema, options.text_field)]
         rows_before, stored_per_row = 0, (file.size or 0) / max(footer.num_rows, 1)
         for groups, rows, size in _join_small_groups(footer, chunk_bytes):
-            if is_shared and max(size, rows * ROW_BYTES) <= LARGEST_WHOLE_GROUP:
+            if workers_can_seek and max(size, rows * ROW_BYTES) <= LARGEST_WHOLE_GROUP:
                 yield RowGroups(file, groups, column, rows_before, int(rows * stored_per_row), options)
                 rows_before += rows
                 continue
@@ -80,7 +79,7 @@ def _join_small_groups(footer: Any, chunk_bytes: int) -> Iterator[tuple[tuple[in
 
 
 def _keep_footer(file: StoredFile, stream: Any) -> Any:
-    """Parse the footer and keep it. It describes every row group, so each chunk must not parse it anew."""
+    """Parse the footer and cache it. It lists every row group, so parsing it per chunk is quadratic."""
     footer = pyarrow.parquet.read_metadata(stream)
     if len(_footers) >= FOOTERS_KEPT:
         _footers.clear()

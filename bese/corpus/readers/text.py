@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from bese.corpus.chunks import Notes, check_document_size
-from bese.corpus.duplicate_warning import note_openings
+from bese.corpus.duplicate_warning import hash_file_starts
 from bese.corpus.options import BINARY, ReadOptions
 from bese.corpus.readers.csv_header import looks_like_table
-from bese.corpus.readers.decoded_file import Content
+from bese.corpus.readers.decoded_file import DecodedFile
 from bese.corpus.readers.text_field import looks_like_records
 from bese.corpus.storage.stored_file import StoredFile
 from bese.errors import InputError
@@ -25,7 +25,7 @@ BREAK_WINDOW = 1 << 18  # how far a section runs on in search of a paragraph bre
 
 @dataclass(frozen=True)
 class TextFiles:
-    """Stands for small files, which are not even opened until a worker loads them."""
+    """This chunk names some small files, and the worker that loads it opens them."""
 
     files: tuple[StoredFile, ...]
     options: ReadOptions
@@ -40,14 +40,16 @@ class TextFiles:
         for file in self.files:
             first = len(documents)
             with file.open() as stream:
-                documents += text_documents(Content(file, stream, self.options.encoding), self.options, notes)
+                documents += text_documents(
+                    DecodedFile(file, stream, self.options.encoding), self.options, notes
+                )
             spans.append((file.name, first, len(documents)))
         batch = Batch.of(documents)
-        note_openings(batch, spans, notes)
+        hash_file_starts(batch, spans, notes)
         return batch
 
 
-def text_documents(content: Content, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
+def text_documents(content: DecodedFile, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
     name = content.file.name
     if content.table_format:
         raise InputError(f"{name}: it is a table, not text. Rename it to end in .{content.table_format}.")
@@ -62,6 +64,10 @@ def text_documents(content: Content, options: ReadOptions, notes: Notes) -> Iter
         notes.messages["csv"] = f"{name} is read as plain text, but looks like CSV. If so, pass --format csv."
     if options.encoding != BINARY and b"\r" in content.head[:-1] and b"\n" not in content.head:
         notes.messages["cr"] = f"{name} has lines that end in CR alone, which is kept and ends no line."
+    if options.encoding == "utf-8" and b"\0" in content.head:
+        notes.messages["nul"] = (
+            f"{name} holds NUL bytes, which are kept. If it is UTF-16 with no BOM, pass --encoding utf-16-le."
+        )
     for document in _cut(blocks, options, name):
         if options.encoding != BINARY and "crlf" not in notes.messages and b"\r\n" in document:
             notes.messages["crlf"] = (
@@ -84,6 +90,7 @@ def _cut(blocks: Iterator[bytes], options: ReadOptions, name: str) -> Iterable[b
 
 
 def _between(blocks: Iterator[bytes], separator: re.Pattern[bytes] | None, name: str) -> Iterator[bytes]:
+    """Yield the text between the separator's matches, or with no separator the whole text."""
     pending, search_from = bytearray(), 0
     for block in blocks:
         pending += block
@@ -119,6 +126,7 @@ def _sections(blocks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _with_lf(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Replace CRLF with LF."""
     held = b""  # a CR whose LF may open the next block
     for block in blocks:
         block = held + block

@@ -25,7 +25,7 @@ def text_of(record: Any, field: str) -> bytes:
     try:
         return record[field].encode()
     except UnicodeEncodeError:
-        raise ValueError("the text has a lone surrogate, which is no Unicode.") from None
+        raise ValueError("the text has a lone surrogate, which is not valid Unicode.") from None
 
 
 def record_chunks(records: Iterable[Any], options: ReadOptions, chunk_bytes: int) -> Iterator[Chunk]:
@@ -36,7 +36,7 @@ def record_chunks(records: Iterable[Any], options: ReadOptions, chunk_bytes: int
             try:
                 yield text_of(record, options.text_field)
             except ValueError as error:
-                notes.refuse(f"record {number}: {error}", options)
+                notes.report_bad_record(f"record {number}: {error}", options)
 
     for batch in group_documents(documents(), chunk_bytes):
         yield LoadedChunk(batch, batch.size, notes.take())

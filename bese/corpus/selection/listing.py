@@ -15,10 +15,10 @@ CHALLENGE_DOCUMENTS = "docs_selected.jsonl"
 
 
 class Listing(NamedTuple):
-    named: list[StoredFile]  # by the name itself, or by its glob
-    inside: list[StoredFile]  # in the folders that it names
+    named: list[StoredFile]  # the files that the path or glob matches
+    inside: list[StoredFile]  # the files in the folders that it matches
     is_one_file: bool = False  # The user named this very file.
-    repeated_folders: tuple[tuple[str, str], ...] = ()  # each a folder, and the name that it was read under
+    repeated_folders: tuple[tuple[str, str], ...] = ()  # Each pair is a link and the folder that it repeats.
 
 
 def find_files(name: str) -> Listing:
@@ -42,7 +42,7 @@ def local_name(name: str) -> str:
 
 
 def _find_local(name: str) -> Listing:
-    is_folder = os.path.isdir(name)  # noqa: PTH112 (Unlike Path's, these never raise.)
+    is_folder = os.path.isdir(name)  # noqa: PTH112 (Path's methods may raise.)
     if os.path.exists(name) and not is_folder:  # noqa: PTH110
         return Listing([local_file(Path(name))], [], is_one_file=True)
     matches = [Path(name)] if is_folder else sorted(set(map(Path, _match(name))))
@@ -50,17 +50,18 @@ def _find_local(name: str) -> Listing:
         is_url = re.match(r"\w\w+:/", name)  # Path("s3://bucket") has lost a slash.
         remedy = "Pass a URL as bese.Location(url), not as a Path." if is_url else "Check the path."
         raise InputError(f"{name}: no such file or folder. {remedy}")
-    walk = _Walk()
+    walk = _FolderWalk()
     named = [local_file(match) for match in matches if not match.is_dir()]
     inside = [local_file(path) for match in matches if match.is_dir() for path in walk.files_in(match)]
     return Listing(list(named), list(inside), repeated_folders=tuple(walk.repeats))
 
 
 def _match(pattern: str) -> Iterator[str]:
-    """Expand a glob. `glob` itself would follow a circle of links under `**` almost for ever."""
+    """Expand a glob. We walk `**` ourselves, because the `glob` module follows cycles of links."""
     parts = pattern.split("/")
     if "**" not in parts:
-        yield from glob.glob(pattern) if "\0" not in pattern else ()  # noqa: PTH207 (It may be absolute.)
+        if "\0" not in pattern:
+            yield from glob.glob(pattern)  # noqa: PTH207 (Path.glob takes no absolute pattern.)
         return
     at = parts.index("**")
     tops = _match("/".join(parts[:at]) + "/") if at else ["."]
@@ -68,12 +69,12 @@ def _match(pattern: str) -> Iterator[str]:
         yield from tops if at else _match("*")
         return
     for top in tops:
-        for folder, _ in _Walk().folders_in(Path(top)):
+        for folder, _ in _FolderWalk().folders_in(Path(top)):
             yield from _match("/".join([glob.escape(str(folder)), *parts[at + 1 :]]))
 
 
-class _Walk:
-    """Follows links, and enters each folder once."""
+class _FolderWalk:
+    """This walk follows links, and enters each folder once."""
 
     def __init__(self) -> None:
         self.repeats: list[tuple[str, str]] = []

@@ -1,4 +1,4 @@
-"""Recognise the files that lie beside a corpus and are no part of it."""
+"""Recognise files that lie beside a corpus but are not part of it: READMEs, caches and our own output."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from bese.errors import InputError
 from bese.formats.files import parse_json_object, typed_field
 from bese.formats.shard import UNFINISHED_SUFFIX
 
-PAPERWORK = r"""(?x)
+METADATA_NAMES = r"""(?x)
     (.*[^a-z])?read[-_]?me([^a-z].*)?\.(txt|text|md|rst|html)
     | [\d_]*(read[-_ ]?me|licen[cs]e|copying|copyright|notice|changelog|citation|authors|contributing|credits
         | terms[-_ ]of[-_ ]use|data(set)?[-_ ]?card|datasheet)
@@ -28,18 +28,23 @@ DATASET_CACHE = re.compile(r"cache-[0-9a-f]+.*\.arrow")
 LARGEST_STATE = 1 << 26
 
 
-def is_paperwork(file: StoredFile) -> bool:
-    return bool(re.fullmatch(PAPERWORK, uncompressed_path(file.name).rpartition("/")[2]))
+def describes_corpus(file: StoredFile) -> bool:
+    return bool(re.fullmatch(METADATA_NAMES, uncompressed_path(file.name).rpartition("/")[2]))
 
 
-def is_ours(files: list[StoredFile]) -> Callable[[StoredFile], bool]:
+def is_dataset_cache(file: StoredFile) -> bool:
+    """Return whether Hugging Face's `map` or `filter` gives this name to its results."""
+    return bool(DATASET_CACHE.fullmatch(_folder_and_name(file)[1]))
+
+
+def own_output_test(files: list[StoredFile]) -> Callable[[StoredFile], bool]:
     """Return a test for exports and tokenizers, which may well have been saved into the corpus's folder."""
     others = (file.address for file in files if not format_by_suffix(file.name))
     exports = {address: folder for address in others if (folder := export_folder_of(address)) is not None}
     shard_folders = set(exports.values())
 
     def test(file: StoredFile) -> bool:
-        folder, name = _place(file)
+        folder, name = _folder_and_name(file)
         if file.address in exports or (folder in shard_folders and BESIDE_SHARDS.fullmatch(name)):
             return True
         if file.remote or file.one_shot or not name.endswith(".json"):
@@ -57,7 +62,7 @@ def unused_dataset_files(files: list[StoredFile]) -> set[str]:
     """
     folders: dict[str, dict[str, StoredFile]] = {}
     for file in files:
-        folder, name = _place(file)
+        folder, name = _folder_and_name(file)
         folders.setdefault(folder, {})[name] = file
     unused: set[str] = set()
     for by_name in folders.values():
@@ -65,17 +70,16 @@ def unused_dataset_files(files: list[StoredFile]) -> set[str]:
         if tables and {"state.json", "dataset_info.json"} <= by_name.keys():
             extras = {"state.json", *tables} - _saved_tables(by_name["state.json"], tables)
         else:
-            extras = set(filter(DATASET_CACHE.fullmatch, tables))
-            extras = extras if extras != tables else set()
+            caches = {name for name in tables if is_dataset_cache(by_name[name])}
+            extras = caches if caches != tables else set()
         unused.update(by_name[name].name for name in extras)
     return unused
 
 
 def _saved_tables(state: StoredFile, present: set[str]) -> set[str]:
     with state.open() as stream:
-        entries = typed_field(
-            parse_json_object(stream.read(min(state.size or 0, LARGEST_STATE))), "_data_files", list
-        )
+        content = stream.read(min(state.size or 0, LARGEST_STATE))
+        entries = typed_field(parse_json_object(content), "_data_files", list)
         names = {typed_field(entry, "filename", str) for entry in entries}
     if missing := names - present:
         raise InputError(
@@ -84,6 +88,6 @@ def _saved_tables(state: StoredFile, present: set[str]) -> set[str]:
     return names
 
 
-def _place(file: StoredFile) -> tuple[str, str]:
+def _folder_and_name(file: StoredFile) -> tuple[str, str]:
     folder, _, name = file.address.removesuffix(UNFINISHED_SUFFIX).rpartition("/")
     return folder, name

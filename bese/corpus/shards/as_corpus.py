@@ -1,4 +1,4 @@
-"""Shards as a corpus: the text that they decode to, with the validation documents first."""
+"""Read shards as a corpus: decode their documents, with the validation split first."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,14 +26,13 @@ class ShardCorpus:
                 raise InputError(
                     f"{path / damaged[0]}: its checksum is not the manifest's. Copy or export it again."
                 )
-        elif not tokenizer_file:
+            tokenizer = load(path / manifest.tokenizer.file, transform=transform_of(manifest))
+        elif tokenizer_file:
+            tokenizer = load(tokenizer_file)
+        else:
             raise InputError(
                 f"{path}: these shards have no manifest. Name their tokenizer with --source-tokenizer."
             )
-        if manifest:
-            tokenizer = load(path / manifest.tokenizer.file, transform=transform_of(manifest))
-        else:
-            tokenizer = load(tokenizer_file)
         self._tokenizer = tokenizer
         marks = folder.find_marks(tokenizer.bos_id, tokenizer.eos_id)
         self._streams = {split: folder.stream(split, marks) for split in SPLITS}
@@ -68,7 +67,8 @@ class DecodedBlock:
 
     def load(self, notes: Notes) -> Batch:
         stream, size = self.block.stream, self.tokenizer.vocab_size
-        ids, offsets = stream.marks.strip(*self.block.documents(self.block.read())[:2])
+        ids, offsets, _ = self.block.documents(self.block.read())
+        ids, offsets = stream.marks.strip(ids, offsets)
         if (highest := ids.max(initial=0)) >= size:
             raise InputError(
                 f"{stream.files[self.block.shard].path}: it holds id {highest}, but the tokenizer "

@@ -1,4 +1,4 @@
-"""A folder of shards in any format, whether `bese export` or another program wrote it."""
+"""Open a folder of shards in any format, whether `bese export` or another program wrote it."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ from bese.formats.marks import Marks
 from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, TokenFile, damaged_shard
 from bese.formats.shard_formats import SHARD_FORMATS, ShardFormat, is_export_name
 from bese.formats.shard_formats.base import FoundShard, IndexedFormat
-from bese.formats.shard_formats.layout import Layout, Part
+from bese.formats.shard_formats.layout import ChecksummedRange, Layout
 
 LARGEST_MANIFEST = 1 << 26
 
@@ -97,7 +97,7 @@ class ShardFolder:
             before_bos = head[:-1][head[1:] == bos]
             closes = eos != bos and len(before_bos) > 0 and bool((before_bos == eos).all())
             return Marks(bos, eos if closes else None)
-        closing = bos if eos is None else eos
+        closing = bos if eos is None else eos  # These formats close documents, and some writers add BOS too.
         if len(head) == 0 or head[0] != bos or last == closing == bos:
             return Marks(None, closing)
         return Marks(bos, None if closing == bos else closing)
@@ -126,7 +126,7 @@ class ShardFolder:
         return damaged
 
 
-def matches_checksum(path: Path, part: Part) -> bool:
+def matches_checksum(path: Path, part: ChecksummedRange) -> bool:
     """Return True if the file has the bytes that the part describes. More bytes may follow them."""
     checksum, left = 0, part.size
     if not path.is_file():
@@ -163,7 +163,7 @@ def export_folder_of(address: str) -> str | None:
 
 
 def _is_our_manifest(path: Path) -> bool:
-    """A corpus may hold any file of this name, so one that cannot be parsed is not taken for ours."""
+    """Return whether an export wrote this file. A corpus may have an unrelated manifest.json."""
     if not path.is_file() or path.stat().st_size > LARGEST_MANIFEST:
         return False
     try:
@@ -179,8 +179,8 @@ def _recognize(path: Path) -> tuple[ShardFormat, list[FoundShard]]:
         shards = shard_format.find_shards(path)
         if len(prefixes := sorted({shard.prefix for shard in shards})) > 1:
             raise InputError(
-                f"{path}: it holds shards of several datasets ({', '.join(prefixes)}). Give the folder of "
-                "one."
+                f"{path}: it holds shards of several datasets ({', '.join(prefixes)}). "
+                "Give the folder of one."
             )
         if shards and shard_format.recognizes(path / shards[0].name):
             return shard_format, shards
@@ -191,6 +191,5 @@ def _recognize(path: Path) -> tuple[ShardFormat, list[FoundShard]]:
 
 def _in_order(shard: FoundShard) -> tuple[str, list[str | int]]:
     """Sort by name, with numbers by their value."""
-    return shard.split, [
-        int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", shard.name))
-    ]
+    pieces = re.split(r"(\d+)", shard.name)  # Text and numbers alternate.
+    return shard.split, [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]

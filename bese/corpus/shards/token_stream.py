@@ -1,4 +1,7 @@
-"""A split's shards as one run of tokens, cut into blocks that any worker can read by itself."""
+"""Read a split's shards as one run of tokens, in blocks that any worker can read by itself.
+
+A mark is a BOS that opens a document or an EOS that closes one.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,13 +22,13 @@ NO_MARKS = Marks()
 
 
 class TokenStream:
-    """The index tells the documents apart where there is one, and otherwise the marks do."""
+    """A stream finds its documents by the format's index if there is one, and otherwise by the marks."""
 
     def __init__(
         self, files: Sequence[TokenFile], marks: Marks = NO_MARKS, index: IndexedFormat | None = None
     ) -> None:
         self.files = list(files)
-        self._versions = [local_file(file.path) for file in files]  # They refuse a file that has changed.
+        self._stored_files = [local_file(file.path) for file in files]  # These raise if a file changes.
         self.marks, self.index = marks, index
         self.dtype = next((file.dtype for file in files if file.tokens), TOKEN_DTYPE)
         self.starts = np.cumsum([0, *(file.tokens for file in files)])
@@ -33,6 +36,7 @@ class TokenStream:
 
     @property
     def cutting_mark(self) -> int | None:
+        """Return the id that separates documents."""
         return self.marks.eos if self.marks.bos is None else self.marks.bos
 
     def has_documents(self) -> bool:
@@ -60,21 +64,20 @@ class TokenStream:
                 )
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """The tokens are read and not mapped, since mapped pages would count as this process's memory.
+        """Return the tokens in a range. They are unsigned, so that a negative id is out of range too.
 
-        They are unsigned, so that a negative id is out of range like any other.
+        We read the files and do not map them, since mapped pages would count as this process's memory.
         """
         tokens = np.empty(max(min(stop, self.tokens) - start, 0), f"<u{self.dtype.itemsize}")
         done = 0
         while done < len(tokens):
             shard = int(np.searchsorted(self.starts, start + done, "right")) - 1
             part = tokens[done : self.starts[shard + 1] - start][:LARGEST_READ]
-            with self._versions[shard].open() as stream:
-                stream.seek(
-                    self.files[shard].offset + int(start + done - self.starts[shard]) * self.dtype.itemsize
-                )
+            first_token = int(start + done - self.starts[shard])
+            with self._stored_files[shard].open() as stream:
+                stream.seek(self.files[shard].offset + first_token * self.dtype.itemsize)
                 if stream.readinto(part.data) != part.nbytes:  # type: ignore[attr-defined]
-                    raise self._versions[shard].changed_error()
+                    raise self._stored_files[shard].changed_error()
             done += len(part)
         return tokens
 
@@ -82,13 +85,12 @@ class TokenStream:
         """Given the tokens from `start` on, return the places among them at which a document begins."""
         bos, eos = self.marks.bos, self.marks.eos
         if bos is None:
-            starts = np.flatnonzero(
-                np.append(self.read(max(start - 1, 0), max(start, 1)), tokens[:-1]) == eos
-            )
+            previous_tokens = np.append(self.read(max(start - 1, 0), max(start, 1)), tokens[:-1])
+            starts = np.flatnonzero(previous_tokens == eos)
         elif bos != eos:
             starts = np.flatnonzero(tokens == bos)
         else:
-            # One id is both marks. After a document's text it closes, opens, closes, and so on in turn.
+            # BOS and EOS are one id. In a run of them after some text, every second one opens a document.
             places = np.flatnonzero(tokens == bos)
             follows_text = np.diff(places, prepend=-1) > 1
             first_run = -self._marks_before(start)
@@ -109,7 +111,7 @@ class TokenStream:
 
 @dataclass(frozen=True, eq=False)
 class TokenBlock:
-    """Part of one shard. It owns the documents that begin in it, wherever they end."""
+    """A block is part of one shard. It owns the documents that begin in it, wherever they end."""
 
     stream: TokenStream
     shard: int
@@ -139,8 +141,7 @@ class TokenBlock:
             if at - self.stop > MAX_DOCUMENT_BYTES:
                 raise InputError(
                     f"{self.stream.files[self.shard].path}: a document runs past {MAX_DOCUMENT_BYTES:,} "
-                    "tokens "
-                    f"with no mark (id {self.stream.cutting_mark}). Check the tokenizer."
+                    f"tokens with no mark (id {self.stream.cutting_mark}). Check the tokenizer."
                 )
             tokens = self.stream.read(at, at + step)
             starts = self.stream.document_starts(at, tokens)

@@ -1,4 +1,4 @@
-"""Open the tokenizer that made a folder of shards, or that is about to."""
+"""Open the tokenizer for an export or a verification, with the right transform."""
 
 import os
 from pathlib import Path
@@ -28,7 +28,7 @@ def open_tokenizer(given: TokenizerLike, transform: str | None) -> Tokenizer:
 def transform_of(manifest: Manifest) -> str | None:
     """Return the transform that an export's SentencePiece file was used with. Other files state their own.
 
-    Only an export with sidecars applied CaseOps. The first release did not, whatever the file reserved.
+    Only an export with sidecars applied CaseOps. Release 0.1 never did, whatever the file reserved.
     """
     if Path(manifest.tokenizer.file).suffix != ".model":
         return None

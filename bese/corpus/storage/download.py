@@ -1,7 +1,7 @@
-"""A long HTTP transfer, for a corpus and for `bese fetch`.
+"""Download a large file over HTTP, for a corpus and for `bese fetch`.
 
-aiohttp-retry repeats a request that fails. A body that breaks off is asked for again from where it ended.
-Only silence is limited, never the total time.
+aiohttp-retry repeats a request that fails. If a body breaks off, we ask for the rest of it. The timeout
+limits how long the server may send nothing, and never the total time.
 """
 
 import asyncio
@@ -35,34 +35,34 @@ Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 
-class Version(NamedTuple):
-    """What a response says about the whole file."""
+class HttpVersion(NamedTuple):
+    """A response states these facts about the whole file."""
 
     size: int | None
     tag: str  # the ETag, or else the time of the last change, or else nothing
 
     @classmethod
-    def of(cls, response: aiohttp.ClientResponse) -> "Version":
+    def of(cls, response: aiohttp.ClientResponse) -> "HttpVersion":
         headers = response.headers
         size = headers.get("Content-Range" if response.status == 206 else "Content-Length", "")
         size = "" if _is_encoded(response) else size.rpartition("/")[2]
         tag = headers.get("ETag") or headers.get("Last-Modified", "")
         return cls(int(size) if size.isdecimal() else None, tag.removeprefix("W/"))
 
-    def differs_from(self, other: "Version") -> bool:
-        """Compare what both responses state."""
+    def differs_from(self, other: "HttpVersion") -> bool:
+        """Return whether a field that both responses state has two values."""
         return any(mine and theirs and mine != theirs for mine, theirs in zip(self, other, strict=True))
 
 
 class Piece(NamedTuple):
     offset: int  # This goes back to 0 if the server cannot send a range.
     content: bytes
-    version: Version
+    version: HttpVersion
     is_range: bool  # It came in answer to a request for the rest of the file.
 
 
 class Backoff(aiohttp_retry.ExponentialRetry):
-    """Waits as long as the server asks, or else twice as long as the last time."""
+    """This policy waits as long as the server asks, or else twice as long as the last time."""
 
     def __init__(self, name: str, attempts: int) -> None:
         super().__init__(
@@ -88,7 +88,7 @@ class Backoff(aiohttp_retry.ExponentialRetry):
 
 
 class Download:
-    """One file on a web server. `name` stands for its URL in messages."""
+    """This class downloads one file. Messages call the file `name`."""
 
     def __init__(
         self, url: str, name: str, headers: Mapping[str, str] | None = None, proxy: str | None = None
@@ -99,16 +99,16 @@ class Download:
         self._headers |= headers or {}
         self._options = {"proxy": proxy} | self._settings.kwargs
 
-    def ask_version(self, attempts: int = FIRST_CONTACT_ATTEMPTS) -> Version:
-        async def ask() -> Version:
+    def ask_version(self, attempts: int = FIRST_CONTACT_ATTEMPTS) -> HttpVersion:
+        async def ask() -> HttpVersion:
             with contextlib.suppress(TimeoutError):
                 async with self._request("HEAD", {}, attempts) as response:
                     if response.ok or response.status in TEMPORARY_STATUSES:
                         self._check_status(response)
-                        return Version.of(response)
+                        return HttpVersion.of(response)
             async with self._request("GET", {}, attempts) as response:  # A signed URL allows only GET.
                 self._check_status(response)
-                return Version.of(response)
+                return HttpVersion.of(response)
 
         return self._run(ask())
 
@@ -128,6 +128,7 @@ class Download:
             close()
 
     async def _receive(self, position: int, size: int | None) -> AsyncGenerator[Piece, None]:
+        """Yield pieces over as many requests as it takes. Only failures with no progress between count."""
         furthest, failures, silences, may_resume = position, 0, 0, True
         while True:
             wanted = {"Range": f"bytes={position}-"} if position and may_resume else {}
@@ -135,11 +136,11 @@ class Download:
                 async with self._request("GET", wanted, ATTEMPTS) as response:
                     is_range = response.status == 206
                     if wanted and (response.status == 416 or (is_range and _start_of(response) != position)):
-                        may_resume = False
+                        may_resume = False  # The server cannot send this range, so ask for the whole file.
                         continue
                     self._check_status(response)
                     position = position if wanted and is_range else 0
-                    version, may_resume = Version.of(response), may_resume and not _is_encoded(response)
+                    version, may_resume = HttpVersion.of(response), may_resume and not _is_encoded(response)
                     async for content in _read_body(response):
                         yield Piece(position, content, version, is_range)
                         position += len(content)
@@ -150,7 +151,9 @@ class Download:
                 timed_out = isinstance(error, TimeoutError)
             if position > furthest:
                 furthest, failures, silences = position, 0, 0
-            failures, silences = failures + 1, silences + timed_out
+            failures += 1
+            if timed_out:
+                silences += 1
             if silences == MOST_SILENCES:
                 raise TimeoutError
             if failures == ATTEMPTS:
@@ -163,7 +166,7 @@ class Download:
     async def _request(
         self, method: str, headers: dict[str, str], attempts: int
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = yarl.URL(wire_form(self._url), encoded=True)
+        url = yarl.URL(quote_url(self._url), encoded=True)
         options = self._options | {"headers": self._headers | headers}
         async with (
             await open_client(**self._settings.client_kwargs) as client,
@@ -206,7 +209,7 @@ async def open_client(**options: Any) -> aiohttp_retry.RetryClient:
     return aiohttp_retry.RetryClient(retry_options=Backoff("HTTP", ATTEMPTS), **defaults | options)
 
 
-def wire_form(url: str) -> str:
+def quote_url(url: str) -> str:
     """Return the URL as typed, apart from spaces and other characters that HTTP cannot carry."""
     scheme, _, rest = url.partition("://")
     host = re.split("[/?#]", rest)[0]

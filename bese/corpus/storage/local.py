@@ -1,6 +1,6 @@
-"""Files and pipes on this machine.
+"""Read files and pipes on this machine.
 
-Each read of a file is followed by a look at its size and times. The system updates those before it changes
+After each read of a file, we check its size and times. The system updates those before it changes
 a byte, so a read that passes this check has returned bytes of the listed version.
 """
 
@@ -24,7 +24,7 @@ STDIN = "-"
 THIS_HOST = os.uname().nodename
 
 
-class Version(NamedTuple):
+class LocalVersion(NamedTuple):
     size: int
     modified: int  # A program can set this time back.
     touched: int  # The system sets this time at every write, rename, link and change of permissions.
@@ -32,14 +32,14 @@ class Version(NamedTuple):
     attributes: tuple[int, ...]
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Version":
+    def of(cls, status: os.stat_result) -> "LocalVersion":
         inode = status.st_dev, status.st_ino
         attributes = status.st_mode, status.st_nlink, status.st_uid, status.st_gid
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, inode, attributes)
 
 
 class Descriptor:
-    """An open file that threads share. It is closed when the last of them lets go of it."""
+    """Threads share this open file. It is closed when the last reference to it is gone."""
 
     def __init__(self, path: str) -> None:
         self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe put in its place must not block.
@@ -48,7 +48,7 @@ class Descriptor:
 
 @dataclass(frozen=True)
 class LocalFile(StoredFile):
-    version: Version
+    version: LocalVersion
     host: str = THIS_HOST
     descriptor: Descriptor | None = field(default=None, compare=False)
 
@@ -64,12 +64,12 @@ class LocalFile(StoredFile):
         listed = self.version
         if (status.st_size, status.st_mtime_ns, status.st_ctime_ns) == listed[:3]:
             return
-        now = Version.of(status)
+        now = LocalVersion.of(status)
         if self.host != THIS_HOST:  # A cluster's worker may have its own copy, with other times.
             unchanged = now.size == listed.size
         elif (now.size, now.modified, now.inode) != (listed.size, listed.modified, listed.inode):
             unchanged = False
-        else:  # Only `touched` differs. That is a hidden write, unless something else explains it.
+        else:  # Only `touched` differs. Unless a chmod, link or move explains that, a write reset the time.
             unchanged = now.attributes != listed.attributes or self._moved()
         if not unchanged:
             raise self.changed_error()
@@ -100,13 +100,13 @@ class LocalFile(StoredFile):
 
     def _moved(self) -> bool:
         try:
-            return Version.of(Path(self.address).stat()).inode != self.version.inode
+            return LocalVersion.of(Path(self.address).stat()).inode != self.version.inode
         except OSError:
             return True
 
 
 class _CheckedReader(io.RawIOBase):
-    """Keeps its own position, since other threads read through the same descriptor."""
+    """This reader keeps its own position, since other threads read through the same descriptor."""
 
     def __init__(self, file: LocalFile, descriptor: Descriptor) -> None:
         self._file, self._descriptor, self._position = file, descriptor, 0
@@ -177,7 +177,7 @@ class Stdin(Pipe):
 
 
 def local_file(path: Path) -> LocalFile | Pipe:
-    """Note the version that the file has now."""
+    """Return the file with the version that it has now."""
     try:
         status = path.stat()
     except OSError as error:
@@ -185,7 +185,7 @@ def local_file(path: Path) -> LocalFile | Pipe:
     address = str(path) if path.is_absolute() else f"{os.getcwd()}/{path}"  # noqa: PTH109 (Path is slower.)
     if not stat.S_ISREG(status.st_mode):
         return Pipe(str(path), address, None)
-    return LocalFile(str(path), address, status.st_size, Version.of(status))
+    return LocalFile(str(path), address, status.st_size, LocalVersion.of(status))
 
 
 def _unreadable(name: str, error: OSError) -> InputError:

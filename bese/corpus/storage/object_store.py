@@ -1,4 +1,4 @@
-"""Files that fsspec reads, such as `s3://bucket/data`. Each store's own package retries its requests.
+"""Read files through fsspec, such as `s3://bucket/data`. Each store's own package retries its requests.
 
 After a pass the store is listed again, which shows any change with one request for a whole folder.
 """
@@ -41,22 +41,21 @@ class StoredObject(StoredFile):
     def _open(self) -> Iterator[Any]:
         filesystem, path = _connect(self.address)
         # The readers ask for large ranges, so reading ahead would only fetch bytes twice.
-        options = (
-            {"block_size": LEAST_READ_AHEAD, "cache_type": "none"} if self.seekable else {"block_size": 0}
-        )
+        unbuffered = {"block_size": LEAST_READ_AHEAD, "cache_type": "none"}
+        options = unbuffered if self.seekable else {"block_size": 0}
         with filesystem.open(path, "rb", **options) as stream:
             yield stream
 
 
 @dataclass(frozen=True)
 class ChainedObject(StoredObject):
-    """A file inside another, such as `zip://a.jsonl::s3://bucket/b.zip`, in which seeking is slow."""
+    """This file lies inside another, as in `zip://a.jsonl::s3://bucket/b.zip`, so seeking is slow."""
 
     seekable = False
 
 
 def list_objects(url: str) -> tuple[list[StoredFile], dict[str, list[StoredFile]]]:
-    """Return the objects that the URL names or matches, and those in each folder that it does."""
+    """Return the objects that the URL matches, and the objects in each folder that it matches."""
     try:
         filesystem, path = _connect(url)
         filesystem.invalidate_cache()
@@ -93,10 +92,10 @@ def _connect(url: str) -> tuple[Any, str]:
     protocol = inner.partition("://")[0]
     if not outer or protocol not in ("http", "https"):
         return fsspec.url_to_fs(url)
-    from bese.corpus.storage.download import open_client, wire_form
+    from bese.corpus.storage.download import open_client, quote_url
 
     options = {protocol: {"get_client": open_client, "encoded": True}}
-    return fsspec.url_to_fs(f"{outer}::{wire_form(inner)}", **options)
+    return fsspec.url_to_fs(f"{outer}::{quote_url(inner)}", **options)
 
 
 def _version_of(entry: dict[str, Any]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""One file of a corpus, wherever it is stored."""
+"""`StoredFile` is the base class for one file of a corpus, wherever it is stored."""
 
 import contextlib
 from collections.abc import Hashable, Iterator
@@ -11,7 +11,7 @@ from bese.errors import InputError
 
 @dataclass
 class PassEnd:
-    """What the files need in order to confirm, after a pass, that they have not changed."""
+    """The files share this state while they confirm, after a pass, that they have not changed."""
 
     read_by_cluster: bool
     listings: dict[str, Any] = field(default_factory=dict)  # by URL, so that a store is listed only once
@@ -19,7 +19,7 @@ class PassEnd:
 
 @dataclass(frozen=True)
 class StoredFile:
-    """The version of a file that was there when the corpus was listed. A pass that met another one fails."""
+    """This class names a file as it was when the corpus was listed. If the file changes, the pass fails."""
 
     name: str  # as messages show it
     address: str  # an absolute path or a URL
@@ -36,7 +36,7 @@ class StoredFile:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """Any failure while the file is open, in any library, becomes an error that names the file."""
+        """Open the file. Any library's failure inside the block becomes an error that names the file."""
         try:
             with self._open() as stream:
                 yield stream

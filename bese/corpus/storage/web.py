@@ -1,4 +1,4 @@
-"""A corpus file on a web server, which is read from its start in one transfer.
+"""Read a corpus file from a web server, in one transfer from its start.
 
 A server need not say when a file changes, so each block's checksum is kept. Every later reading of the block,
 after a dropped connection or in another pass, must give the same one.
@@ -13,7 +13,7 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from bese.corpus.storage.download import Download, Version
+from bese.corpus.storage.download import Download, HttpVersion
 from bese.corpus.storage.stored_file import PassEnd, StoredFile
 from bese.errors import InputError
 
@@ -21,18 +21,18 @@ BLOCK_BYTES = 1 << 20
 
 
 @dataclass
-class History:
-    """What the readings of one file have seen so far."""
+class ReadHistory:
+    """This class remembers what earlier readings of one file have seen."""
 
-    version: Version
+    version: HttpVersion
     checksums: dict[int, int] = field(default_factory=dict)  # by block number
-    joined_blindly: bool = False  # A transfer was resumed from a server that names no version.
+    resumed_without_tag: bool = False  # The server named no version, so the parts may not match.
     has_failed: bool = False  # Asking the server again would only delay the error.
 
 
 @dataclass(frozen=True)
 class WebFile(StoredFile):
-    history: History = field(compare=False)
+    history: ReadHistory = field(compare=False)
 
     seekable = False
     remote = True
@@ -40,10 +40,10 @@ class WebFile(StoredFile):
     @classmethod
     def at(cls, url: str) -> "WebFile":
         version = Download(url, url).ask_version()
-        return cls(url, url, version.size, History(version))
+        return cls(url, url, version.size, ReadHistory(version))
 
     def confirm_unchanged(self, end: PassEnd) -> None:
-        """A file can be overwritten even during one transfer. If that is possible, read it again."""
+        """If the file may have been overwritten during the transfer, download it again and compare."""
         history = self.history
         if not history.checksums or history.has_failed:
             return
@@ -51,11 +51,11 @@ class WebFile(StoredFile):
         if version.tag:
             with contextlib.suppress(InputError):  # A signed URL may have expired, which changes no byte.
                 version = Download(self.address, self.name).ask_version(attempts=1)
-        if version != history.version or history.joined_blindly:
+        if version != history.version or history.resumed_without_tag:
             with contextlib.closing(self._blocks()) as blocks:
                 for _ in itertools.islice(blocks, len(history.checksums)):
-                    pass
-            history.version, history.joined_blindly = version, False
+                    pass  # `_blocks` raises at the first checksum that differs.
+            history.version, history.resumed_without_tag = version, False
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
@@ -88,7 +88,7 @@ class WebFile(StoredFile):
                 elif version and piece.version.differs_from(version):
                     raise self.changed_error()
                 elif piece.is_range and not (version and version.tag and piece.version.tag):
-                    self.history.joined_blindly = True
+                    self.history.resumed_without_tag = True
                 pending += piece.content
                 while len(pending) >= BLOCK_BYTES:
                     yield number, bytes(pending[:BLOCK_BYTES])

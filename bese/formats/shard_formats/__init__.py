@@ -1,4 +1,4 @@
-"""Each trainer's way to store tokens, one module for each. Read `base.py` first.
+"""This package has one module for each trainer's way to store tokens. Read `base.py` first.
 
 The exporter and the verifier know only `ShardFormat`. To add a format, write a subclass and list it below.
 """

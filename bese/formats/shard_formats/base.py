@@ -1,4 +1,4 @@
-"""What a shard format must say: its files' names, the width of its ids, and what stands beside them.
+"""A shard format defines its files' names, the width of its ids, and any header, index or metadata.
 
 Every format keeps its ids as one flat array, after a header that may be empty. Some also keep an index of
 the documents. The exporter only appends to both, so that a restart can cut them back to a known size. The
@@ -21,7 +21,7 @@ VALIDATION_WORD = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IG
 
 
 class Cut(enum.Enum):
-    """Where one shard may end and the next begin."""
+    """A format's cut says where one shard may end and the next begin."""
 
     ANYWHERE = enum.auto()
     BETWEEN_DOCUMENTS = enum.auto()
@@ -42,7 +42,7 @@ class ShardFormat(ABC):
     opens_with_bos = False  # Otherwise EOS closes each document.
     header_bytes = 0
     index_header_bytes = 0
-    usual_batch = 0  # The tokens that its trainer takes from one shard at a time, if it never joins shards.
+    usual_batch = 0  # Its trainer takes this many tokens from one shard at a time, if it never joins shards.
     smallest_batch = 0  # A split with fewer tokens is of no use to its trainer.
 
     def id_type(self, vocab_size: int) -> np.dtype | None:
@@ -71,16 +71,16 @@ class ShardFormat(ABC):
         """List the token files that this format's trainer would read, whoever wrote them."""
 
     def recognizes(self, path: Path) -> bool:
-        """Of two formats that share their names, say whether this one wrote the file."""
+        """Return whether the file is in this format. Only formats that share file names override this."""
         return True
 
     def open(self, path: Path) -> TokenFile:
-        """Check a token file as far as that is quick, and say where its ids lie."""
+        """Check a token file's header and size, and return where its ids lie."""
         return open_bare_ids(path, TOKEN_DTYPE)
 
 
 class IndexedFormat(ShardFormat):
-    """A format that records where each document ends. No document runs on into another shard."""
+    """Such a format records where each document ends. No document runs on into another shard."""
 
     @abstractmethod
     def index_name(self, shard: str) -> str: ...
@@ -113,10 +113,10 @@ class IndexedFormat(ShardFormat):
 def open_bare_ids(path: Path, dtype: np.dtype) -> TokenFile:
     _, size = read_file_start(path, 0)
     if size % dtype.itemsize:
-        raise damaged_shard(path, f"its {size:,} bytes are no whole number of {dtype.name} ids")
+        raise damaged_shard(path, f"its {size:,} bytes are not a whole number of {dtype.name} ids")
     return TokenFile(path, 0, dtype, size // dtype.itemsize)
 
 
 def split_by_name(name: str) -> str:
-    """Where a format has no rule for names, a file is training data unless its name says otherwise."""
+    """Return "val" if the name has a word for validation, and "train" otherwise."""
     return "val" if VALIDATION_WORD.search(name) else "train"

@@ -1,4 +1,4 @@
-"""datatrove's format, which nanotron reads: a folder of `.ds` files of bare ids for each split.
+"""datatrove's format, which nanotron reads, has a folder of `.ds` files of bare ids for each split.
 
 Beside each, `.ds.index` holds where each document ends, in tokens, and `.ds.metadata` holds three lines: the
 tokenizer's name with the bytes of an id, the token count, and that count for people.
@@ -61,8 +61,8 @@ class DatatroveFormat(IndexedFormat):
         """The index gives the token count, and so the width. datatrove often writes no metadata."""
         index = Path(self.index_name(str(path)))
         documents = open_bare_ids(index, END).tokens
-        last = np.fromfile(index, END, offset=max(documents - 1, 0) * END.itemsize)
-        tokens, size = int(last.sum()), read_file_start(path, 0)[1]
+        tokens = int(np.fromfile(index, END, offset=(documents - 1) * END.itemsize)[0]) if documents else 0
+        _, size = read_file_start(path, 0)
         for dtype in TOKEN_DTYPE, WIDE_TOKEN_DTYPE:
             if size == tokens * dtype.itemsize:
                 return TokenFile(path, 0, dtype, tokens)
@@ -80,6 +80,6 @@ def metric_tokens(tokens: int) -> str:
     >>> metric_tokens(1_500_000), metric_tokens(42), metric_tokens(999_999)
     ('1.50 MT', '42.0 T', '1.00 MT')
     """
-    exponent = int(f"{tokens:.2e}".partition("e")[2])
+    exponent = int(f"{tokens:.2e}".partition("e")[2])  # This is the exponent after rounding to three digits.
     thousands, places = divmod(exponent, 3)
     return f"{tokens / 1000**thousands:.{2 - places}f} {['', *'kMGTPE'][thousands]}T"

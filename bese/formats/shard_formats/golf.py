@@ -1,4 +1,4 @@
-"""The challenge's format: numbered shards of uint16 ids with a header. BOS opens each document."""
+"""The challenge's format has numbered shards of uint16 ids with a header. BOS opens each document."""
 
 from pathlib import Path
 

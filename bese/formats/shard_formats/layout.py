@@ -1,4 +1,4 @@
-"""How one folder stores its tokens: a format, with the choices that the format leaves open."""
+"""A `Layout` says how one folder stores its tokens: the format, the id type, the marks and any sidecars."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,8 +13,8 @@ from bese.formats.shard_formats import SHARD_FORMATS, ShardFormat
 from bese.formats.shard_formats.base import IndexedFormat
 
 
-class Part(NamedTuple):
-    """The bytes of a file that an export appended, which the manifest holds a checksum of."""
+class ChecksummedRange(NamedTuple):
+    """The manifest holds a checksum of these bytes, which follow the file's header."""
 
     file: str
     offset: int
@@ -54,9 +54,11 @@ class Layout:
         sidecar = self.format.sidecar_name(shard) if self.has_sidecars and split == "val" else None
         return [name for name in (shard, index, sidecar, self.format.metadata_name(shard)) if name]
 
-    def parts(self, shard: ShardEntry) -> list[Part]:
-        parts = [Part(shard.file, self.format.header_bytes, shard.tokens * self.dtype.itemsize, shard.crc32)]
+    def parts(self, shard: ShardEntry) -> list[ChecksummedRange]:
+        """Return the range of the shard's tokens, and then those of any index and sidecar."""
+        size = shard.tokens * self.dtype.itemsize
+        parts = [ChecksummedRange(shard.file, self.format.header_bytes, size, shard.crc32)]
         for entry, offset in (shard.index, self.format.index_header_bytes), (shard.sidecar, HEADER_BYTES):
             if entry:
-                parts.append(Part(entry.file, offset, entry.size, entry.crc32))
+                parts.append(ChecksummedRange(entry.file, offset, entry.size, entry.crc32))
         return parts

@@ -1,4 +1,4 @@
-"""The format of llm.c and modded-nanogpt. It is the challenge's, with uint32 ids for a large vocabulary."""
+"""llm.c and modded-nanogpt use the challenge's format, with uint32 ids for a large vocabulary."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Megatron's indexed dataset: a `.bin` of bare ids, and an `.idx` that cuts it into sequences and documents.
+"""Megatron reads a `.bin` of bare ids, and an `.idx` that cuts it into sequences and documents.
 
 After its header, the index holds each sequence's length in tokens, each sequence's offset in bytes, and the
 number of each document's first sequence, followed by the number of sequences. We write one sequence for each

@@ -1,4 +1,4 @@
-"""nanoGPT's format: `train.bin` and `val.bin`, which hold uint16 ids and nothing else."""
+"""nanoGPT reads `train.bin` and `val.bin`, which hold uint16 ids and nothing else."""
 
 import re
 from pathlib import Path

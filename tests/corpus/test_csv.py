@@ -124,6 +124,35 @@ def test_quotes_in_tsv_that_may_be_text_are_not_taken_off_in_silence(tmp_path, t
     assert read_corpus(tmp_path, format="tsv-unquoted") == [text.encode() for text in texts]
 
 
+@pytest.mark.parametrize("texts", [['"A title"', "b"], ['"It opens', "goes on", 'and closes"']])
+def test_quotes_in_a_tsv_of_one_column_get_the_same_warning(tmp_path, texts):
+    (tmp_path / "a.tsv").write_text("\n".join(["text", *texts]))
+    with pytest.warns(bese.BeseWarning, match="line 2: the quotes .*--format tsv-unquoted"):
+        read_corpus(tmp_path)
+    assert read_corpus(tmp_path, format="tsv-unquoted") == [text.encode() for text in texts]
+    (tmp_path / "a.tsv").write_text('text\n"Yes," he said\n')
+    with pytest.raises(bese.InputError, match=r"a line break expected.*--format tsv-unquoted"):
+        read_corpus(tmp_path)
+
+
+@pytest.mark.parametrize("others", [[], [""]])
+def test_a_text_of_white_space_is_not_lost_in_silence(tmp_path, others):
+    texts = ["a", "\n", " \n", " ", "unit\x1fseparator"]
+    rows = [["text", *(["url"] if others else [])], *([text, *others] for text in texts)]
+    (tmp_path / "a.csv").write_text(table(rows, quoting=csv.QUOTE_ALL), newline="")
+    assert read_corpus(tmp_path) == [text.encode() for text in texts]
+    (tmp_path / "a.csv").write_text(table(rows), newline="")
+    with pytest.warns(bese.BeseWarning, match="line 7: a row that holds only white space is left out"):
+        assert read_corpus(tmp_path) == [text.encode() for text in texts if text != " "]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_a_csv_file_is_not_called_a_damaged_table_of_another_format(tmp_path, kind):
+    (tmp_path / "a.csv").write_text(numbered())
+    with pytest.raises(bese.InputError, match=f"does not begin as {kind.title()} files do"):
+        read_corpus(tmp_path / "a.csv", format=kind)
+
+
 def test_the_reader_flags_apply(tmp_path):
     file = tmp_path / "table"
     file.write_bytes(b'id\tBody\n1\t"caf\xe9" he said\n')

@@ -1,6 +1,7 @@
-"""Warnings about a finished export: what its user should know before training on it."""
+"""Warn about anything in a finished export that its user should know before training on it."""
 
 import logging
+import math
 from pathlib import Path
 
 from bese.corpus.chunks import CHUNK_BYTES
@@ -13,12 +14,12 @@ from bese.formats.manifest import Manifest
 from bese.formats.shard import DEFAULT_SHARD_TOKENS
 from bese.formats.shard_formats.base import Cut
 
-SMALL_SHARD_SHARE = 8  # Whoever asks for shards below a usual batch is taken to read an eighth at a time.
+SMALL_SHARD_SHARE = 8  # If shards are smaller than a usual batch, we assume batches of an eighth of a shard.
 
 logger = logging.getLogger(__name__)
 
 
-def warn_about(path: Path, manifest: Manifest, plan: Plan) -> None:
+def warn_about_export(path: Path, manifest: Manifest, plan: Plan) -> None:
     val, train, shard_format = manifest.splits["val"], manifest.splits["train"], plan.layout.format
     if val.documents < plan.val_docs:
         warn(f"the corpus has only {val.documents:,} documents, so all are validation. Lower --val-docs.")
@@ -36,10 +37,7 @@ def warn_about(path: Path, manifest: Manifest, plan: Plan) -> None:
     if manifest.dropped_bytes:
         _warn_about_dropped_bytes(manifest.dropped_bytes, plan)
     if manifest.unknown_tokens:
-        warn(
-            f"{manifest.unknown_tokens:,} tokens are <unk>, for text that is outside the vocabulary and is "
-            "lost."
-        )
+        warn(f"{manifest.unknown_tokens:,} tokens are <unk>, so text that is outside the vocabulary is lost.")
 
 
 def _warn_about_dropped_bytes(dropped: int, plan: Plan) -> None:
@@ -55,14 +53,12 @@ def _warn_about_dropped_bytes(dropped: int, plan: Plan) -> None:
 
 
 def _missed_first_spaces(path: Path, plan: Plan) -> str:
-    """The challenge's script counts no space after BOS, which is wrong for a model that keeps it."""
+    """Describe the spaces after BOS that this model keeps and the challenge's script does not count."""
     tokenizer, bos = plan.tokenizer, plan.layout.marks.bos
     table = tokenizer.model.challenge_table()
-    if (
-        table is None
-        or bos is None
-        or (not tokenizer.lossless and tokenizer.byte_table().is_boundary_token[bos])
-    ):
+    if table is None or bos is None:
+        return ""
+    if not tokenizer.lossless and tokenizer.byte_table().is_boundary_token[bos]:
         return ""
     stream, missed = ShardFolder.open(path).stream("val"), 0
     for start in range(0, stream.tokens, CHUNK_BYTES):
@@ -85,8 +81,8 @@ def _warn_about_small_shards(manifest: Manifest, plan: Plan) -> None:
         last = split.shards[-1]
         warn(
             f"the last {name} shard, {last.file}, holds only {count_of(last.tokens, 'token')}. That is too "
-            "small "
-            f"for a trainer that takes each batch from one shard, as llm.c and modded-nanogpt do. {remedy}"
+            "small for a trainer that takes each batch from one shard, as llm.c and modded-nanogpt do. "
+            f"{remedy}"
         )
 
 
@@ -97,6 +93,8 @@ def _has_short_tail(tokens: int, shard_tokens: int, usual_batch: int) -> bool:
 
 def _size_with_no_short_tail(totals: list[int], tokens: int, shard_tokens: int, usual_batch: int) -> int:
     """Spread `tokens` evenly over fewer shards, until neither split is left with a short last one."""
-    sizes = (-(-tokens // shards) for shards in range(tokens // shard_tokens, 0, -1))
-    good = (size for size in sizes if not any(_has_short_tail(total, size, usual_batch) for total in totals))
-    return next(good, max(totals))
+    for shards in range(tokens // shard_tokens, 0, -1):
+        size = math.ceil(tokens / shards)
+        if not any(_has_short_tail(total, size, usual_batch) for total in totals):
+            return size
+    return max(totals)

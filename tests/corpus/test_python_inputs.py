@@ -152,6 +152,8 @@ def test_a_saved_dataset_gives_its_rows_once(tmp_path):
     datasets.load_from_disk(folder).map(lambda row: {"text": row["text"].upper()})
     assert len(list(folder.glob("*.arrow"))) == 6
     assert read_corpus(folder) == read_corpus(folder / "*") == EXPECTED
+    with pytest.warns(bese.BeseWarning, match="the corpus includes .*cache-"):
+        read_corpus(sorted(folder.glob("*.arrow")))  # A shell expands the glob like this.
     (folder / json.loads((folder / "state.json").read_text())["_data_files"][1]["filename"]).unlink()
     with pytest.raises(bese.InputError, match=r"lists data-00001-of-00003\.arrow, which is not there"):
         read_corpus(folder)
@@ -163,6 +165,7 @@ def test_a_saved_dataset_with_splits_says_that_all_are_read(tmp_path):
     with pytest.warns(bese.BeseWarning, match="every split is read"):
         assert read_corpus(tmp_path) == [b"held out", *EXPECTED]
     assert read_corpus(tmp_path / "train") == EXPECTED
+    assert read_corpus(tmp_path / "test") == [b"held out"]
 
 
 def test_arguments_of_the_wrong_type_are_named():
