@@ -12,8 +12,8 @@ To learn the code, read workflows/demo.py first: it calls each of them in turn.
 import importlib
 from typing import TYPE_CHECKING
 
-# Imported on first use, so that `bese --help` and train_gpt.py need no Numba.
-_HOMES = {
+# Each name is imported from its module on first use, so that `bese --help` does not load Numba.
+_MODULE_OF = {
     "BeseWarning": "errors",
     "InputError": "errors",
     "Location": "corpus.options",
@@ -48,9 +48,9 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The project's exception and warning. Their messages may quote outside text, so both escape it."""
+"""Define the project's exception and warning. Their messages may quote outside text, so both escape it."""
 
 import numbers
 import warnings
@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 
 class InputError(ValueError):
-    """Bad input or usage. The message names the place, the cause and the remedy; commands exit with 2."""
+    """The input or the usage is bad. The message names the place, the cause and the remedy."""
 
     def __str__(self) -> str:
         return visible(super().__str__())
@@ -17,7 +17,7 @@ class BeseWarning(UserWarning):
 
 
 def visible(text: object) -> str:
-    """Spell newlines, escape codes and other unprintable characters as Python does, for any `str(text)`."""
+    """Return `str(text)` with newlines, escape codes and other unprintable characters escaped."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(text))
 
 

@@ -30,8 +30,7 @@ def has_plain_decorators(node: ast.AST) -> bool:
 
 
 def _names_passed_by_keyword(tree: ast.AST) -> set[str]:
-    """Return the names that a call may use for a parameter: as `name=`, in `**{"name": x}`, or in code
-    that the program holds as a string."""
+    """Return the parameter names that a call may use: as `name=`, in `**{"name": x}`, or inside a string."""
     names: set[str] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.keyword) and node.arg:
@@ -44,8 +43,8 @@ def _names_passed_by_keyword(tree: ast.AST) -> set[str]:
 def _functions_called_only_here(tree: ast.Module) -> set[ast.AST]:
     """Return the functions whose callers are all in the program.
 
-    A library may call any other by keyword, as torch calls `setup_context(ctx=...)`: a function that is
-    passed as a value, a lambda, and a method of a class that has a base.
+    That leaves out lambdas, functions that are passed as values, and the methods of a class with a base.
+    A library may call those by keyword, as torch calls `setup_context(ctx=...)`.
     """
     nodes = list(ast.walk(tree))
     called = {node.func for node in nodes if isinstance(node, ast.Call)}

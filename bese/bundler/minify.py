@@ -1,7 +1,7 @@
 """Shorten a program without changing what it does.
 
-Comments, docstrings and the annotations of functions go. Variables, constants and most functions get short
-names. Classes, attributes and keyword arguments keep theirs, and so does what a user's model imports.
+Comments, docstrings and the annotations of functions are dropped. Variables, constants and most functions get
+short names. Classes, attributes and keyword arguments keep theirs, and so does what a user's model imports.
 
 `record check` minifies a record's source again to compare it with the packed file. So these rules, and those
 of `local_names.py`, are part of the packed format: a change to them needs a new format version.
@@ -31,10 +31,15 @@ def minify(source: str) -> str:
 
 
 def write_program(tree: ast.AST) -> str:
-    """Return the text of `tree`, which this changes. Every Python from 3.11 on can read the text."""
+    """Return the text of `tree` in a form that Python 3.11 and later can read. The tree is changed."""
     text = ast.unparse(_FStringWriter().visit(tree))
-    lines = (line for line in text.split("\n") if line)
-    return "\n".join(" " * ((len(line) - len(line.lstrip(" "))) // 4) + line.lstrip(" ") for line in lines)
+    return "\n".join(_indent_by_one_space(line) for line in text.split("\n") if line)
+
+
+def _indent_by_one_space(line: str) -> str:
+    code = line.lstrip(" ")
+    depth = (len(line) - len(code)) // 4
+    return " " * depth + code
 
 
 def _shorten_global_names(tree: ast.Module) -> None:

@@ -10,8 +10,11 @@ from bese.bundler.local_names import has_plain_decorators
 PACKAGE_FOLDER = Path(__file__).parent.parent
 Import = ast.Import | ast.ImportFrom
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+# A statement that acts when it runs, such as one that registers a function, is filed under this name.
+# It is kept whenever anything of its module is.
+SIDE_EFFECTS = ""
 # Python and these base classes call no method of ours by name, apart from the `__special__` ones.
-PLAIN_BASES = {"NamedTuple", "Enum", "Exception", "ValueError", "RuntimeError"}
+KNOWN_BASES = {"NamedTuple", "Enum", "Exception", "ValueError", "RuntimeError"}
 
 
 @dataclass
@@ -25,7 +28,7 @@ class Module:
 
 
 class Selection:
-    """The statements that are needed so far. `need` adds a name and all that its definition uses."""
+    """This holds the statements that are needed so far. `require` adds a name and all that it uses."""
 
     def __init__(self, package_folder: Path = PACKAGE_FOLDER) -> None:
         self.package_folder = package_folder
@@ -37,15 +40,15 @@ class Selection:
         self._waiting_methods: list[tuple[Module, ast.FunctionDef]] = []
         self._seen: set[tuple[str, str]] = set()
 
-    def need(self, module_name: str, name: str) -> None:
+    def require(self, module_name: str, name: str) -> None:
         """Keep `name` as `from module_name import name` would give it."""
         module = self.load(module_name)
         if name not in module.definitions and name not in module.imports:
             raise ImportError(f"{module_name} defines no `{name}`; import names, not modules")
-        self._use(module, name)
+        self._keep_name(module, name)
 
     def add_methods(self) -> None:
-        """Keep each method that kept code names, until that names no more."""
+        """Keep each method whose name appears in kept code. Repeat, since a kept method names others."""
         while named := [entry for entry in self._waiting_methods if entry[1].name in self.attributes]:
             self._waiting_methods = [entry for entry in self._waiting_methods if entry not in named]
             for module, method in named:
@@ -56,15 +59,15 @@ class Selection:
             self.modules[name] = _read_module(self.package_folder, name)
         return self.modules[name]
 
-    def _use(self, module: Module, name: str) -> None:
+    def _keep_name(self, module: Module, name: str) -> None:
         if (module.name, name) in self._seen:
             return
         self._seen.add((module.name, name))
         for statement in module.imports.get(name, ()):
             self._follow_import(module, statement, at_top=True)
         if name in module.definitions:
-            self._claim(name, module.name)
-            for definition in module.definitions[name] + module.definitions.get("", []):
+            self._reserve_name(name, module.name)
+            for definition in module.definitions[name] + module.definitions.get(SIDE_EFFECTS, []):
                 self._keep(module, definition)
 
     def _keep(self, module: Module, statement: ast.stmt) -> None:
@@ -78,11 +81,11 @@ class Selection:
         for node in nodes:
             if isinstance(node, ast.Name):
                 self.attributes.add(node.id)
-                self._use(module, node.id)
+                self._keep_name(module, node.id)
             elif isinstance(node, ast.Attribute):
                 self.attributes.add(node.attr)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                self.attributes.add(node.value)  # getattr may look it up
+                self.attributes.add(node.value)  # getattr may look it up.
             elif isinstance(node, Import):
                 self._follow_import(module, node, at_top=False)
 
@@ -93,17 +96,17 @@ class Selection:
                     f"{module.name}: write `{ast.unparse(statement)}` as `from bese.x import y`"
                 )
             for alias in statement.names:
-                self.need(statement.module or "", alias.name)
+                self.require(statement.module or "", alias.name)
         elif at_top:
             (alias,) = statement.names
             if isinstance(statement, ast.ImportFrom):
-                self._claim(bound_name(alias), f"{statement.module}.{alias.name}")
+                self._reserve_name(bound_name(alias), f"{statement.module}.{alias.name}")
             else:
-                self._claim(bound_name(alias), alias.name if alias.asname else bound_name(alias))
+                self._reserve_name(bound_name(alias), alias.name if alias.asname else bound_name(alias))
             self.library_imports.append(statement)
 
-    def _claim(self, name: str, owner: str) -> None:
-        """All modules share one namespace in the program, so a name must have one meaning."""
+    def _reserve_name(self, name: str, owner: str) -> None:
+        """Refuse a name that two modules define, because all modules share one namespace in the program."""
         if self.owners.setdefault(name, owner) != owner and name != "_":
             raise ImportError(f"`{name}` means one thing in {owner} and another in {self.owners[name]}")
 
@@ -112,7 +115,7 @@ def optional_methods(statement: ast.stmt) -> list[ast.FunctionDef]:
     """Return the methods of a class that can be left out when no code names them."""
     if not isinstance(statement, ast.ClassDef):
         return []
-    if any(ast.unparse(base).rpartition(".")[2] not in PLAIN_BASES for base in statement.bases):
+    if any(ast.unparse(base).rpartition(".")[2] not in KNOWN_BASES for base in statement.bases):
         return []
     methods = [
         part
@@ -129,7 +132,9 @@ def imported_libraries(statement: Import) -> list[str]:
 
 
 def is_own_import(statement: ast.AST) -> bool:
-    return isinstance(statement, Import) and not {"bese", "."}.isdisjoint(imported_libraries(statement))
+    return isinstance(statement, Import) and any(
+        library in ("bese", ".") for library in imported_libraries(statement)
+    )
 
 
 def bound_name(alias: ast.alias) -> str:
@@ -145,16 +150,18 @@ def _read_module(package_folder: Path, name: str) -> Module:
     module = Module(
         name, path.relative_to(package_folder.parent).as_posix(), source.split("\n"), ast.parse(source)
     )
-    for statement in module.tree.body[ast.get_docstring(module.tree) is not None :]:
+    has_docstring = ast.get_docstring(module.tree) is not None
+    for statement in module.tree.body[1:] if has_docstring else module.tree.body:
         if isinstance(statement, Import):
             for alias in statement.names:
                 single = copy.copy(statement)
                 single.names = [alias]
                 module.imports.setdefault(bound_name(alias), []).append(single)
         elif not (isinstance(statement, ast.If) and "TYPE_CHECKING" in ast.unparse(statement.test)):
-            # A statement that acts when it is run, such as one that registers a function, goes under "".
             names = _bound_names(statement)
-            for bound in names if names and has_plain_decorators(statement) else [*names, ""]:
+            if not names or not has_plain_decorators(statement):
+                names.append(SIDE_EFFECTS)
+            for bound in names:
                 module.definitions.setdefault(bound, []).append(statement)
     return module
 

@@ -39,7 +39,7 @@ CLOSING = """if __name__ == "__main__":
 def build_source(model_source: str = "", package_folder: Path = PACKAGE_FOLDER) -> bytes:
     """Return the readable trainer. `model_source` is the text of a user's MODEL_FILE, which it then holds."""
     selection = Selection(package_folder)
-    selection.need(ENTRY_MODULE, "main")
+    selection.require(ENTRY_MODULE, "main")
     model_section = _add_model(selection, model_source)
     selection.add_methods()
     sections = [_write_module(module, selection) for module in _in_import_order(selection)]
@@ -73,7 +73,7 @@ def _add_model(selection: Selection, model_source: str) -> str:
             if isinstance(node, ast.ImportFrom) and is_own_import(node) and not node.level:
                 modules.add(node.module or "")
                 for alias in node.names:
-                    selection.need(node.module or "", alias.name)
+                    selection.require(node.module or "", alias.name)
             elif is_own_import(node):
                 raise ImportError(f"write `{ast.unparse(node)}` as `from bese.x import y`")
         selection.attributes.update(re.findall(r"\w+", model_source))

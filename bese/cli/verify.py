@@ -14,13 +14,18 @@ class BosId(click.ParamType):
     name = "n|none"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | str:
-        return "none" if str(value).lower() == "none" else click.INT.convert(value, param, ctx)
+        if str(value).lower() == "none":
+            return "none"
+        try:
+            return int(value)
+        except ValueError:
+            self.fail(f"{value!r} is neither an id nor none.", param, ctx)
 
 
 @click.command("verify")
 @click.argument("shard_dir", type=options.PATH)
 @options.corpus_option("The source text. Repeat it for several, in their order.")
-@click.option("--tokenizer", type=options.PATH, help="Default: the copy beside the shards.")
+@click.option("--tokenizer", type=options.PATH, help="The shards' tokenizer. Default: the copy beside them.")
 @click.option("--lut", type=options.PATH, help="Check this byte table (.npz) instead of the tokenizer's own.")
 @click.option("--val-docs", type=click.IntRange(0), help="How many documents the validation set should have.")
 @click.option(
@@ -46,7 +51,10 @@ def command(
     read: bese.ReadOptions,
     **rest: Any,
 ) -> None:
-    """Check that each document counts the bytes that its source has. Exits with 1 if not."""
+    """Check that each document counts its source's bytes.
+
+    The exit status is 1 if a check fails.
+    """
     if as_json and markdown:
         raise bese.InputError("--json and --markdown exclude each other. Give one.")
     manifest = find_manifest(shard_dir)

@@ -13,7 +13,7 @@ from bese.formats.shard import count_shard_tokens, map_shard, sidecar_of
 
 ROUND_TRIP_PROBE = " Two  spaces,\ta tab,\r\nthe \ufb01 ligature, \u2581 and \U0001f600.\n\n"
 MARKER_SAMPLE = 1 << 22  # tokens
-MOST_LITERAL_MARKERS = 0.001  # of those
+MOST_LITERAL_MARKERS = 0.001  # Plain text holds a marker's character now and then, up to this share.
 
 
 def caseops_ids(tokenizer_file: Path) -> list[int]:
@@ -27,7 +27,7 @@ def caseops_ids(tokenizer_file: Path) -> list[int]:
 
 
 def is_transformed(val_shards: list[Path], markers: list[int]) -> bool:
-    """Real text holds a literal marker now and then, and text under CaseOps holds one every few words."""
+    """Return True if the shards are under CaseOps, which puts a marker in every few words."""
     tokens = map_shard(val_shards[0])[:MARKER_SAMPLE] if val_shards else np.zeros(0)
     return bool(np.isin(tokens, markers).sum() > MOST_LITERAL_MARKERS * len(tokens))
 
@@ -43,7 +43,7 @@ def find_sidecars(val_shards: list[Path]) -> list[Path]:
 
 
 def read_foreign_tokenizer(content: bytes) -> tuple[ByteTable, int | None, bool | None]:
-    """Return the byte table and BOS, with False if the tokenizer is seen to lose text and None otherwise."""
+    """Return the byte table, the BOS id and `lossless`, which is False if a probe shows a loss, or None."""
     model = sentencepiece.SentencePieceProcessor()
     try:
         model.LoadFromSerializedProto(content)
@@ -58,6 +58,6 @@ def read_foreign_tokenizer(content: bytes) -> tuple[ByteTable, int | None, bool 
     escapes_spaces = SENTENCEPIECE_SPACE in model.normalize("a b")
     if escapes_spaces and model.is_unknown(model.piece_to_id(SENTENCEPIECE_SPACE)):
         raise ValueError("it has no piece for a lone space, so spaces would count 3 bytes and flatter scores")
-    survives = model.decode(model.encode(ROUND_TRIP_PROBE)) == ROUND_TRIP_PROBE
+    round_trips = model.decode(model.encode(ROUND_TRIP_PROBE)) == ROUND_TRIP_PROBE
     bos_id = model.bos_id() if model.bos_id() >= 0 else None
-    return ByteTable.from_sentencepiece(model), bos_id, None if survives else False
+    return ByteTable.from_sentencepiece(model), bos_id, None if round_trips else False

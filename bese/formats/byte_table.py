@@ -1,4 +1,4 @@
-"""How many bytes of text each token stands for: the denominator of bits per byte."""
+"""A byte table says how many bytes of text each token stands for. Bits per byte divides by their sum."""
 
 import io
 import zipfile
@@ -19,7 +19,7 @@ CASEOPS_MARKERS = ("\ue001", "\ue002", "\ue003", "\ue004")
 
 @dataclass(frozen=True, eq=False)
 class ByteTable:
-    """The challenge's three arrays over ids.
+    """These are the challenge's three arrays, with an entry for each id.
 
     A token counts `base_bytes`, plus one if it `has_leading_space` and the token before it is no boundary.
     """
@@ -79,7 +79,8 @@ class ByteTable:
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w") as archive:
             for name, array in arrays.items():
-                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w") as member:  # ZipInfo: no timestamp
+                # Fingerprints hash these bytes, so they must never change. A bare ZipInfo has a fixed date.
+                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w") as member:
                     np.save(member, array, allow_pickle=False)
         return content.getvalue()
 
@@ -91,7 +92,7 @@ def load_byte_table(path: Path) -> ByteTable:
             raise ValueError("it is not an .npz file")
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
             return _table_from_arrays(arrays)
-    except Exception as error:  # zipfile and NumPy raise a dozen unrelated types on damaged input
+    except Exception as error:  # zipfile and NumPy raise a dozen unrelated types on damaged input.
         raise InputError(f"{path}: damaged byte table: {error}. Copy or export it again.") from None
 
 

@@ -1,4 +1,4 @@
-"""A shard folder as a trainer sees it: the shards, the byte table, and what a score on them means."""
+"""Open a shard folder for training: its shards, its byte table, and the label for a score on them."""
 
 import hashlib
 import zlib
@@ -29,7 +29,7 @@ def count_target_bytes(tokens: np.ndarray, table: ByteTable) -> int:
 
 
 def _read_whole(paths: list[Path]) -> np.ndarray:
-    """Each shard is copied, because a mapped one would keep its file open."""
+    """Return the shards' tokens as one array. Each is copied, since a mapped shard keeps its file open."""
     return np.concatenate([np.array(map_shard(path)) for path in paths])
 
 
@@ -48,8 +48,8 @@ class Dataset:
     tokenizer_file: Path
     tokenizer_copy_name: str  # what a run calls its copy; the suffix says how to load it
     bos_id: int | None  # None if the tokenizer has none
-    lossless: bool | None  # None: only the source text could tell
-    label: str  # goes beside every score on these shards
+    lossless: bool | None  # None if only the source text could tell
+    label: str  # This is printed beside every score on these shards.
     checksums: dict[Path, int] = field(default_factory=dict)  # from the manifest
     sidecars: list[Path] = field(default_factory=list)  # a byte count for each validation token
     _scans: dict[Path, ShardScan] = field(default_factory=dict, init=False, repr=False)
@@ -68,20 +68,21 @@ class Dataset:
         return int(_read_whole(self.sidecars)[1:].sum(dtype=np.int64))
 
     def fingerprint(self) -> str:
-        """Name the byte table and every token, wherever they lie. Compare two names with `same_data`.
+        """Return a hash of the byte table and of every token. Compare two such hashes with `same_data`.
 
-        This shares one reading of the shards with `check_shards`, so it is free after that call.
+        The part before the dash is the shorter hash that older runs stored. After `check_shards`, the
+        training shards are not read again.
         """
         digest = hashlib.sha256(self.table.to_npz("", ""))
         for path in self.shards["val"] + self.sidecars:
             digest.update(map_shard(path).data)
-        train, released = self.shards["train"], digest.copy()
+        train, older_digest = self.shards["train"], digest.copy()
         count = str(self.count_tokens("train")).encode()
-        released.update(map_shard(train[0])[:4096].tobytes() + count)
+        older_digest.update(map_shard(train[0])[:4096].tobytes() + count)
         digest.update(
             b"%s %d" % (count, join_checksums((scan.crc32, scan.size) for scan in self._scan(train)))
         )
-        return f"{released.hexdigest()[:16]}-{digest.hexdigest()[:16]}"
+        return f"{older_digest.hexdigest()[:16]}-{digest.hexdigest()[:16]}"
 
     def check_shards(self, splits: Sequence[str] = SPLITS) -> None:
         """Read every shard once, so that damage or a wrong tokenizer is found before training."""
@@ -137,9 +138,9 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
     layout = manifest.layout
     if layout and (layout.shard_format not in READABLE_FORMATS or layout.id_type != "uint16"):
         raise InputError(
-            f"{folder}: train_gpt.py reads no {layout.shard_format} shards of {layout.id_type} ids. Convert "
-            "them "
-            f"with `bese export {folder} --tokenizer FILE -o DIR`, for a tokenizer of up to 65,536 ids."
+            f"{folder}: train_gpt.py reads no {layout.shard_format} shards of {layout.id_type} ids. "
+            f"Convert them with `bese export {folder} --tokenizer FILE -o DIR`, "
+            "for a tokenizer of up to 65,536 ids."
         )
     for path, sha256 in (folder / tokenizer.file, tokenizer.sha256), (table_file, manifest.byte_table.sha256):
         if file_sha256(path) != sha256:

@@ -39,7 +39,7 @@ def lock_folder(path: Path) -> Iterator[None]:
             pass
         yield
     finally:
-        if descriptor in _locked_folders:  # It is not in a forked child, which must leave the lock alone.
+        if descriptor in _locked_folders:  # A forked child has emptied the set, and must not unlock.
             _locked_folders.remove(descriptor)
             with suppress(OSError):  # A child that was forked a moment ago may still have the descriptor.
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -58,7 +58,7 @@ os.register_at_fork(after_in_child=_close_inherited_locks)
 @contextmanager
 def atomic_writer(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the name `path` only once it is written in full."""
-    if path.exists() and not path.is_file():  # a pipe or /dev/stdout must be written to, not replaced
+    if path.exists() and not path.is_file():  # A pipe or /dev/stdout must be written to, not replaced.
         with path.open("wb") as stream:
             yield stream
         return

@@ -1,8 +1,8 @@
-"""What a result was made from is known by its content, never by its path or its date.
+"""Identify a tokenizer, a shard or a dataset by its content, so that it may be moved or copied.
 
-A small file is known by its SHA-256, and a shard by the CRC-32 of its tokens. The manifest stores both, so
-that a restart, `verify` and training hold a folder to the same figures. A dataset's fingerprint joins them
-into one string, which checkpoints and runs store.
+The manifest stores each small file's SHA-256 and the CRC-32 of each shard's tokens. A restarted export,
+`verify` and training all check a folder against those. A dataset's fingerprint joins them into one string,
+which checkpoints and runs store.
 """
 
 import hashlib

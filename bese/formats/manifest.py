@@ -20,6 +20,8 @@ MANIFEST_VERSION = 2
 
 @dataclass(frozen=True)
 class CompanionEntry:
+    """This describes a shard's index or sidecar."""
+
     file: str
     size: int  # in bytes, of what was appended after the header
     crc32: int  # of those bytes
@@ -99,12 +101,12 @@ class Manifest:
 
     def file_names(self) -> list[str]:
         """List every file of the export but the manifest itself."""
-        of_shards = [name for shard in self.all_shards() for name in shard.file_names()]
-        return [self.tokenizer.file, self.byte_table.file, *of_shards]
+        shard_files = [name for shard in self.all_shards() for name in shard.file_names()]
+        return [self.tokenizer.file, self.byte_table.file, *shard_files]
 
 
 def is_export(folder: Path) -> bool:
-    """Other programs write a manifest.json too. One that cannot be parsed is taken for ours, and damaged."""
+    """Return True if `bese export` wrote the folder's manifest.json, or if that file is damaged."""
     if not (folder / MANIFEST_NAME).exists():
         return False
     content = read_file(folder / MANIFEST_NAME, "manifest")

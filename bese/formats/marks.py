@@ -1,4 +1,4 @@
-"""The ids that open and close each document in a run of tokens. They stand for no text."""
+"""Marks are the ids that open and close each document, BOS and EOS. They stand for no text."""
 
 from dataclasses import dataclass
 
@@ -19,11 +19,11 @@ class Marks:
         return [mark for mark in (self.bos, self.eos) if mark is not None]
 
     def as_zeros(self) -> "Marks":
-        """Return marks in the same places that are 0, as their byte counts are."""
+        """Return the same marks with 0 for their ids, to lay out byte counts as the tokens are laid out."""
         return Marks(None if self.bos is None else 0, None if self.eos is None else 0)
 
     def replace_bos(self, ids: np.ndarray, offsets: np.ndarray) -> Documents:
-        """Give these marks to documents that each open with BOS, as a tokenizer writes them.
+        """Take documents that each open with BOS, as a tokenizer writes them, and give them these marks.
 
         >>> Marks(eos=2).replace_bos(np.array([1, 7, 8, 1]), np.array([0, 3, 4]))
         (array([7, 8, 2, 2]), array([0, 3, 4]))

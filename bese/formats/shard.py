@@ -1,4 +1,4 @@
-"""The shard that the challenge and llm.c share: a header of 256 little-endian int32, and then the ids.
+"""Read the shards of the challenge and of llm.c: a header of 256 little-endian int32, and then the ids.
 
 The header holds a magic number, a version and the token count. The first two say how wide the ids are.
 train_gpt.py reads shards through this module. Other trainers' formats are in `shard_formats`.
@@ -29,13 +29,13 @@ DEFAULT_PREFIX = "fineweb"
 UNFINISHED_SUFFIX = ".partial"
 SPLITS = ("val", "train")  # in corpus order
 
-# Byte sidecars (`fineweb_val_bytes_000000.bin`) match the challenge's glob, but not this.
+# Byte sidecars (`fineweb_val_bytes_000000.bin`) match the challenge's glob, but not this pattern.
 SHARD_NAME = re.compile(r"(?P<prefix>[^/]+)_(?P<split>train|val)_(?P<number>\d+)\.bin")
 
 
 @dataclass(frozen=True)
 class TokenFile:
-    """Where a file's ids lie, and how wide they are."""
+    """This says where a file's ids lie, and how wide they are."""
 
     path: Path
     offset: int  # in bytes

@@ -1,4 +1,4 @@
-"""What is inside a tokenizer or a shard folder, as JSON and as text."""
+"""Describe a tokenizer or a shard folder, as JSON and as text."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,8 @@ Facts = dict[str, Any]
 
 
 def describe_tokenizer(tokenizer: Tokenizer) -> Facts:
-    table, bpe = tokenizer.byte_table(), tokenizer.model if isinstance(tokenizer.model, BpeModel) else None
+    table = tokenizer.byte_table()
+    bpe = tokenizer.model if isinstance(tokenizer.model, BpeModel) else None
     return {
         "description": tokenizer.description,
         "vocab_size": tokenizer.vocab_size,
@@ -44,7 +45,7 @@ def tokenizer_as_text(facts: Facts) -> str:
     made_of = dict.fromkeys(facts["special_tokens"].values(), "special")
     for rank, (token, (left, right)) in enumerate(zip(facts["merged_ids"], facts["merges"], strict=True), 1):
         made_of[token] = f"merge {rank}: {left} {pieces[left]} + {right} {pieces[right]}"
-    # Not padded to the longest piece, which may be a run of hundreds of characters.
+    # The column has a fixed width, because the longest piece may have hundreds of characters.
     lines += ["", "    id  bytes  piece"]
     for token, (piece, length) in enumerate(zip(pieces, facts["bytes"], strict=True)):
         lines.append(f"{token:6}  {length:5}  {piece:20}  {made_of.get(token, '')}".rstrip())
@@ -70,8 +71,8 @@ def describe_shards(path: Path) -> Facts:
 
 
 def shards_as_text(facts: Facts, title: str = "") -> str:
-    """The title is by default the name of the tokenizer's file."""
-    lines = ["no manifest: `bese verify` with their tokenizer counts these shards' documents and bytes"]
+    """Return a summary and a table of the splits. The default title is the tokenizer's file name."""
+    lines = ["There is no manifest. `bese verify --tokenizer FILE` counts the documents and bytes."]
     if tokenizer := facts["tokenizer"]:
         lines = [
             f"{title or tokenizer['file']}: {tokenizer['description']}, "

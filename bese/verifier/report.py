@@ -43,6 +43,8 @@ def verdict(report: Report) -> str:
     if not report.ok:
         return f"FAILED under --strict, with {warnings}."
     passed = f"PASSED with {warnings}" if report.problems else "PASSED"
+    if "source_bytes" in report.unchecked and report.validation_fingerprint:
+        return f"{passed}, but one split's total could not be compared with the source."
     if "source_bytes" in report.unchecked:
         return f"{passed}, as far as it can be checked without the source text."
     codes = {problem.code for problem in report.problems}
