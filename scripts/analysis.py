@@ -26,22 +26,21 @@ SENTENCES = [
 ]
 
 
-def pieces(tokenizer: bese.Tokenizer, text: str) -> str:
+def show_tokens(tokenizer: bese.Tokenizer, text: str) -> str:
     return "·".join(visible(tokenizer.vocab[token]) for token in tokenizer.encode(text))
 
 
 def main(ours_file: str = "", gpt2_file: str = "") -> None:
     ours = bese.load(ours_file) if ours_file else bese.train(EMBEDDED_CORPUS, VOCAB_SIZE)
     gpt2 = bese.load(gpt2_file or hf_hub_download("openai-community/gpt2", "tokenizer.json"))
-    rows = [
-        [
-            str(number),
-            *(cell for each in (ours, gpt2) for cell in (str(len(each.encode(text))), pieces(each, text))),
-        ]
-        for number, text in enumerate(SENTENCES, 1)
-    ]
+    rows = []
+    for number, text in enumerate(SENTENCES, 1):
+        row = [str(number)]
+        for tokenizer in ours, gpt2:
+            row += [str(len(tokenizer.encode(text))), show_tokens(tokenizer, text)]
+        rows.append(row)
     print(Table(["", "tokens", "ours", "tokens", "GPT-2"], rows).to_markdown())
-    totals = [sum(len(each.encode(text)) for text in SENTENCES) for each in (ours, gpt2)]
+    totals = [sum(len(tokenizer.encode(text)) for text in SENTENCES) for tokenizer in (ours, gpt2)]
     print(f"\nIn all: {totals[0]} tokens against {totals[1]}, {totals[0] / totals[1] - 1:+.0%}.")
     print(f"Our ids for sentence 1, read by GPT-2: {gpt2.decode(ours.encode(SENTENCES[0]))!r}")
 

@@ -1,4 +1,4 @@
-"""What every alphabet is: a table from 256 bytes to short codes."""
+"""An alphabet is a table that gives each of the 256 bytes a short code of symbols."""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Alphabet:
     name: str
     spelling: Spelling
     readings: dict[Code, bytes]  # the byte that each code decodes to
-    labels: dict[int, str] = field(default_factory=dict)  # for symbols that are no code on their own
+    labels: dict[int, str] = field(default_factory=dict)  # how to show symbols that are not a whole code
 
     @functools.cached_property
     def kept_bytes(self) -> bytes:
@@ -32,16 +32,19 @@ class Alphabet:
 
     @property
     def symbol_bytes(self) -> list[int]:
+        """Return the bytes that each symbol counts for: 1 if it closes a code, and otherwise 0."""
         closing = {code[-1] for code in self.spelling.codes}
         return [int(symbol in closing) for symbol in range(self.spelling.size)]
 
     def with_markers(self, markers: bytes) -> "Alphabet":
-        """Return the alphabet with a symbol of its own for each marker, so that a table can skip them."""
+        """Return the alphabet with a symbol of its own for each marker, so that a byte table can skip it."""
         codes, readings, size = list(self.spelling.codes), dict(self.readings), self.spelling.size
         for marker in markers:
             if len(codes[marker]) > 1:
                 del readings[codes[marker]]
-                codes[marker], readings[size,], size = (size,), bytes([marker]), size + 1
+                codes[marker] = (size,)
+                readings[codes[marker]] = bytes([marker])
+                size += 1
         return replace(self, spelling=Spelling(tuple(codes), size), readings=readings)
 
     def describe(self, symbols: Sequence[int]) -> str:

@@ -1,4 +1,7 @@
-"""The four alphabets. BESE is Omer Bese's design (openai/parameter-golf, pull requests 973 and 1666).
+"""This module defines the four alphabets: raw bytes, the two published BESE alphabets, and a lossless one.
+
+BESE is Omer Bese's design (openai/parameter-golf, pull requests 973 and 1666). A common letter has a symbol
+of its own. A rarer one takes two: the symbol of its group of letters, then its position in the group.
 
 Tokenizer files name their alphabet, so no table here may ever change.
 """
@@ -12,11 +15,11 @@ from bese.formats.published_bese import CONTROL_IDS, GROUP_POSITIONS
 from bpe_fast import Spelling
 
 FIRST_SYMBOL = len(CONTROL_IDS)
-MARKS = b" .,\n?'"
-CATCH_ALL = 0  # the byte whose place the symbol for "any other byte" takes in the layout
+MARKS = b" .,\n?'"  # each of these has a symbol of its own
+CATCH_ALL = 0  # in the tables below, this byte stands for all bytes that have no code of their own
 CAPITAL = 16  # in `bese-lossless`, this group symbol before a letter's code makes it a capital
 
-# The bytes that `bese` loses, commonest first in 7.5 MB of C4, Common Crawl and RedPajama pages.
+# These are the bytes that `bese` loses, commonest first in 7.5 MB of C4, Common Crawl and RedPajama pages.
 BY_FREQUENCY = bytes.fromhex(
     "80e22d99293a28222fc2a09c9d213be5935b5d942425e35f5ce626e7a2c3a6813d98e8b8ba827ce4bd2b3e83bce93cad8cd07bef7d"
     "2aa984908bbbafb0b5a7959ace8da1bf9f97d7b7ae8fb98e2391aca388a4a8be86409eb1899bb3b4d1b287a58a85cfb6e00992aaab"
@@ -31,18 +34,18 @@ def _raw_bytes() -> Alphabet:
 
 
 def folding_alphabet(name: str, singles: str, groups: Sequence[str]) -> Alphabet:
-    """Build a BESE as published. Capitals fold to lower case, both quotes to one, and the rest to one."""
+    """Build a published BESE. It lowers capitals, and has one code for both quotes and one for the rest."""
     symbols = itertools.count(FIRST_SYMBOL)
-    own: dict[int, Code] = {letter: (next(symbols),) for letter in singles.encode()}
+    own_codes: dict[int, Code] = {letter: (next(symbols),) for letter in singles.encode()}
     group_symbols = {next(symbols): group for group in groups}
     positions = [next(symbols) for _ in range(GROUP_POSITIONS)]
     for symbol, group in group_symbols.items():
-        own |= {letter: (symbol, positions[place]) for place, letter in enumerate(group.encode())}
-    own |= {byte: (next(symbols),) for byte in (*MARKS, CATCH_ALL, *string.digits.encode())}
+        own_codes |= {letter: (symbol, positions[place]) for place, letter in enumerate(group.encode())}
+    own_codes |= {byte: (next(symbols),) for byte in (*MARKS, CATCH_ALL, *string.digits.encode())}
 
     folded = bytes(range(256)).lower().replace(b'"', b"'")
-    codes = tuple(own.get(byte, own[CATCH_ALL]) for byte in folded)
-    readings = {code: bytes([byte]) for byte, code in own.items()} | {own[CATCH_ALL]: b"?"}
+    codes = tuple(own_codes.get(byte, own_codes[CATCH_ALL]) for byte in folded)
+    readings = {code: bytes([byte]) for byte, code in own_codes.items()} | {own_codes[CATCH_ALL]: b"?"}
     labels = {symbol: f"⟨{group}⟩" for symbol, group in group_symbols.items()}
     labels |= {symbol: f"⟨{place}⟩" for place, symbol in enumerate(positions, 1)}
     return Alphabet(name, Spelling(codes, next(symbols)), readings, labels)
@@ -55,12 +58,13 @@ def _keep_every_byte(lossy: Alphabet) -> Alphabet:
     symbols = range(FIRST_SYMBOL, lossy.spelling.size)
     openers = [symbol for symbol in symbols if not lossy.symbol_bytes[symbol]]
     closers = [symbol for symbol in symbols if symbol not in openers]
-    # Alone, a position symbol is what is left of a letter that was cut in two, so it is no code.
-    free = [lossy.spelling.codes[CATCH_ALL]]
-    free += [*itertools.product(openers, closers), *itertools.product(openers, openers, closers)]
+    # Short codes come first. A position symbol alone is not used, since a token may cut a letter before it.
+    candidates = [lossy.spelling.codes[CATCH_ALL]]
+    candidates += [*itertools.product(openers, closers), *itertools.product(openers, openers, closers)]
     taken = set(codes.values())
+    unused = [code for code in candidates if code not in taken]
     uncoded = [byte for byte in dict.fromkeys([*BY_FREQUENCY, *range(256)]) if byte not in codes]
-    codes |= zip(uncoded, (code for code in free if code not in taken), strict=False)
+    codes.update(zip(uncoded, unused, strict=False))
     spelling = Spelling(tuple(codes[byte] for byte in range(256)), lossy.spelling.size)
     readings = {code: bytes([byte]) for byte, code in codes.items()}
     return Alphabet("bese-lossless", spelling, readings, lossy.labels)

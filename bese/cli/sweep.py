@@ -15,7 +15,12 @@ from bese.workflows.sweep import run_sweep
 
 @click.command("sweep")
 @options.corpus_argument
-@click.option("--vocab-sizes", required=True, type=options.Numbers(), help="Such as 512,1024,4096.")
+@click.option(
+    "--vocab-sizes",
+    required=True,
+    type=options.Numbers(),
+    help="The numbers of ids to try, such as 512,1024,4096.",
+)
 @options.output_option("The folder for the tokenizers, the figures and the picture.")
 @training_options
 @options.reader_options
@@ -23,19 +28,19 @@ def command(
     corpus: list[bese.Location],
     vocab_sizes: list[int],
     output: Path,
+    cross_words_after: int | None,
     val_docs: int | None,
     max_bytes: int | None,
     threads: int | None,
     read: bese.ReadOptions,
-    **kind: Any,
+    **training_flags: Any,
 ) -> None:
-    """Train at each size, measure on the validation documents, and draw the trade-off."""
-    after = kind.pop("cross_words_after")
-    check_settings(vocab_size=max(vocab_sizes), cross_words_after=after, **kind)
-    # A vocabulary that ends before that many ids has no merges across words.
-    sizes = [
-        check_settings(vocab_size=size, cross_words_after=after and min(after, size), **kind)
-        for size in set(vocab_sizes)
-    ]
-    rows = run_sweep(Corpus(corpus, read), sizes, output, val_docs, max_bytes, threads)
+    """Train a tokenizer at several sizes, and compare them on the validation documents."""
+    all_settings = []
+    for size in sorted(set(vocab_sizes), reverse=True):
+        after = cross_words_after
+        if after and size < max(vocab_sizes):
+            after = min(after, size)  # a smaller vocabulary may end before any merge crosses words
+        all_settings.append(check_settings(vocab_size=size, cross_words_after=after, **training_flags))
+    rows = run_sweep(Corpus(corpus, read), all_settings, output, val_docs, max_bytes, threads)
     click.echo(f"{as_table(rows).to_text()}\nThe picture is {visible(output / 'sweep.png')}.")

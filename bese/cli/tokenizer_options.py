@@ -1,4 +1,4 @@
-"""Arguments that say how to train or to open a tokenizer."""
+"""These options say how to train a tokenizer, or how to open one."""
 
 import click
 
@@ -11,33 +11,47 @@ SPLIT = click.Choice(list(SPLITS))
 TRANSFORM = click.Choice(list(TRANSFORMS))
 
 file_split_option = click.option(
-    "--split", type=SPLIT, help="For a rank file. Default: a published file's own, or gpt2."
+    "--split", type=SPLIT, help="The split of a tiktoken rank file. Default: a published file's own, or gpt2."
 )
 file_transform_option = click.option(
-    "--transform", type=TRANSFORM, help="For a .model file. Default: caseops if it reserves those markers."
+    "--transform",
+    type=TRANSFORM,
+    help="The transform in front of a .model file. Default: caseops if the file reserves its markers.",
 )
 special_text_option = click.option(
     "--special-text",
     type=click.Choice(["text", "token", "error"]),
     default="text",
-    help="What text that spells a special token is. Default: ordinary text.",
+    help="Read a special token's text as ordinary text (the default), as that token, or as an error.",
 )
 
 
 def training_options(command: Command) -> Command:
-    """Add the keyword arguments of `bese.train`, but for the vocabulary size."""
+    """Add an option for each keyword argument of `bese.train`, except the vocabulary size."""
     return add_options(
         command,
         click.option(
-            "--model", type=click.Choice(["bpe", "chars", "wordpiece", "unigram", "sp-bpe"]), default="bpe"
+            "--model",
+            type=click.Choice(["bpe", "chars", "wordpiece", "unigram", "sp-bpe"]),
+            default="bpe",
+            help="The kind of tokenizer. Default: bpe.",
         ),
-        click.option("--alphabet", type=click.Choice(list(ALPHABETS)), default="bytes"),
-        click.option("--split", type=SPLIT, help="Default: gpt2 for bytes, none for BESE."),
+        click.option(
+            "--alphabet",
+            type=click.Choice(list(ALPHABETS)),
+            default="bytes",
+            help="The symbols that BPE starts from. Default: bytes.",
+        ),
+        click.option(
+            "--split",
+            type=SPLIT,
+            help="The pieces that merges stay within. Default: gpt2, or none for a BESE alphabet.",
+        ),
         click.option(
             "--transform",
             type=TRANSFORM,
             default="none",
-            help="Write capitals as markers: case is ours, and caseops the challenge's.",
+            help="Lower the capitals and mark them: case is our way, and caseops the challenge's.",
         ),
         click.option(
             "--cross-words-after",
@@ -51,7 +65,11 @@ def training_options(command: Command) -> Command:
             help="Merge only whole characters. With --split none, the BPE converts to SentencePiece.",
         ),
         click.option(
-            "--special", "special_tokens", metavar="TEXT", multiple=True, help="Add a special token."
+            "--special",
+            "special_tokens",
+            metavar="TEXT",
+            multiple=True,
+            help="Add a special token. Repeat it for more.",
         ),
         click.option(
             "--recipe",
@@ -61,7 +79,9 @@ def training_options(command: Command) -> Command:
         ),
         val_docs_option,
         click.option(
-            "--max-bytes", type=Amount(), help="Sample a larger corpus. Default: 100M to 1G, by model."
+            "--max-bytes",
+            type=Amount(),
+            help="Train on a sample of this size if the corpus is larger. Default: 100M to 1G, by model.",
         ),
         threads_option,
     )

@@ -14,7 +14,11 @@ from bese.formats.files import check_writable
 @click.command("train")
 @corpus_argument
 @output_option("The tokenizer file to write.")
-@click.option("--vocab-size", type=int, help="All ids. Default: 1,024 for bytes, 288 for BESE.")
+@click.option(
+    "--vocab-size",
+    type=int,
+    help="The number of ids, with control and special tokens. Default: 1024, or 288 for a BESE alphabet.",
+)
 @training_options
 @reader_options
 def command(corpus: list[bese.Location], output: Path, **options: Any) -> None:
@@ -24,5 +28,5 @@ def command(corpus: list[bese.Location], output: Path, **options: Any) -> None:
     tokenizer.save(output)
     click.echo(
         f"{visible(output)}: {tokenizer.description}, {'lossless' if tokenizer.lossless else 'LOSSY'}",
-        err=output.parts[:2] == ("/", "dev"),
+        err=output.parts[:2] == ("/", "dev"),  # the tokenizer itself may be going to stdout
     )

@@ -1,4 +1,4 @@
-"""The tokenizer files that BESE's author published (openai/parameter-golf, pull requests 973 and 1666)."""
+"""This module reads the tokenizer files of BESE's author (openai/parameter-golf, pull requests 973, 1666)."""
 
 import string
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ class PublishedBese:
     merges: list[tuple[int, int]]
 
     def byte_table(self) -> ByteTable:
+        """Return the bytes of each id. A group's symbol counts as none, and the position after it as one."""
         lengths = [0] * len(CONTROL_IDS) + [1] * len(self.single_letters) + [0] * len(self.groups)
         lengths += [1] * (GROUP_POSITIONS + OTHER_SYMBOLS)
         for left, right in self.merges:

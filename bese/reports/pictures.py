@@ -1,4 +1,4 @@
-"""The pictures of the sweep and of the experiment."""
+"""This module draws the pictures of `bese sweep` and `bese experiment`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +18,7 @@ def new_figure(height: float) -> Any:
 
 
 def plot_sweep(rows: Sequence[Measurement], title: str, picture: Path) -> None:
+    """Draw the bytes per token and the size of the embedding against the vocabulary size."""
     figure, sizes = new_figure(4), [row.vocab_size for row in rows]
     gain, cost = figure.subplots(1, 2, sharex=True)
     gain.plot(sizes, [row.bytes_per_token for row in rows], "o-", color=BLUE)
@@ -27,21 +28,21 @@ def plot_sweep(rows: Sequence[Measurement], title: str, picture: Path) -> None:
     cost.set(title="What it costs", ylabel=f"int8 embedding of width {width}, % of 16 MB", ylim=0)
     for axes in gain, cost:
         axes.set_xscale("log", base=2)
-        axes.set_xticks(sizes, [f"{size:,}" for size in sizes], rotation=45 * (len(sizes) > 5))
+        axes.set_xticks(sizes, [f"{size:,}" for size in sizes], rotation=45 if len(sizes) > 5 else 0)
         axes.set_xlabel("vocabulary size")
         axes.minorticks_off()
         axes.grid(alpha=0.3)
-    figure.suptitle(title + " (LOSSY)" * (not all(row.lossless for row in rows)))
+    figure.suptitle(title if all(row.lossless for row in rows) else f"{title} (LOSSY)")
     _save(figure, picture)
 
 
 def plot_scores(lossless: dict[str, list[float]], lossy: dict[str, list[float]], picture: Path) -> None:
-    """Each seed's score and their mean. Lossy tokenizers get a panel of their own."""
+    """Draw each seed's score and their mean. Lossy tokenizers get a panel of their own."""
     panels = [
         ("Lossless", lossless, BLUE),
         ("LOSSY: an easier text, so not comparable with the lossless", lossy, ORANGE),
     ]
-    panels = [panel for panel in panels if panel[1]]
+    panels = [(title, scores, colour) for title, scores, colour in panels if scores]
     figure = new_figure(1.4 + 0.42 * (len(lossless) + len(lossy)))
     heights = [len(scores) for _, scores, _ in panels]
     column = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]

@@ -1,4 +1,4 @@
-"""`bese.train`: check the settings, learn, and record what was learned from."""
+"""`bese.train` checks its settings, trains a tokenizer, and records which documents it learned from."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from bese.corpus.workers import start_workers
 from bese.display import count_of
 from bese.errors import check_count, warn
 from bese.tokenizer_training.characters import learn_characters
-from bese.tokenizer_training.merges import learn_from_merges
+from bese.tokenizer_training.merges import learn_merge_model
 from bese.tokenizer_training.settings import SENTENCEPIECE_MODELS, Settings, check_settings
 from bese.tokenizer_training.text import TrainingText
 from bese.tokenizers import Tokenizer
@@ -61,6 +61,7 @@ def train(
 def train_on(
     corpus: Corpus, settings: Settings, val_docs: int | None, max_bytes: int | None, threads: int | None
 ) -> Tokenizer:
+    """Do what `train` does, with settings that have been checked."""
     with start_workers(threads) as workers:
         text = TrainingText(corpus, settings, choose_validation(corpus, val_docs), max_bytes, workers)
         tokenizer = _learn(text, settings)
@@ -75,15 +76,19 @@ def train_on(
             f"stopped early with {tokenizer.vocab_size:,} of {settings.vocab_size:,} ids: the corpus has "
             "nothing more to make a token of."
         )
+    if settings.cross_words_after == settings.size_before_specials:
+        warn(
+            f"no merge crosses words, since the merges end at {settings.size_before_specials:,} ids. Lower "
+            "--cross-words-after, or raise --vocab-size."
+        )
     return tokenizer
 
 
 def _learn(text: TrainingText, settings: Settings) -> Tokenizer:
     if settings.model in SENTENCEPIECE_MODELS:
-        from bese.tokenizer_training.sentence_piece import (
-            learn_sentence_piece,  # its libraries are slow to import
-        )
+        # SentencePiece and protobuf are slow to import.
+        from bese.tokenizer_training.sentence_piece import learn_sentence_piece
 
         return learn_sentence_piece(text, settings)
-    learn = learn_characters if settings.model == "chars" else learn_from_merges
+    learn = learn_characters if settings.model == "chars" else learn_merge_model
     return Tokenizer(learn(text, settings), TRANSFORMS[settings.transform])

@@ -1,4 +1,4 @@
-"""The character tokenizer: whichever characters the corpus has."""
+"""The character tokenizer has one token for each character that the corpus has."""
 
 import sys
 import threading
@@ -14,6 +14,8 @@ from bese.tokenizers.own_file import markers_of
 from bese.tokenizers.specials import CONTROL_NAMES
 from bpe_fast import Batch
 
+BAD_BYTES = slice(0xDC80, 0xDD00)  # "surrogateescape" decodes a byte that is not UTF-8 to one of these
+
 
 class CharacterCounter:
     def __init__(self) -> None:
@@ -21,7 +23,7 @@ class CharacterCounter:
         self._lock = threading.Lock()
 
     def add(self, batch: Batch) -> None:
-        """Count a byte that is not UTF-8 as a surrogate."""
+        """Add the batch's characters to `counts`, by code point. Many threads may call this at once."""
         text = "".join(document.decode(errors="surrogateescape") for document in batch.to_list())
         counts = np.bincount(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4"))
         with self._lock:
@@ -30,11 +32,13 @@ class CharacterCounter:
 
 def learn_characters(text: TrainingText, settings: Settings) -> CharacterModel:
     counts = text.collect(CharacterCounter, sys.maxsize).counts
-    bad_bytes, counts[0xDC80:0xDD00] = int(counts[0xDC80:0xDD00].sum()), 0
+    bad_bytes = int(counts[BAD_BYTES].sum())
+    counts[BAD_BYTES] = 0
     if not counts.any():
         raise InputError("the corpus has no UTF-8 character. Use --model bpe, which takes any bytes.")
     warn_of_bad_bytes(bad_bytes)
-    counts[list(map(ord, markers_of(settings.transform)))] = counts.max() + 1
+    markers = [ord(marker) for marker in markers_of(settings.transform)]
+    counts[markers] = counts.max() + 1  # a transform's markers must be in the vocabulary, however rare
     found, room = np.flatnonzero(counts), settings.size_before_specials - len(CONTROL_NAMES)
     if settings.vocab_size and len(found) > room:
         warn(

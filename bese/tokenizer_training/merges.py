@@ -1,4 +1,4 @@
-"""BPE and WordPiece. They differ only in which pair they merge next."""
+"""This module trains BPE and WordPiece. They differ only in which pair they merge next."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,9 @@ import numpy as np
 
 from bese import progress
 from bese.errors import InputError, warn
-from bese.tokenizer_training.likelihood import learn_by_likelihood
 from bese.tokenizer_training.settings import Settings
 from bese.tokenizer_training.text import TextCollector, TrainingText
+from bese.tokenizer_training.wordpiece import learn_by_likelihood
 from bese.tokenizers.models.bpe import MAX_TOKEN_SYMBOLS, BpeModel
 from bese.tokenizers.models.wordpiece import WordPieceModel
 from bpe_fast import Batch, Model
@@ -17,11 +17,13 @@ from bpe_fast.training.counting import PieceCounter
 from bpe_fast.training.trainer import Pair, continue_merges, encode_all, learn_merges
 from bpe_fast.training.whole_characters import learn_whole_characters
 
-MAX_BYTES_TO_COUNT = 1_000_000_000
-MAX_BYTES_TO_HOLD = 250_000_000  # merging takes about 11 bytes for each symbol
+# These are the defaults of --max-bytes.
+MAX_BYTES_TO_COUNT = 1_000_000_000  # with a split, only the distinct pieces are kept
+MAX_BYTES_TO_HOLD = 250_000_000  # merging takes about 11 bytes for each symbol that is kept
 
 
-def learn_from_merges(text: TrainingText, settings: Settings) -> BpeModel:
+def learn_merge_model(text: TrainingText, settings: Settings) -> BpeModel:
+    """Return a BPE or a WordPiece model of the text."""
     spelling, size = settings.alphabet.spelling, settings.size_before_specials
     try:
         merges = _learn_within_pieces(text, settings, settings.cross_words_after or size)
@@ -36,13 +38,16 @@ def learn_from_merges(text: TrainingText, settings: Settings) -> BpeModel:
     if len(too_long):
         warn(f"the merges end before a token that would pass the limit of {MAX_TOKEN_SYMBOLS:,} symbols.")
         merges = merges[: too_long[0] - spelling.size]
-    return model_of(settings, merges, cross_words_after)
+    return model_from_merges(settings, merges, cross_words_after)
 
 
-def model_of(settings: Settings, merges: list[Pair], cross_words_after: int | None = None) -> BpeModel:
+def model_from_merges(
+    settings: Settings, merges: list[Pair], cross_words_after: int | None = None
+) -> BpeModel:
     if cross_words_after and cross_words_after >= settings.alphabet.spelling.size + len(merges):
         cross_words_after = None  # no merge came late enough
-    return (BpeModel if settings.model == "bpe" else WordPieceModel).from_merges(
+    model_class = BpeModel if settings.model == "bpe" else WordPieceModel
+    return model_class.from_merges(
         settings.alphabet,
         settings.split,
         merges,
@@ -65,26 +70,26 @@ def _learn_within_pieces(text: TrainingText, settings: Settings, size: int) -> l
 
 
 def _learn_across_pieces(text: TrainingText, settings: Settings, early_merges: list[Pair]) -> list[Pair]:
-    early, threads, size = (
-        model_of(settings, early_merges),
-        text.workers.count(),
-        settings.size_before_specials,
-    )
+    """Encode the documents with the early merges, and learn the late ones from those tokens."""
+    early = model_from_merges(settings, early_merges)
+    threads, size = text.workers.count(), settings.size_before_specials
     documents = encode_all(early.bpe, text.collect(TextCollector, MAX_BYTES_TO_HOLD).batches, threads)
     frozen = np.zeros(early.bpe.size, bool)
-    if settings.whole_characters:
-        frozen[[*early.character_steps(), *early.alphabet.spelling.spell(bytes(range(128, 256)))]] = True
+    if settings.whole_characters:  # no late merge may join part of a character
+        frozen[early.alphabet.spelling.spell(bytes(range(128, 256)))] = True
+        frozen[list(early.character_steps())] = True
     with progress.task("merging across words", size - early.bpe.size, "merges") as advance:
         learned = continue_merges(documents, None, frozen, size, threads, advance)
     return [(left, right) for left, right, _ in learned.tolist()]
 
 
 def _gather_pieces(text: TrainingText, split: str) -> tuple[list[Batch], np.ndarray | None]:
+    """Return the pieces to learn from, and how often each occurs, or None if each occurs once."""
     if split == "none":
         return text.collect(TextCollector, MAX_BYTES_TO_HOLD).batches, None
     threads = text.workers.count()
     pieces, counts = text.collect(lambda: PieceCounter(split), MAX_BYTES_TO_COUNT).totals(threads)
-    if pieces.size > MAX_BYTES_TO_HOLD and not text.max_bytes:  # text with few repeats, such as Chinese
+    if pieces.size > MAX_BYTES_TO_HOLD and not text.max_bytes:  # few pieces recur, as in Chinese
         del pieces, counts
         pieces, counts = text.collect(lambda: PieceCounter(split), MAX_BYTES_TO_HOLD).totals(threads)
     return [pieces], counts

@@ -1,4 +1,4 @@
-"""Unigram and SentencePiece's BPE, trained by that library."""
+"""This module trains Unigram and SentencePiece's BPE, through the sentencepiece library."""
 
 import io
 import logging
@@ -17,9 +17,10 @@ from bese.tokenizers import Tokenizer
 from bese.tokenizers.own_file import markers_of
 from bese.tokenizers.sentence_piece.reading import parse_sentence_piece
 
-MAX_BYTES = 100_000_000
-LIBRARY_LIMIT = 4192  # bytes; the library skips a longer sentence in silence
-LONGEST_SENTENCE = 1000  # characters, so that a sentence is within that limit
+MAX_BYTES = 100_000_000  # the default of --max-bytes
+LIBRARY_LIMIT = 4192  # the library silently skips a sentence of more bytes
+LONGEST_SENTENCE = 1000  # so many characters are always within that limit
+# A "sentence" is what the library takes at once. Ours ends before a space if it can.
 SENTENCE = re.compile(rf".{{1,{LONGEST_SENTENCE}}}(?= |\Z)|.{{1,{LONGEST_SENTENCE}}}", re.DOTALL)
 BAD_BYTE = re.compile("[\udc80-\udcff]")
 # The library also skips a sentence that holds U+2585, its own sign for an unknown character.
@@ -51,7 +52,7 @@ logger = logging.getLogger(__name__)
 
 
 def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
-    exact, proto = settings.recipe == "exact", io.BytesIO()
+    exact, model_file = settings.recipe == "exact", io.BytesIO()
     sentences, leading_spaces = _read_sentences(text, exact)
     options = COMMON_OPTIONS | RECIPE_OPTIONS[settings.recipe]
     if symbols := [marker for marker in markers_of(settings.transform) if not marker.isascii()]:
@@ -60,12 +61,14 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
         with progress.task("training", None, "pieces"):
             sentencepiece.SentencePieceTrainer.train(
                 sentence_iterator=iter(sentences),
-                model_writer=proto,
+                model_writer=model_file,
                 model_type=settings.model.removeprefix("sp-"),
                 vocab_size=settings.size_before_specials,
                 **options,
             )
-        tokenizer = parse_sentence_piece(proto.getvalue(), settings.transform, settings.special_tokens, exact)
+        tokenizer = parse_sentence_piece(
+            model_file.getvalue(), settings.transform, settings.special_tokens, exact
+        )
     except (RuntimeError, ValueError) as error:
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
             least = int(needed[1]) + len(settings.special_tokens)
@@ -88,15 +91,16 @@ def _read_sentences(text: TrainingText, cut_up: bool) -> tuple[list[str], int]:
     ]
     warn_of_bad_bytes(sum(len(BAD_BYTE.findall(document)) for document in documents))
     sentences: list[str] = []
-    for document in documents if cut_up else _within_limit(documents):
+    usable = documents if cut_up else _short_documents(documents)
+    for document in usable:
         for part in filter(None, UNLEARNABLE.split(document)):
             sentences += SENTENCE.findall(part) if cut_up else [part]
     # They are sorted, so that the model depends on neither the documents' order nor the threads.
     return sorted(sentences), sum(document.startswith(" ") for document in documents)
 
 
-def _within_limit(documents: list[str]) -> list[str]:
-    """The challenge hands the library whole documents, so it learns nothing from the long ones."""
+def _short_documents(documents: list[str]) -> list[str]:
+    """Return the short documents. The challenge hands the library whole ones, so it skips the long ones."""
     short = [text for text in documents if len(text.encode(errors="surrogateescape")) <= LIBRARY_LIMIT]
     if not any(short):
         raise InputError(
@@ -118,5 +122,6 @@ def _warn_of_miscounts(tokenizer: Tokenizer, leading_spaces: int) -> None:
     if causes:
         warn(
             f"the challenge's script would miscount this model's bytes: {'; '.join(causes)}. Our own byte "
-            "table is right. For that script, train with --split none --whole-characters and convert."
+            "table is right. For that script, train a --model bpe with --split none --whole-characters, and "
+            "convert it."
         )

@@ -1,4 +1,4 @@
-"""What to train: the defaults filled in, and every impossible wish refused before any work."""
+"""This module fills in the defaults of `bese.train`, and refuses impossible arguments before any work."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from bpe_fast.split import SPLITS
 MODELS = ("bpe", "chars", "wordpiece", "unigram", "sp-bpe")
 SENTENCEPIECE_MODELS = ("unigram", "sp-bpe")
 RECIPES = ("exact", "challenge")
+BYTES_VOCAB_SIZE, BESE_VOCAB_SIZE = 1024, 288  # the defaults
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Settings:
     model: str
     alphabet: Alphabet
     split: str
-    vocab_size: int  # 0 for as many characters as there are
+    vocab_size: int  # with "chars", 0 keeps every character
     special_tokens: tuple[str, ...]
     recipe: str
     transform: str
@@ -44,6 +45,7 @@ def check_settings(
     cross_words_after: int | None = None,
     whole_characters: bool = False,
 ) -> Settings:
+    """Return the settings for these arguments of `bese.train`, or raise InputError."""
     check_choice("model", model, MODELS)
     check_choice("alphabet", alphabet, ALPHABETS)
     check_choice("split", "none" if split is None else split, SPLITS)
@@ -62,30 +64,56 @@ def check_settings(
     if model not in SENTENCEPIECE_MODELS and recipe != "exact":
         raise InputError("--recipe is for SentencePiece. Add --model sp-bpe, or leave it out.")
     if recipe != "exact" and transform == "case":
-        raise InputError("NFKC makes capitals, which --transform case would take for markers. Use caseops.")
+        raise InputError(
+            "--recipe challenge applies NFKC, which can make capitals that --transform case would take for "
+            "its markers. Use caseops, or leave out --recipe."
+        )
     if whole_characters and alphabet != "bytes":
         raise InputError("--whole-characters needs the bytes alphabet. Leave out --alphabet.")
     if crosses_words and split == "none":
         raise InputError("with --split none every merge crosses words. Leave out one of the two flags.")
     try:
-        symbols = alphabet_behind(transform, alphabet)
+        chosen_alphabet = alphabet_behind(transform, alphabet)
     except ValueError as error:
         raise InputError(f"{error}, since it drops case. Use --alphabet bytes or bese-lossless.") from None
 
     specials = _check_specials(special_tokens)
     default_split = "gpt2" if alphabet == "bytes" or crosses_words else "none"
-    size = int(vocab_size or (0 if model == "chars" else 1024 if alphabet == "bytes" else 288))
-    base = len(CONTROL_NAMES) + len(markers_of(transform)) + 1 if model == "chars" else symbols.spelling.size
-    if size and size < base + len(specials):
+    size = int(vocab_size or _default_size(model, alphabet))
+    if model == "chars":
+        base_size = len(CONTROL_NAMES) + len(markers_of(transform)) + 1
+    else:
+        base_size = chosen_alphabet.spelling.size
+    if size and size < base_size + len(specials):
         raise InputError(
             f"a vocabulary of {size} is too small: the alphabet, control and special tokens alone take "
-            f"{base + len(specials)} ids. Raise --vocab-size."
+            f"{base_size + len(specials)} ids. Raise --vocab-size."
         )
-    check_count("--cross-words-after", cross_words_after, least=base, most=size)
-    after = None if cross_words_after is None else min(int(cross_words_after), size - len(specials))
+    if cross_words_after is not None:
+        check_count("--cross-words-after", cross_words_after)
+        if not base_size <= cross_words_after <= size:
+            raise InputError(
+                f"--cross-words-after is {cross_words_after:,}. Give a number from {base_size:,} to "
+                f"{size:,}: it counts the alphabet's ids, and cannot pass --vocab-size."
+            )
+        cross_words_after = min(int(cross_words_after), size - len(specials))
     return Settings(
-        model, symbols, split or default_split, size, specials, recipe, transform, after, whole_characters
+        model=model,
+        alphabet=chosen_alphabet,
+        split=split or default_split,
+        vocab_size=size,
+        special_tokens=specials,
+        recipe=recipe,
+        transform=transform,
+        cross_words_after=cross_words_after,
+        whole_characters=whole_characters,
     )
+
+
+def _default_size(model: str, alphabet: str) -> int:
+    if model == "chars":
+        return 0
+    return BYTES_VOCAB_SIZE if alphabet == "bytes" else BESE_VOCAB_SIZE
 
 
 def _check_specials(special_tokens: object) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""One kind of tokenizer at several vocabulary sizes, measured on the validation documents."""
+"""A sweep trains one kind of tokenizer at several sizes, and measures each on the validation documents."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from bese.formats.files import check_writable, write_atomically
 from bese.reports.comparison import Measurement, measure, read_held_out
 from bese.reports.pictures import plot_sweep
 from bese.tokenizer_training.api import train_on
-from bese.tokenizer_training.merges import model_of
+from bese.tokenizer_training.merges import model_from_merges
 from bese.tokenizer_training.settings import Settings
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.models.bpe import BpeModel
@@ -20,29 +20,29 @@ from bese.tokenizers.models.bpe import BpeModel
 
 def run_sweep(
     corpus: Corpus,
-    sizes: Sequence[Settings],
+    all_settings: Sequence[Settings],
     folder: Path,
     val_docs: int | None,
     max_bytes: int | None,
     threads: int | None,
 ) -> list[Measurement]:
-    """`sizes` differ only in their vocabulary size. Write each tokenizer, sweep.json and sweep.png."""
+    """Write each tokenizer, sweep.json and sweep.png. The settings differ only in their vocabulary size."""
     require("matplotlib", extra="plots")
     check_writable(folder / "sweep.json")
     val_docs = choose_validation(corpus, val_docs)
     corpus.allow_second_pass()
-    text, rows = read_held_out(corpus, val_docs), {}
-    for tokenizer in _train_each(
-        corpus, sorted(sizes, key=lambda size: -size.vocab_size), val_docs, max_bytes, threads
-    ):
+    text = read_held_out(corpus, val_docs)
+    largest_first = sorted(all_settings, key=lambda settings: -settings.vocab_size)
+    rows = {}
+    for tokenizer in _train_each(corpus, largest_first, val_docs, max_bytes, threads):
         name = f"tokenizer_{tokenizer.vocab_size}.json"  # sizes that the corpus cannot fill become one
         tokenizer.save(folder / name)
         rows[tokenizer.vocab_size] = measure(name, tokenizer, text)
     ordered = [rows[size] for size in sorted(rows)]
-    write_atomically(
-        folder / "sweep.json", json.dumps({"tokenizers": list(map(asdict, ordered))}, indent=2).encode()
-    )
-    plot_sweep(ordered, ordered[0].description.rpartition(", ")[0], folder / "sweep.png")
+    record = {"tokenizers": [asdict(row) for row in ordered]}
+    write_atomically(folder / "sweep.json", json.dumps(record, indent=2).encode())
+    title, _, _size = ordered[0].description.rpartition(", ")
+    plot_sweep(ordered, title, folder / "sweep.png")
     return ordered
 
 
@@ -57,8 +57,7 @@ def _train_each(
             continue
         # Merges are learned one by one, so a smaller vocabulary's are the first of a larger one's.
         merges = largest.merges[: settings.size_before_specials - settings.alphabet.spelling.size]
-        smaller = Tokenizer(
-            model_of(settings, merges, largest.model.bpe.cross_words_after), largest.transforms
-        )
+        model = model_from_merges(settings, merges, largest.model.bpe.cross_words_after)
+        smaller = Tokenizer(model, largest.transforms)
         smaller.provenance = largest.provenance
         yield smaller

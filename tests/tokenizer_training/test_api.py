@@ -52,6 +52,7 @@ def test_it_stops_early_with_the_real_size():
         ("ab", {"vocab_size": 259}, "260 ids"),
         ("ab", {"vocab_size": 260, "special_tokens": ["x"]}, "261 ids"),
         ("ab", {"vocab_size": 10**9}, "2,097,151"),
+        ("ab", {"cross_words_after": 6144}, "to 1,024.*--vocab-size"),
         ("ab", {"alphabet": "greek"}, "no alphabet"),
         ("ab", {"model": "chars", "alphabet": "bese"}, "only --model bpe"),
         ("ab", {"threads": 0}, "at least 1"),
@@ -84,6 +85,18 @@ def test_a_large_corpus_is_sampled_evenly_and_repeatably(caplog):
     assert 78_000 < sum(map(len, chosen)) <= 80_000
     assert 0.45 < sum(text < b"02000" for text in chosen) / len(chosen) < 0.55
     assert sample(iter(documents[::-1]), 80_000, threads=1) == chosen
+
+
+def test_a_sample_that_is_read_twice_is_announced_once(documents, caplog):
+    with caplog.at_level("INFO"):
+        bese.train(documents, 280, cross_words_after=270, max_bytes=2000)
+    assert caplog.text.count("even sample") == 1
+
+
+@pytest.mark.parametrize(("after", "specials"), [(280, []), (279, ["<a>", "<b>"])])
+def test_it_warns_if_no_id_is_left_for_merges_across_words(documents, after, specials):
+    with pytest.warns(bese.BeseWarning, match="no merge crosses words"):
+        bese.train(documents, 280, cross_words_after=after, special_tokens=specials)
 
 
 @pytest.mark.parametrize("corpus", [["語" * 100_000], ["the same"] * 50_000])
