@@ -6,6 +6,7 @@ Each argument overrides a setting of PRESET=record. The weights and the tokens a
 the sizes and the agreement between the scores mean anything. The exit status is 1 if a check fails.
 """
 
+import argparse
 import sys
 import time
 from collections.abc import Iterator
@@ -15,11 +16,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from bese.errors import InputError
 from bese.gpt import GPT, Config, make_config
 from bese.gpt.finishing import CALIBRATION_PASS_TOKENS
 from bese.gpt.quantizing.artifact import pack_artifact, unpack_artifact
 from bese.gpt.quantizing.gptq import collect_hessians
-from bese.gpt.quantizing.quantization import quantize
+from bese.gpt.quantizing.quantization import compressor_name, quantize
 from bese.gpt.runtime import Runtime, choose_runtime
 from bese.gpt.scoring.evaluation import Evaluator, ttt_windows
 
@@ -45,14 +47,14 @@ def check_artifact(model: GPT, config: Config, runtime: Runtime) -> bool:
     with timed("GPTQ and the search for the budget", runtime):
         tensors = quantize(model.state_dict(), model.roles(), config, hessians, budget)
     with timed("packing and unpacking", runtime):
-        artifact = pack_artifact(tensors, config.compressor)
+        artifact = pack_artifact(tensors, compressor_name(config))
         model.load_state_dict({name: stored.weights() for name, stored in unpack_artifact(artifact).items()})
     print(f"the artifact has {len(artifact):,} of {budget:,} bytes")
     return 0.99 * budget <= len(artifact) <= budget
 
 
 def check_scores(model: GPT, config: Config, runtime: Runtime) -> bool:
-    """The documents repeat a few ids, so that test-time training has something to learn."""
+    """Score documents that repeat a few ids, so that test-time training has something to learn."""
     documents = np.random.default_rng(0).integers(
         2, 20, (config.ttt_batch_documents, config.train_seq_len + 96)
     )
@@ -74,9 +76,15 @@ def check_scores(model: GPT, config: Config, runtime: Runtime) -> bool:
 
 
 def main() -> int:
-    given = {name.lower(): value for name, _, value in (argument.partition("=") for argument in sys.argv[1:])}
-    config = make_config(**{"preset": "record", "vocab_size": 8192, "bos_id": 1} | given)
-    runtime = choose_runtime(config)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("settings", metavar="NAME=VALUE", nargs="*")
+    pairs = (setting.partition("=") for setting in parser.parse_args().settings)
+    given = {name.lower(): value for name, _, value in pairs}
+    try:
+        config = make_config(**{"preset": "record", "vocab_size": 8192, "bos_id": 1} | given)
+        runtime = choose_runtime(config)
+    except InputError as error:
+        parser.error(str(error))
     torch.manual_seed(0)
     model = GPT(config, runtime.dtype).to(runtime.device).requires_grad_(False)
     for weights in model.parameters():

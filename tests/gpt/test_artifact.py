@@ -97,3 +97,8 @@ def test_loading_version_1_runs_no_code_from_the_file(tmp_path):
     with pytest.raises(InputError, match="more than tensors"):
         load_artifact(tmp_path / "model")
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_unknown_compressor_is_refused():
+    with pytest.raises(InputError, match="'zstd' is no compressor"):
+        pack_artifact(sample_tensors(), "zstd")

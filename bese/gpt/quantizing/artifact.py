@@ -60,6 +60,8 @@ def code_distribution(histogram: np.ndarray) -> Any:
 
 def pack_artifact(tensors: dict[str, StoredTensor], compressor: str) -> bytes:
     """Return the file's bytes. `compressor` is "zlib", "lzma" or "ans"."""
+    if compressor not in ("zlib", "lzma", "ans"):
+        raise InputError(f"{compressor!r} is no compressor. Give zlib, lzma or ans.")
     coder = entropy_coding().stack.AnsCoder() if compressor == "ans" else None
     index, arrays = [], []
     for name, (values, steps) in reversed(tensors.items()):  # ANS decodes in reverse order.
