@@ -53,7 +53,6 @@ STEP_TIME = re.compile(rf"\bstep_avg{COLON}{TIME}")
 EVAL_TIME = re.compile(rf"\b(?:eval_time|elapsed|time){COLON}{TIME}")
 TOTAL_EVAL_TIME = re.compile(rf"total_eval_time{COLON}{TIME}")
 STEP = re.compile(r"(?:^|\bstep[: ] {0,9})(\d{1,9})(?:/\d| \(wall)|\((\d{1,9}) steps\)")
-ABOUT_TRAINING = re.compile(r"loss|train_time|^Stopping|^Training")
 
 LOSS, BPB = (re.compile(rf"{name}{COLON}{NUMBER}") for name in ("val_loss", "val_bpb"))
 BPB_ALONE = re.compile(rf"([^:=]{{1,80}}?\bBPB\b[^:=]{{0,40}}){COLON}{NUMBER}")
@@ -111,7 +110,8 @@ def read_seconds(pattern: re.Pattern[str], line: str) -> Figure | None:
 
 def read_step(line: str) -> int | None:
     """Return the training step that a line reports."""
-    found = STEP.search(line) if ABOUT_TRAINING.search(line) else None
+    is_about_training = "loss" in line or "train_time" in line or line.startswith(("Stopping", "Training"))
+    found = STEP.search(line) if is_about_training else None
     return int(found[1] or found[2]) if found else None
 
 

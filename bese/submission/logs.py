@@ -137,10 +137,11 @@ def _read_line(run: LoggedRun, line: str, step: int | None) -> None:
     run.on_cpu |= line.startswith("hardware:CPU")
     if not run.final_scores and step:
         run.steps = max(run.steps, step)
-    seconds = read_seconds(TRAIN_TIME, line)
+    # Most lines hold none of these figures, and a substring test rules them out faster than a pattern.
+    seconds = read_seconds(TRAIN_TIME, line) if "train_time" in line or line.startswith("Training") else None
     if seconds and seconds.value and not (run.final_scores and run.train_seconds):
         run.train_seconds = seconds
-    if seconds := read_seconds(STEP_TIME, line):
+    if "step_avg" in line and (seconds := read_seconds(STEP_TIME, line)):
         run.step_seconds = seconds.value
     if line.startswith("total_eval_time") and (seconds := read_seconds(TOTAL_EVAL_TIME, line)):
         run.total_eval_seconds = seconds.value
