@@ -12,6 +12,7 @@ from bese.corpus.selection.listing import CHALLENGE_DOCUMENTS
 from bese.corpus.shards.as_corpus import ShardCorpus
 from bese.corpus.storage.stored_file import StoredFile
 from bese.corpus.suffixes import format_by_suffix
+from bese.display import count_of
 from bese.errors import check_count, warn
 
 CHALLENGE_VALIDATION_DOCUMENTS = 50_000
@@ -29,7 +30,7 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
     first = corpus.parts[0] if corpus.parts else None
     own = predefined_validation(corpus)
     if own is not None and (val_docs is None or (val_docs == 0 and isinstance(first, ShardCorpus))):
-        logger.info(f"validation: the first {own:,} documents, which is this corpus's own split")
+        logger.info(f"validation: the first {count_of(own, 'document')}, which is this corpus's own split")
         return own
     if val_docs is not None:
         if own not in (None, val_docs):
@@ -43,9 +44,8 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
         return 0
     documents = min(int(np.searchsorted(ends, min(ends[-1] / SHARE, MOST_BYTES))) + 1, len(ends) - 1)
     cut = ", with any plain text cut at paragraph breaks" if corpus.options.txt_documents == "section" else ""
-    logger.info(
-        f"validation: the first {documents:,} documents ({ends[documents - 1]:,} bytes){cut}; see --val-docs"
-    )
+    amount = f"{count_of(documents, 'document')} ({count_of(int(ends[documents - 1]), 'byte')})"
+    logger.info(f"validation: the first {amount}{cut}; see --val-docs")
     return documents
 
 
