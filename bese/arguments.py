@@ -1,4 +1,4 @@
-"""Type checks for the arguments of the public functions. A wrong one gives an InputError that names it."""
+"""These functions check the types of public arguments, and raise an InputError that names a wrong one."""
 
 import numbers
 import os
@@ -17,7 +17,7 @@ def check_type(name: str, value: object, kinds: type | UnionType, wanted: str) -
 
 
 def check_flag(name: str, value: object) -> None:
-    """Refuse text, since "no" would count as True."""
+    """Accept a truth value. Refuse text, because "no" would count as True."""
     check_type(name, value, numbers.Integral | np.bool_ | None, "True or False")
 
 

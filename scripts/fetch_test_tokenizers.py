@@ -1,6 +1,6 @@
 """Download the published tokenizers that the tests read: `python scripts/fetch_test_tokenizers.py FOLDER`.
 
-Then set BESE_TEST_MODELS to that folder. What is there already is not downloaded again.
+Then set BESE_TEST_MODELS to that folder. A tokenizer that is already there is not downloaded again.
 """
 
 import subprocess

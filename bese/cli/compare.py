@@ -9,6 +9,7 @@ from bese.cli import options
 from bese.cli.tokenizer_options import file_split_option, file_transform_option
 from bese.corpus.reading import Corpus
 from bese.reports.comparison import MAX_BYTES, MODEL_DIM, as_table, measure, read_held_out
+from bese.tokenizers.loading import load_with_options_that_apply
 
 
 @click.command("compare")
@@ -23,7 +24,7 @@ from bese.reports.comparison import MAX_BYTES, MODEL_DIM, as_table, measure, rea
     type=click.IntRange(1),
     default=MODEL_DIM,
     show_default=True,
-    help="For the embedding's cost.",
+    help="The model's width, which sets the embedding's size.",
 )
 @options.json_option
 @file_split_option
@@ -40,15 +41,11 @@ def command(
     transform: str | None,
     read: bese.ReadOptions,
 ) -> None:
-    """Measure compression, coverage, round trip, embedding cost and speed."""
-    tokenizers = [
-        bese.load(
-            file,
-            split=split if file.suffix == ".tiktoken" else None,
-            transform=transform if file.suffix == ".model" else None,
-        )
-        for file in files
-    ]
+    """Measure compression, coverage, round trip, embedding cost and speed.
+
+    --split applies to each rank file, and --transform to each SentencePiece model.
+    """
+    tokenizers = [load_with_options_that_apply(file, split, transform) for file in files]
     text = read_held_out(Corpus(corpus, read), val_docs, max_bytes)
     rows = [
         measure(str(file), tokenizer, text, model_dim)

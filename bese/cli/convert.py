@@ -8,6 +8,7 @@ from bese.cli.tokenizer_options import file_split_option, file_transform_option
 from bese.errors import visible
 from bese.formats.files import check_writable, write_atomically
 from bese.tokenizers.conversion import convert
+from bese.tokenizers.published.model_folder import files_of
 
 
 @click.command("convert")
@@ -20,8 +21,8 @@ def command(
     tokenizer_file: Path, target: str, output: Path, split: str | None, transform: str | None
 ) -> None:
     """Write a tokenizer.json, a .tiktoken file, a .model, or the challenge's byte table (.npz)."""
-    check_writable(output, inputs=[tokenizer_file])
     tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
+    check_writable(output, inputs=files_of(tokenizer_file))
     write_atomically(output, convert(tokenizer, target, tokenizer_file.name))
-    note = f"; the file does not name its split, which is {tokenizer.split}" * (target == "tiktoken")
+    note = f"; the file does not name its split, which is {tokenizer.split}" if target == "tiktoken" else ""
     click.echo(f"{visible(output)}: {tokenizer.description}{note}")

@@ -10,20 +10,23 @@ from bese.cli.tokenizer_options import file_split_option, file_transform_option
 from bese.formats.files import text_encoding
 
 
-@click.command(
-    "decode", context_settings={"ignore_unknown_options": True}
-)  # so that -1 is a bad id, not a flag
+# With unknown options ignored, -1 is reported as a bad id instead of a bad flag.
+@click.command("decode", context_settings={"ignore_unknown_options": True})
 @click.argument("tokenizer_file", metavar="TOKENIZER", type=PATH)
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @file_split_option
 @file_transform_option
 def command(tokenizer_file: Path, ids: tuple[str, ...], split: str | None, transform: str | None) -> None:
-    """Write the bytes of the ids, or of those on stdin, and nothing else."""
+    """Write the bytes that the ids stand for, with no added newline. Without ids, read them from stdin."""
     tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
-    typed = b"" if ids else sys.stdin.buffer.read()
-    text = " ".join(ids) or typed.decode(text_encoding(typed), "replace")
-    words = re.findall(r"[^\s,\[\]]+", text)
-    if wrong := next((word for word in words if not re.fullmatch(r"-?[0-9]{1,18}", word)), None):
-        raise bese.InputError(f"{wrong[:40]!r} is no id. Give whole numbers, parted by spaces.")
+    if ids:
+        text = " ".join(ids)
+    else:
+        content = sys.stdin.buffer.read()
+        text = content.decode(text_encoding(content), "replace")
+    words = re.findall(r"[^\s,\[\]]+", text)  # A list that Python printed is accepted too.
+    for word in words:
+        if not re.fullmatch(r"-?[0-9]{1,18}", word):
+            raise bese.InputError(f"{word[:40]!r} is no id. Give whole numbers, separated by spaces.")
     sys.stdout.buffer.write(tokenizer.decode_bytes([int(word) for word in words]))
     sys.stdout.buffer.flush()

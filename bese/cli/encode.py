@@ -30,16 +30,13 @@ def command(
 ) -> None:
     """Print the ids of TEXT, or of stdin."""
     tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
-    ids = tokenizer.encode(
-        sys.stdin.buffer.read() if text is None else os.fsencode(text), special_text=special_text
-    )
+    source = sys.stdin.buffer.read() if text is None else os.fsencode(text)
+    ids = tokenizer.encode(source, special_text=special_text)
     if not pieces:
         click.echo(" ".join(map(str, ids)))
         return
-    shown = (visible(tokenizer.vocab[token]) for token in ids)
-    click.echo(
-        "|".join(
-            click.style(piece, fg="black", bg=colour)
-            for piece, colour in zip(shown, itertools.cycle(COLOURS))
-        )
-    )
+    shown = [
+        click.style(visible(tokenizer.vocab[token]), fg="black", bg=colour)
+        for token, colour in zip(ids, itertools.cycle(COLOURS))
+    ]
+    click.echo("|".join(shown))

@@ -1,6 +1,5 @@
 """`bese.export` checks its arguments, resumes any earlier work, and encodes the rest."""
 
-import functools
 import itertools
 import json
 import logging
@@ -10,19 +9,18 @@ import re
 from typing import Any
 
 from bese.arguments import as_path, check_flag, check_type
-from bese.corpus.chunks import LoadedChunk
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike, CorpusPass
 from bese.corpus.shards.tokenizer import open_tokenizer
 from bese.corpus.validation import choose_validation
 from bese.corpus.workers import Workers, start_workers
 from bese.errors import InputError, check_choice, check_count
-from bese.exporter.encoding import encode_documents
+from bese.exporter.encoding import BatchEncoder
 from bese.exporter.final_warnings import warn_about_export
 from bese.exporter.folder import ExportFolder, read_manifest_or_journal
 from bese.exporter.plan import Plan, choose_layout
 from bese.exporter.resume import ExportMismatch, adapt_to_earlier_export, check_same_plan, skip_finished
-from bese.exporter.sidecar import count_validation_bytes
+from bese.exporter.sidecar import validation_counts
 from bese.exporter.writer import Writer
 from bese.formats.files import lock_folder
 from bese.formats.manifest import Manifest
@@ -138,24 +136,17 @@ def _export(corpus: Corpus, folder: ExportFolder, workers: Workers, earlier: Man
                 logger.info(f"{folder.path} already holds this export")
                 return earlier
             writer.start(earlier)
-            _encode_the_rest(rest, reading, folder.plan, workers, writer)
+            _encode_the_rest(rest, reading, folder.plan, writer)
         return writer.finish()
 
 
-def _encode_the_rest(
-    first_batch: Batch | None, reading: CorpusPass, plan: Plan, workers: Workers, writer: Writer
-) -> None:
-    encode = functools.partial(encode_documents, plan.tokenizer, plan.layout, plan.special_text)
-    results = reading.map(encode)
-    if first_batch is not None:
-        kept = first_batch.copy()  # This thread may load another chunk before a worker has counted this one.
-        results = itertools.chain([(LoadedChunk(kept, 0), encode(kept))], results)
-    if plan.layout.has_sidecars:
-        for encoded, counts in count_validation_bytes(results, writer.validation_documents, plan, workers):
-            writer.add(encoded, counts)
-    if not writer.within_budget:
-        return
-    for _, encoded in results:
-        writer.add(encoded)
+def _encode_the_rest(first_batch: Batch | None, reading: CorpusPass, plan: Plan, writer: Writer) -> None:
+    needs_lengths = plan.layout.has_sidecars and writer.validation_documents < plan.val_docs
+    encode = BatchEncoder(plan.tokenizer, plan.layout, plan.special_text, needs_lengths)
+    first = [] if first_batch is None else [encode(first_batch)]
+    for encoded in itertools.chain(first, (encoded for _, encoded in reading.map(encode))):
+        writer.add(encoded, validation_counts(encoded, writer.validation_documents, plan))
+        if writer.validation_documents == plan.val_docs:
+            encode.with_lengths = False
         if not writer.within_budget:
             return

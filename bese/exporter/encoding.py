@@ -1,5 +1,6 @@
 """Workers run this part of an export. It turns a batch of documents into the ids that go on disk."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +25,34 @@ class EncodedDocuments(NamedTuple):
     unknown_offsets: np.ndarray  # counting <unk> tokens
     dropped_offsets: np.ndarray  # counting the bytes that leave no token behind
     hashes: np.ndarray  # of the text
+    source_lengths: np.ndarray | None  # the source bytes of each id, for a sidecar
+
+
+@dataclass
+class BatchEncoder:
+    """Workers call this on each batch. They cannot know whether a batch holds validation documents.
+
+    So they count source bytes for every batch, until the exporter turns `with_lengths` off.
+    """
+
+    tokenizer: Tokenizer
+    layout: Layout
+    special_text: str
+    with_lengths: bool
+
+    def __call__(self, batch: Batch) -> EncodedDocuments:
+        return encode_documents(self.tokenizer, self.layout, self.special_text, self.with_lengths, batch)
 
 
 def encode_documents(
-    tokenizer: Tokenizer, layout: Layout, special_text: str, batch: Batch
+    tokenizer: Tokenizer, layout: Layout, special_text: str, with_lengths: bool, batch: Batch
 ) -> EncodedDocuments:
-    ids, offsets = tokenizer.encode_documents(batch, special_text)
+    lengths = None
+    if with_lengths:
+        ids, offsets, lengths = tokenizer.encode_with_source_lengths(batch, special_text)
+        lengths, _ = layout.marks.as_zeros().replace_bos(lengths, offsets)
+    else:
+        ids, offsets = tokenizer.encode_documents(batch, special_text)
     unknown_offsets = np.zeros_like(offsets)
     if tokenizer.loss & (Loss.UNKNOWN_BYTES | Loss.DROPS_UNKNOWNS):
         unknown_offsets = np.searchsorted(np.flatnonzero(ids == tokenizer.specials.unk), offsets)
@@ -44,7 +67,7 @@ def encode_documents(
     ids, offsets = layout.marks.replace_bos(ids.astype(layout.dtype, copy=False), offsets)
     _refuse_eos_in_text(layout, ids, batch.texts)
     return EncodedDocuments(
-        ids, offsets, batch.offsets.copy(), unknown_offsets, dropped_offsets, hash_documents(batch)
+        ids, offsets, batch.offsets.copy(), unknown_offsets, dropped_offsets, hash_documents(batch), lengths
     )
 
 

@@ -1,4 +1,4 @@
-"""Tokenizers measured side by side on the same text."""
+"""`bese compare` and `bese sweep` use this module to measure tokenizers on the same text."""
 
 import logging
 import time
@@ -46,7 +46,7 @@ class Measurement:
 
 
 def read_held_out(corpus: Corpus, documents: int | None, max_bytes: int = MAX_BYTES) -> Batch:
-    """Return the corpus's first documents: that many, or with None as many as make `max_bytes`."""
+    """Return the corpus's first `documents`. If that is None, stop at `max_bytes` instead."""
     texts: list[bytes] = []
     size = 0
     with start_workers(1) as workers, corpus.start_pass(workers, "reading") as reading:
@@ -79,9 +79,8 @@ def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL
     cut = _count_cut_characters(tokenizer, ids, offsets, counted)
     if tokenizer.loss.keeps_positions:
         unknown = int(((kept.data[: text.size] == ord("?")) & (source != ord("?")) & is_first_byte).sum())
-    elif (
-        Loss.DROPS_UNKNOWNS in tokenizer.loss
-    ):  # one <unk> may stand for a run of characters, and none is ever cut
+    elif Loss.DROPS_UNKNOWNS in tokenizer.loss:
+        # One <unk> may stand for a run of characters. Such a model never cuts a character.
         known = ids != tokenizer.specials.unk
         rest = tokenizer.decode_documents(ids[known], np.cumsum([0, *known])[offsets])
         unknown, cut = max(_count_characters(kept) - _count_characters(rest), 0), 0
@@ -113,10 +112,16 @@ def as_table(measurements: list[Measurement]) -> Table:
     header += ["round trip", "embedding", "MB/s", "trained on it"]
     rows = [
         [
-            *(row.name, f"{row.vocab_size:,}", f"{row.bytes_per_token:.3f}", f"{row.tokens_per_word:.3f}"),
-            *(f"{row.unknown_rate:.2%}", f"{row.fallback_rate:.2%}", f"{row.unused_ids:,}"),
+            row.name,
+            f"{row.vocab_size:,}",
+            f"{row.bytes_per_token:.3f}",
+            f"{row.tokens_per_word:.3f}",
+            f"{row.unknown_rate:.2%}",
+            f"{row.fallback_rate:.2%}",
+            f"{row.unused_ids:,}",
             "exact" if row.lossless else f"LOSSY {row.exact_documents:,}/{row.documents:,}",
-            *(f"{row.embedding_parameters:,}", f"{row.megabytes_per_second:.1f}"),
+            f"{row.embedding_parameters:,}",
+            f"{row.megabytes_per_second:.1f}",
             {None: "unknown", 0: "no"}.get(row.documents_in_training, "YES"),
         ]
         for row in measurements
@@ -129,8 +134,10 @@ def _count_characters(batch: Batch) -> int:
 
 
 def _count_cut_characters(tokenizer: Tokenizer, ids: np.ndarray, offsets: np.ndarray, kept: Batch) -> int:
+    """Return how many characters of `kept` have a token boundary inside them."""
     ends = np.concatenate([[0], np.cumsum(tokenizer.true_lengths(ids))])
-    ends += np.repeat(kept.offsets[:-1] - ends[offsets[:-1]], np.diff(offsets))  # each document starts true
+    # Each document is moved to its true start, so that a miscount does not shift the later ones.
+    ends += np.repeat(kept.offsets[:-1] - ends[offsets[:-1]], np.diff(offsets))
     continues = kept.data[: kept.size] >> 6 == 0b10
     cuts = ends[ends < kept.size]
     return len(np.unique(np.cumsum(~continues)[cuts[continues[cuts]]]))

@@ -1,6 +1,6 @@
-"""Added tokens: texts that become one id each, before the rest of the text is split.
+"""An added token is a text that becomes one id before the rest of the text is split.
 
-The leftmost token matches first, and the longest of those that start there.
+The leftmost token matches first. Of the tokens that start at one place, the longest matches.
 """
 
 import functools
@@ -23,74 +23,90 @@ ID, LSTRIP, RSTRIP, SINGLE_WORD = range(4)
 
 class AddedToken(NamedTuple):
     text: str
-    id: int  # with NO_TOKEN the text stays text, but no other token matches inside it
-    lstrip: bool = False  # it swallows the white space before it
-    rstrip: bool = False  # it swallows the white space after it
-    single_word: bool = False  # it matches only with no word character beside it
-    normalized: bool = False  # it is looked for after the normalizer, not before
-    special: bool = False  # it matches only if special text is to become tokens
+    id: int  # With NO_TOKEN the text stays text, but no other token matches inside it.
+    lstrip: bool = False  # It removes the white space before it.
+    rstrip: bool = False  # It removes the white space after it.
+    single_word: bool = False  # It matches only with no word character beside it.
+    normalized: bool = False  # It is looked for after the normalizer, not before.
+    special: bool = False  # It matches only if special text is to become tokens.
 
 
-class Stretches(NamedTuple):
-    """Texts with their tokens cut out. Each text has one stretch more than it had tokens."""
+class Segments(NamedTuple):
+    """Segments are what remains of texts when their added tokens are cut out.
+
+    A text with n added tokens has n + 1 segments, some of which may be empty.
+    """
 
     texts: Batch
-    leaders: np.ndarray  # int64 [stretches]: the id before the stretch, or NO_TOKEN at the start of a text
-    firsts: np.ndarray  # int64 [original texts + 1]: each text's first stretch
+    tokens_before: np.ndarray  # int64 [segments]: the id before each, or NO_TOKEN at the start of a text
+    first_segments: np.ndarray  # int64 [original texts + 1]: each text's first segment
 
-    def weave(self, ids: np.ndarray, offsets: np.ndarray, bos: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Given the ids of the stretches, return the ids of the texts, each after `bos` if that is given."""
-        out, out_offsets = np.empty(len(ids) + len(self.leaders), ids.dtype), np.zeros_like(self.firsts)
-        _weave(self.leaders, self.firsts, NO_TOKEN if bos is None else bos, ids, offsets, out, out_offsets)
+    def insert_tokens(
+        self, ids: np.ndarray, offsets: np.ndarray, bos: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Join the segments' ids with the added tokens' ids. Each text starts with `bos`, if given."""
+        out, out_offsets = (
+            np.empty(len(ids) + len(self.tokens_before), ids.dtype),
+            np.zeros_like(self.first_segments),
+        )
+        _insert_tokens(
+            self.tokens_before,
+            self.first_segments,
+            NO_TOKEN if bos is None else bos,
+            ids,
+            offsets,
+            out,
+            out_offsets,
+        )
         return out[: out_offsets[-1]], out_offsets
 
     def join(self, texts: Batch, literals: Mapping[int, bytes]) -> Batch:
-        """Given a text for each stretch, return the whole texts, with the `literals` of their tokens."""
-        parts = zip(self.leaders.tolist(), texts.to_list(), strict=True)
-        joined = Batch.of([text if leader == NO_TOKEN else literals[leader] + text for leader, text in parts])
-        return Batch(joined.data, joined.offsets[self.firsts])
+        """Join a text for each segment with the added tokens' `literals`, and return the whole texts."""
+        parts = zip(self.tokens_before.tolist(), texts.to_list(), strict=True)
+        joined = Batch.of([text if token == NO_TOKEN else literals[token] + text for token, text in parts])
+        return Batch(joined.data, joined.offsets[self.first_segments])
 
 
 class _Tables(NamedTuple):
     trie: Trie  # its values are rows of `rows`
     rows: np.ndarray  # int64 [tokens, 4]: ID, LSTRIP, RSTRIP and SINGLE_WORD
-    openings: np.ndarray  # uint8 [n, 3]: a first byte, and the lowest and highest byte that can follow it
+    prefixes: np.ndarray  # uint8 [n, 3]: a first byte, and the lowest and highest byte that can follow it
     classes: np.ndarray  # uint8 [code points]: WORD, WHITE or 0
 
 
 class TokenMatcher:
-    """It finds added tokens in a batch, and cuts them out.
+    """A TokenMatcher finds added tokens in a batch, and cuts them out.
 
     >>> matcher = TokenMatcher([AddedToken("<mask>", 7, lstrip=True)])
-    >>> stretches = matcher.cut(Batch.of([b"to <mask> be", b"or"]), Scratch())
-    >>> stretches.texts.to_list(), stretches.leaders.tolist(), stretches.firsts.tolist()
+    >>> segments = matcher.cut(Batch.of([b"to <mask> be", b"or"]), Scratch())
+    >>> segments.texts.to_list(), segments.tokens_before.tolist(), segments.first_segments.tolist()
     ([b'to', b' be', b'or'], [-1, 7, -1], [0, 2, 3])
     """
 
     def __init__(self, tokens: Sequence[AddedToken]) -> None:
         texts = [token.text.encode() for token in tokens]
-        seconds: dict[int, set[int]] = {}
-        for text in texts:
-            seconds.setdefault(text[0], set()).update(text[1:2] or (0, 255))
+        second_bytes: dict[int, set[int]] = {}
+        for text in texts:  # Any byte may follow a token of one byte.
+            second_bytes.setdefault(text[0], set()).update(text[1:2] or (0, 255))
+        prefixes = [(first, min(seconds), max(seconds)) for first, seconds in second_bytes.items()]
+        rows = [(token.id, token.lstrip, token.rstrip, token.single_word) for token in tokens]
         self._tables = _Tables(
             make_trie(texts, range(len(texts))),
-            np.array([token[1:5] for token in tokens], np.int64).reshape(-1, 4),
-            np.array([(first, min(some), max(some)) for first, some in seconds.items()], np.uint8).reshape(
-                -1, 3
-            ),
+            np.array(rows, np.int64).reshape(-1, 4),
+            np.array(prefixes, np.uint8).reshape(-1, 3),
             _classes(),
         )
 
-    def cut(self, batch: Batch, scratch: Scratch) -> Stretches | None:
-        """Return None if no token matches."""
+    def cut(self, batch: Batch, scratch: Scratch) -> Segments | None:
+        """Return the segments between the tokens, or None if no token matches."""
         matches = scratch.array("matches", 3 * batch.size, np.int64)
         count = _find_matches(self._tables, batch, matches)
         if count == 0:
             return None
         texts = Batch(np.empty(batch.size + PADDING, np.uint8), np.zeros(batch.texts + count + 1, np.int64))
-        stretches = Stretches(texts, np.full(texts.texts, NO_TOKEN), np.zeros_like(batch.offsets))
-        _cut_out(batch, matches[: 3 * count], stretches)
-        return stretches
+        segments = Segments(texts, np.full(texts.texts, NO_TOKEN), np.zeros_like(batch.offsets))
+        _cut_out(batch, matches[: 3 * count], segments)
+        return segments
 
 
 @functools.cache
@@ -99,12 +115,12 @@ def _classes() -> np.ndarray:
 
 
 @helper
-def _candidates(openings: np.ndarray, data: np.ndarray, at: int) -> int:
+def _candidates(prefixes: np.ndarray, data: np.ndarray, at: int) -> int:
     """Return a mask of the 64 bytes from `at` on, with a bit wherever two bytes could open a token."""
     mask = 0
-    for row in range(len(openings)):
-        first = bytes_between(data, at, openings[row, 0], openings[row, 0])
-        mask |= first & bytes_between(data, at + 1, openings[row, 1], openings[row, 2])
+    for row in range(len(prefixes)):
+        first = bytes_between(data, at, prefixes[row, 0], prefixes[row, 0])
+        mask |= first & bytes_between(data, at + 1, prefixes[row, 1], prefixes[row, 2])
     return mask
 
 
@@ -117,13 +133,13 @@ def _touches_word(classes: np.ndarray, data: np.ndarray, start: int, first: int,
 
 @kernel
 def _find_matches(tables: _Tables, batch: Batch, matches: np.ndarray) -> int:
-    """Write each match's start, end and id, and return their number. The last one ended at `free`."""
+    """Write each match's start, end and id to `matches`, and return the number of matches."""
     (data, offsets), classes, count = batch, tables.classes, 0
     for text in range(len(offsets) - 1):
-        at = free = start = offsets[text]
+        at = last_end = start = offsets[text]
         stop = offsets[text + 1]
         while at < stop:
-            skipped = lowest_bit(_candidates(tables.openings, data, at))
+            skipped = lowest_bit(_candidates(tables.prefixes, data, at))
             first, at = at + skipped, at + min(skipped + 1, 64)
             if skipped == 64:
                 continue
@@ -133,8 +149,8 @@ def _find_matches(tables: _Tables, batch: Batch, matches: np.ndarray) -> int:
                 continue
             if tables.rows[row, SINGLE_WORD] and _touches_word(classes, data, start, first, end, stop):
                 continue
-            while tables.rows[row, LSTRIP] and first > free:
-                point, length = character_before(data, free, first)
+            while tables.rows[row, LSTRIP] and first > last_end:
+                point, length = character_before(data, last_end, first)
                 if get(classes, point) != WHITE:
                     break
                 first -= length
@@ -146,13 +162,13 @@ def _find_matches(tables: _Tables, batch: Batch, matches: np.ndarray) -> int:
             put(matches, 3 * count, first)
             put(matches, 3 * count + 1, end)
             put(matches, 3 * count + 2, tables.rows[row, ID])
-            at, free, count = end, end, count + 1
+            at, last_end, count = end, end, count + 1
     return count
 
 
 @kernel
-def _cut_out(batch: Batch, matches: np.ndarray, result: Stretches) -> None:
-    match = stretch = written = 0
+def _cut_out(batch: Batch, matches: np.ndarray, result: Segments) -> None:
+    match = segment = written = 0
     for text in range(len(batch.offsets) - 1):
         at, stop = batch.offsets[text], batch.offsets[text + 1]
         while True:
@@ -160,19 +176,19 @@ def _cut_out(batch: Batch, matches: np.ndarray, result: Stretches) -> None:
             size = (get(matches, match) if has_match else stop) - at
             for step in range(0, size, 64):
                 copy_bytes(result.texts.data, written + step, batch.data, at + step, 64)
-            stretch, written = stretch + 1, written + size
-            put(result.texts.offsets, stretch, written)
+            segment, written = segment + 1, written + size
+            put(result.texts.offsets, segment, written)
             if not has_match:
                 break
-            put(result.leaders, stretch, get(matches, match + 2))
+            put(result.tokens_before, segment, get(matches, match + 2))
             at, match = get(matches, match + 1), match + 3
-        result.firsts[text + 1] = stretch
+        result.first_segments[text + 1] = segment
 
 
 @kernel
-def _weave(
-    leaders: np.ndarray,
-    firsts: np.ndarray,
+def _insert_tokens(
+    tokens_before: np.ndarray,
+    first_segments: np.ndarray,
     bos: int,
     ids: np.ndarray,
     offsets: np.ndarray,
@@ -180,13 +196,13 @@ def _weave(
     out_offsets: np.ndarray,
 ) -> None:
     written = 0
-    for text in range(len(firsts) - 1):
-        for stretch in range(firsts[text], firsts[text + 1]):
-            leader = bos if stretch == firsts[text] else get(leaders, stretch)
-            if leader != NO_TOKEN:
-                put(out, written, leader)
+    for text in range(len(first_segments) - 1):
+        for segment in range(first_segments[text], first_segments[text + 1]):
+            token = bos if segment == first_segments[text] else get(tokens_before, segment)
+            if token != NO_TOKEN:
+                put(out, written, token)
                 written += 1
-            for at in range(get(offsets, stretch), get(offsets, stretch + 1)):
+            for at in range(get(offsets, segment), get(offsets, segment + 1)):
                 put(out, written, get(ids, at))
                 written += 1
         out_offsets[text + 1] = written

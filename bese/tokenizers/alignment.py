@@ -1,7 +1,7 @@
-"""Which source bytes each token stands for, behind transforms that no byte table can undo.
+"""This module finds the source bytes of each token, for transforms that a byte table cannot account for.
 
-Byte `at` of a batch is at place `at + text`, which leaves one place for the end of each text. A transform
-notes for each place of its output the origin: the place in its input that the byte came from.
+A transform records the origin of each byte that it writes, which is the place in its input that the byte came
+from. The end of each text needs an origin too, so byte `at` of text number `text` has the place `at + text`.
 """
 
 from abc import abstractmethod
@@ -10,18 +10,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from bese.errors import InputError
-from bese.tokenizers.stages import TokenModel, Transform
+from bese.tokenizers.stages import Transform
 from bpe_fast.batch import PADDING, Batch, Scratch
 from bpe_fast.intrinsics import get, put
 from bpe_fast.jit import helper, kernel
 
 NO_ORIGINS = np.empty(0, np.uint32)
 MAX_PLACES = 2**32
-SECTION_BYTES = 1 << 17  # so that the origins stay in a core's cache
 
 
 class AlignedTransform(Transform):
-    """A transform that can note its origins."""
+    """This kind of transform can record the origin of each byte that it writes."""
 
     @abstractmethod
     def rewrite(self, batch: Batch, out: Batch, origins: np.ndarray) -> bool:
@@ -42,32 +41,32 @@ class AlignedTransform(Transform):
             room = 2 * len(out.data)
 
 
-def source_spans(
-    transforms: Sequence[Transform],
-    model: TokenModel,
-    batch: Batch,
-    ids: np.ndarray,
-    offsets: np.ndarray,
-    scratch: Scratch,
-) -> np.ndarray:
-    """Return the source bytes of each id, where each text's ids start with BOS.
+def apply_with_origins(
+    transforms: Sequence[Transform], batch: Batch, scratch: Scratch
+) -> tuple[Batch, tuple[np.ndarray, ...]]:
+    """Return the transformed texts, and each transform's origins, starting with the last transform's."""
+    all_origins = []
+    for stage in transforms:
+        assert isinstance(stage, AlignedTransform)
+        if batch.size + batch.texts >= MAX_PLACES:
+            raise InputError(f"a transformed document is longer than {MAX_PLACES:,} bytes. Cut it up.")
+        batch, origins = stage.align(batch, scratch)
+        all_origins.append(origins)
+    return batch, tuple(reversed(all_origins))
 
-    A token spans the source from the origin of its first byte to that of the next token's.
+
+def source_lengths(
+    texts: Batch, all_origins: tuple[np.ndarray, ...], token_lengths: np.ndarray, offsets: np.ndarray
+) -> np.ndarray:
+    """Return each token's length in the source, given its length in the transformed `texts`.
+
+    A token spans the source from the origin of its first byte to the origin of the next token's first byte.
+    Each text's first token is BOS, which spans nothing.
     """
-    spans, first = np.empty(len(ids), np.uint32), 0
-    for texts in batch.sections(SECTION_BYTES):
-        starts, alignments = offsets[first : first + texts.texts + 1], []
-        first += texts.texts
-        for stage in transforms:
-            assert isinstance(stage, AlignedTransform)
-            if texts.size + texts.texts >= MAX_PLACES:
-                raise InputError(f"a transformed document passes {MAX_PLACES:,} bytes. Cut it up.")
-            texts, origins = stage.align(texts, scratch)
-            alignments.append(origins)
-        lengths = model.token_lengths(texts, ids[starts[0] : starts[-1]])
-        if lengths.sum() != texts.size:
-            raise ValueError("these ids are not those of these texts")
-        _measure(tuple(reversed(alignments)), lengths, starts - starts[0], spans[starts[0] :])
+    if token_lengths.sum() != texts.size:  # The kernel would read outside the origins.
+        raise AssertionError("the tokens do not cover the transformed texts")
+    spans = np.empty(len(token_lengths), np.uint32)
+    _measure(all_origins, token_lengths, offsets, spans)
     return spans
 
 
@@ -78,8 +77,8 @@ def has_room(out: Batch, size: int) -> bool:
 
 
 @helper
-def note_copied_block(origins: np.ndarray, place: int, origin: int) -> None:
-    """Note that 64 bytes were copied as they are. Later notes overwrite those that were not wanted."""
+def record_block_origins(origins: np.ndarray, place: int, origin: int) -> None:
+    """Record that 64 bytes were copied unchanged. If fewer were, later records overwrite the rest."""
     if len(origins):
         for step in range(64):
             put(origins, place + step, origin + step)
@@ -91,7 +90,7 @@ def _measure(
 ) -> None:
     place = -1
     for text in range(len(offsets) - 1):
-        place += 1  # the end of the text before
+        place += 1  # This skips the place for the end of the previous text.
         start = _origin(alignments, place)
         spans[offsets[text]] = 0
         for at in range(offsets[text] + 1, offsets[text + 1]):

@@ -6,10 +6,10 @@ import json
 import operator
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
+from bese.arguments import as_path
 from bese.errors import InputError, check_choice, check_count, warn
 from bese.formats.byte_table import ByteTable
 from bese.formats.files import write_atomically
@@ -26,7 +26,7 @@ from bpe_fast.threads import run_on_threads
 
 FILE_FORMAT = "bese-tokenizer"
 FILE_VERSION = 2
-SINCE_VERSION_2 = ("transform", "cross_words_after", "whole_characters")  # a file without these is version 1
+SINCE_VERSION_2 = ("transform", "cross_words_after", "whole_characters")  # A file without these is version 1.
 
 
 class Tokenizer:
@@ -36,9 +36,9 @@ class Tokenizer:
     """
 
     provenance: Provenance | None = None
-    foreign_file: bytes | None = None  # another program's file, which is saved as it came
-    has_first_ids = False  # whether a foreign file has the special ids that bese 0.1 gave it
-    file_suffix = ".json"  # with a note of any choice that the file itself cannot hold
+    foreign_file: bytes | None = None  # Another program's file is saved unchanged.
+    has_legacy_ids = False  # True if a foreign file has the special ids of bese 0.1; see parsing.py.
+    file_suffix = ".json"  # The suffix of a copy also names a split or transform that the content cannot.
 
     def __init__(self, model: TokenModel, transforms: Sequence[Transform] = ()) -> None:
         self.transforms, self.split, self.model = tuple(transforms), model.split, model
@@ -48,12 +48,12 @@ class Tokenizer:
         self.lossless = not self.loss
         self.transform = next((stage.name for stage in self.transforms if stage.name), "none")
         self.table_counts_source = all(stage.table_counts_source for stage in self.transforms)
-        self.description = (
-            model.description
-            + f", {self.transform} transform" * (self.transform != "none")
-            + f", {self.vocab_size:,} ids"
-            + ", MISCOUNTS spaces" * (Loss.MISCOUNTS_SPACES in self.loss)
-        )
+        self.description = model.description
+        if self.transform != "none":
+            self.description += f", {self.transform} transform"
+        self.description += f", {self.vocab_size:,} ids"
+        if Loss.MISCOUNTS_SPACES in self.loss:
+            self.description += ", MISCOUNTS spaces"
         self.missing_bytes = model.missing_bytes
 
     @property
@@ -64,20 +64,21 @@ class Tokenizer:
     @functools.cached_property
     def vocab(self) -> list[str]:
         """Return a readable piece for each id."""
-        pieces = self.model.pieces()
+        pieces = self.model.readable_tokens()
         for text, token in self.special_tokens.items():
             pieces[token] = text
         return pieces
 
     @property
     def merges(self) -> list[tuple[int, int]]:
-        """Return (left id, right id) in the order learned, or nothing for a kind that has no merges."""
+        """Return (left id, right id) in the order learned. The list is empty if the model has no merges."""
         return self.model.merges
 
     def encode(self, text: str | bytes, *, special_text: str = "text") -> list[int]:
         """Return the ids of one text, with no BOS.
 
-        Text that spells a special token is ordinary "text", becomes that "token", or is an "error".
+        `special_text` decides what happens to text that spells a special token. With "text" it is ordinary
+        text, with "token" it becomes that token, and with "error" it raises InputError.
         """
         return self._encode_checked(Batch.of([as_bytes(text)]), special_text)[0].tolist()
 
@@ -103,20 +104,30 @@ class Tokenizer:
         return self.decode_bytes(ids).decode(errors="replace")
 
     def decode_bytes(self, ids: Sequence[int] | np.ndarray) -> bytes:
+        """Return the exact bytes that the ids stand for."""
         array = as_ids(ids, self.vocab_size)
         return self.decode_documents(array, np.array([0, len(array)])).text(0)
 
     def save(self, path: str | os.PathLike) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise InputError(f"path is {path!r:.60}. Give the name of a file to write.")
-        write_atomically(Path(path), self.file_content)
+        """Write the tokenizer's file. Another program's file is written unchanged."""
+        write_atomically(as_path("path", path), self.file_content)
 
     def encode_documents(self, batch: Batch, special_text: str = "text") -> Encoded:
-        """Return each document as BOS, then its tokens."""
+        """Return flat ids and offsets, in which each document's tokens follow a BOS."""
         return self._pipeline_for(batch, special_text, in_documents=True).encode(batch, self.bos_id)
 
+    def encode_with_source_lengths(
+        self, batch: Batch, special_text: str = "text"
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return what `encode_documents` does, and the number of source bytes that each id stands for.
+
+        A sidecar stores these numbers when `table_counts_source` is False.
+        """
+        pipeline = self._pipeline_for(batch, special_text, in_documents=True)
+        return pipeline.encode_with_source_lengths(batch, self.bos_id)
+
     def decode_documents(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
-        """Return the texts of ids that are in range."""
+        """Return the text of each document. The caller must have checked that the ids are in range."""
         literals = self.specials.literals if self.transforms else {}
         places = np.flatnonzero(np.isin(ids, list(literals))) if literals else offsets[:0]
         if len(places) == 0:
@@ -130,16 +141,16 @@ class Tokenizer:
         return Batch(joined.data, joined.offsets[np.searchsorted(cuts, offsets)])
 
     def normalize(self, batch: Batch) -> Batch:
-        """Return what the tokenizer declares that it keeps of each text."""
+        """Return what is left of each text after the losses that the tokenizer declares."""
         return batch if self.lossless else self._plain.keep(batch)
 
     def normalize_around_specials(self, batch: Batch) -> Batch | None:
-        """Return the same where special text becomes its token, or None if that would make no difference."""
+        """Do as `normalize` does, but let special text become tokens. Return None if there is none."""
         pipeline = self._with_counted_specials
         return pipeline.keep(batch) if pipeline.find_special_text(batch) else None
 
     def byte_table(self) -> ByteTable:
-        """Return the bytes of each id. Unless `table_counts_source`, markers count as if they were text."""
+        """Return each id's byte count. If `table_counts_source` is False, markers count as text."""
         return self._byte_table
 
     def entrants_table(self, bos: int) -> ByteTable:
@@ -147,25 +158,22 @@ class Tokenizer:
         if self.foreign_file and (table := self.model.challenge_table()):
             return table
         table = self.byte_table()
-        is_bos = (np.arange(self.vocab_size) == bos) & (bos in self.special_tokens.values())
-        return dataclasses.replace(table, base_bytes=table.base_bytes * ~is_bos)
+        base_bytes = table.base_bytes.copy()
+        if bos in self.special_tokens.values():
+            base_bytes[bos] = 0
+        return dataclasses.replace(table, base_bytes=base_bytes)
 
     def true_lengths(self, ids: np.ndarray) -> np.ndarray:
-        """Return the bytes that each id but the first really stands for, whatever another table claims."""
+        """Return the true byte count of each id after the first, even where a byte table miscounts."""
         return self.model.true_lengths(ids, self.byte_table().target_bytes(ids[:-1], ids[1:]))
-
-    def source_lengths(
-        self, batch: Batch, ids: np.ndarray, offsets: np.ndarray, special_text: str = "text"
-    ) -> np.ndarray:
-        """Return the source bytes of each id that `encode_documents` gave, where no table can count them."""
-        pipeline = self._with_counted_specials if special_text == "token" else self._plain
-        return pipeline.source_lengths(batch, ids, offsets, self.bos_id)
 
     @functools.cached_property
     def file_content(self) -> bytes:
         if self.foreign_file is not None:
             return self.foreign_file
-        stages = ({} if self.transform == "none" else {"transform": self.transform}) | self.model.record()
+        stages = self.model.record()
+        if self.transform != "none":
+            stages = {"transform": self.transform} | stages
         version = 1 if stages.keys().isdisjoint(SINCE_VERSION_2) else FILE_VERSION
         record = {"format": FILE_FORMAT, "version": version, "vocab_size": self.vocab_size}
         record["special_tokens"] = list(self.specials.tokens)
@@ -179,10 +187,9 @@ class Tokenizer:
 
     @functools.cached_property
     def _byte_table(self) -> ByteTable:
-        counted = (stage for stage in self.transforms if stage.table_counts_source)
-        return self.model.byte_table(
-            "".join(marker for stage in counted for marker in stage.markers).encode()
-        )
+        stages = [stage for stage in self.transforms if stage.table_counts_source]
+        markers = "".join(marker for stage in stages for marker in stage.markers)
+        return self.model.byte_table(markers.encode())
 
     @functools.cached_property
     def _plain(self) -> Pipeline:
@@ -208,6 +215,7 @@ class Tokenizer:
         return self._plain
 
     def _encode_checked(self, batch: Batch, policy: str) -> Encoded:
+        """Encode the batch with no BOS, and warn of any bytes that were lost."""
         ids, offsets = self._pipeline_for(batch, policy, in_documents=False).encode(batch, None)
         if dropped := count_bytes(batch, self.missing_bytes):
             example = next(byte for byte in self.missing_bytes if count_bytes(batch, bytes([byte])))

@@ -1,4 +1,4 @@
-"""From the caller's texts to batches, and from the batches' ids to one array."""
+"""These helpers turn a caller's texts into batches, and join the batches' ids into one array."""
 
 import contextlib
 import functools
@@ -17,24 +17,24 @@ from bpe_fast.batch import BATCH_BYTES
 
 
 class IdCollector:
-    """It joins numbered parts that threads finish in any order.
+    """An IdCollector joins numbered parts in order, although threads finish them in any order.
 
-    The thread that made a part copies it, while it is still in that core's cache.
+    A part is usually copied by the thread that made it, while it is still in that core's cache.
     """
 
     def __init__(self, expected_ids: int, dtype: Any) -> None:
-        self._ids = np.empty(expected_ids, dtype)  # pages that stay untouched cost nothing
+        self._ids = np.empty(expected_ids, dtype)  # Pages that stay untouched cost nothing.
         self._offsets = [np.zeros(1, np.int64)]
-        self._size = self._joined = 0  # ids, parts
+        self._size = self._next_part = 0
         self._waiting: dict[int, Encoded] = {}
         self._lock = threading.Lock()
 
     def add(self, number: int, part: Encoded) -> None:
         with self._lock:
             self._waiting[number] = part
-            while self._joined in self._waiting:
-                self._append(*self._waiting.pop(self._joined))
-                self._joined += 1
+            while self._next_part in self._waiting:
+                self._append(*self._waiting.pop(self._next_part))
+                self._next_part += 1
 
     def finish(self) -> Encoded:
         self._ids.resize(self._size, refcheck=False)
@@ -50,7 +50,10 @@ class IdCollector:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Free one large block. glibc then keeps twice as much, so that each group finds its pages in place."""
+    """Make glibc reuse freed memory, because fresh pages for each group would slow encoding down.
+
+    Once it has freed a block of some size, glibc keeps up to twice that much instead of returning it.
+    """
     np.empty(6 * BATCH_BYTES, np.uint8)
 
 
@@ -60,7 +63,7 @@ def as_bytes(text: object) -> bytes:
             return text.encode()
         except UnicodeEncodeError as error:
             raise InputError(
-                f"the text has a lone surrogate at character {error.start}, which is no Unicode. Pass bytes."
+                f"the text has a lone surrogate at character {error.start}, which is not Unicode. Pass bytes."
             ) from None
     if isinstance(text, bytes | bytearray | memoryview):
         return bytes(text)
@@ -68,10 +71,10 @@ def as_bytes(text: object) -> bytes:
 
 
 def as_ids(ids: object, vocab_size: int) -> np.ndarray:
-    """Return a caller's ids as int64, or say which is none of the vocabulary."""
+    """Return a caller's ids as int64. Raise InputError for one that is not in the vocabulary."""
     array = None
     if isinstance(ids, Iterable):
-        with contextlib.suppress(ValueError):  # lists of unequal lengths
+        with contextlib.suppress(ValueError):  # NumPy refuses lists of unequal lengths.
             array = np.asarray(ids if isinstance(ids, Sequence | np.ndarray) else list(ids))
     if array is None or array.ndim != 1:
         raise InputError(f"ids is {ids!r:.40}. Give one flat list of ids.")
@@ -82,14 +85,14 @@ def as_ids(ids: object, vocab_size: int) -> np.ndarray:
 
 
 def as_batch(texts: list[Any]) -> Batch:
-    try:  # with no Python call for each text, since other threads are waiting
+    try:  # This avoids a Python call for each text, because other threads are waiting for the GIL.
         return Batch.of(list(map(str.encode, texts)))
     except (TypeError, UnicodeEncodeError):
         return Batch.of(list(map(as_bytes, texts)))
 
 
 def group_texts(texts: list[str | bytes]) -> tuple[list[list[str | bytes]], int]:
-    """Return groups of about BATCH_BYTES, and the length of all texts."""
+    """Return groups of about BATCH_BYTES, and about how long all the texts are together."""
     ends = np.cumsum(np.fromiter(map(operator.length_hint, texts), np.int64, len(texts)) + 1)
     cuts = [0, *(np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1).tolist(), len(texts)]
     return [texts[first:stop] for first, stop in itertools.pairwise(cuts)], int(ends.max(initial=0))

@@ -1,4 +1,4 @@
-"""Writing a tokenizer for other programs."""
+"""`convert` writes a tokenizer in another program's format, or says why that format cannot hold it."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from bese.tokenizers.models.bpe import BpeModel
 from bese.tokenizers.published.writing import write_rank_file, write_tokenizer_json
 from bese.tokenizers.sentence_piece.writing import write_sentence_piece
 
-MAX_VOCABULARY_BYTES = 2**27  # these formats spell out every token
+MAX_VOCABULARY_BYTES = 2**27  # These formats spell out every token.
 
 
 def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
@@ -21,7 +21,7 @@ def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
         if target == "sentencepiece":
             return write_sentence_piece(tokenizer)
         if target == "hf" and tokenizer.model.added is not None:
-            return tokenizer.file_content  # it is a tokenizer.json already
+            return tokenizer.file_content  # It is a tokenizer.json already.
         model = _plain_bpe(tokenizer)
         if target == "hf":
             return write_tokenizer_json(model)
@@ -37,6 +37,7 @@ def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
 
 
 def _plain_bpe(tokenizer: Tokenizer) -> BpeModel:
+    """Return the model if a tokenizer.json or a rank file can express it. Otherwise raise ValueError."""
     model = tokenizer.model
     if not isinstance(model, BpeModel):
         raise ValueError("only a byte-level BPE can be written there with the same ids")
@@ -54,7 +55,7 @@ def _plain_bpe(tokenizer: Tokenizer) -> BpeModel:
         raise ValueError("that format cannot express merges that cross words")
     if model.whole_characters and model.character_steps():
         raise ValueError(
-            "there a step towards a character would stay a token, where ours become single bytes"
+            "that format would keep part of a character as one token, where ours writes single bytes"
         )
     if model.symbol_counts.sum() > MAX_VOCABULARY_BYTES:
         raise ValueError(f"its tokens hold more than {MAX_VOCABULARY_BYTES:,} bytes in all")

@@ -1,4 +1,4 @@
-"""Opening a tokenizer file or a model folder, and telling the user how it was read."""
+"""`load` opens a tokenizer file or a model folder, and tells the user how it was read."""
 
 import contextlib
 import logging
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bese.arguments import as_path
 from bese.errors import InputError, check_choice, warn
 from bese.formats.byte_table import load_byte_table
 from bese.formats.files import read_file
@@ -20,9 +21,7 @@ from bese.tokenizers.parsing import (
     parse_json,
     parse_tokenizer,
 )
-from bese.tokenizers.parsing import (
-    unpickle_tokenizer as unpickle_tokenizer,  # pickles of bese 0.1 look for it here
-)
+from bese.tokenizers.parsing import unpickle_tokenizer as unpickle_tokenizer  # Pickles of 0.1 look here.
 from bese.tokenizers.published.known_ranks import recognise
 from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.model_folder import (
@@ -45,27 +44,8 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
     Only a rank file takes `split`. A published one is known by its content, and any other gets "gpt2". A
     .model that reserves the markers of CaseOps gets that transform, unless `transform` is "none".
     """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"the tokenizer is {path!r:.60}. Give the path of its file.")
-    path = Path(path)
-    if split is not None:
-        check_choice("split", split, SPLITS)
-    if transform is not None:
-        check_choice("transform", transform, TRANSFORMS)
-    transform = transform or ("none" if path.name.endswith(NO_TRANSFORM_SUFFIX) else None)
-    try:
-        file = find_tokenizer_file(path)
-        noted = next((name for name in SPLITS if file.name.endswith(f"{SPLIT_NOTE}{name}.tiktoken")), None)
-        content = _read(file, with_settings=path.is_dir() and file.name == "tokenizer.json")
-        tokenizer = _as_its_table_shows(content, file) or parse_tokenizer(
-            content, split or noted, transform, first_ids=noted is not None
-        )
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(
-            f"{path}: cannot use this tokenizer: {error}. Give another file, or make one with `bese train`."
-        ) from None
+    path = as_path("the tokenizer", path)
+    tokenizer = load_with_options_that_apply(path, split, transform)
     if split not in (None, tokenizer.split):
         raise InputError(
             f"{path}: its split is {tokenizer.split}. Leave out --split, which is for rank files."
@@ -74,11 +54,35 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
         raise InputError(
             f"{path}: its transform is {tokenizer.transform}. Leave out --transform, which is for a .model."
         )
-    if tokenizer.file_suffix.startswith(SPLIT_NOTE) and not noted:
+    return tokenizer
+
+
+def load_with_options_that_apply(path: Path, split: str | None, transform: str | None) -> Tokenizer:
+    """Do as `load` does, but ignore an option that this kind of file does not take."""
+    if split is not None:
+        check_choice("split", split, SPLITS)
+    if transform is not None:
+        check_choice("transform", transform, TRANSFORMS)
+    if transform is None and path.name.endswith(NO_TRANSFORM_SUFFIX):
+        transform = "none"
+    try:
+        file = find_tokenizer_file(path)
+        named_split = _split_in_name(file)
+        content = _read(file, with_settings=path.is_dir() and file.name == "tokenizer.json")
+        tokenizer = _parse_to_match_byte_table(content, file) or parse_tokenizer(
+            content, split or named_split, transform, legacy_ids=named_split is not None
+        )
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(
+            f"{path}: cannot use this tokenizer: {error}. Give another file, or make one with `bese train`."
+        ) from None
+    if tokenizer.file_suffix.startswith(SPLIT_NOTE) and not named_split:
         _warn_of_split(path, content, split)
     if transform is None and tokenizer.foreign_file and tokenizer.transform != "none":
         logger.info(
-            f"{path} reserves the markers of CaseOps, so it is applied; --transform none exports without it"
+            f"{path} reserves the markers of CaseOps, so CaseOps is applied; --transform none turns it off"
         )
     if isinstance(tokenizer.model, LibraryModel):
         logger.info(
@@ -86,6 +90,11 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
             "which is slower"
         )
     return tokenizer
+
+
+def _split_in_name(file: Path) -> str | None:
+    """Return the split that an export wrote into the name of its copy of a rank file."""
+    return next((split for split in SPLITS if file.name.endswith(f"{SPLIT_NOTE}{split}.tiktoken")), None)
 
 
 def _read(file: Path, with_settings: bool) -> bytes:
@@ -105,14 +114,17 @@ def _read(file: Path, with_settings: bool) -> bytes:
     return content
 
 
-def _as_its_table_shows(content: bytes, file: Path) -> Tokenizer | None:
-    """Exports and runs keep a byte table beside a tokenizer.json, which shows whether it has first ids."""
+def _parse_to_match_byte_table(content: bytes, file: Path) -> Tokenizer | None:
+    """Return the tokenizer whose ids match the byte table beside it, or None if there is no such table.
+
+    Exports and runs keep a table beside their tokenizer.json. It shows whether they used legacy ids.
+    """
     table_file = file.with_name("byte_table.npz")
     if file.name != "tokenizer.json" or not table_file.is_file():
         return None
-    for first_ids in False, True:
+    for legacy_ids in False, True:
         with contextlib.suppress(ValueError):
-            tokenizer = parse_tokenizer(content, first_ids=first_ids)
+            tokenizer = parse_tokenizer(content, legacy_ids=legacy_ids)
             if tokenizer.model.added is None or isinstance(tokenizer.model, LibraryModel):
                 return tokenizer
             if np.array_equal(tokenizer.byte_table().base_bytes, load_byte_table(table_file).base_bytes):
@@ -123,7 +135,7 @@ def _as_its_table_shows(content: bytes, file: Path) -> Tokenizer | None:
 def _warn_of_split(path: Path, content: bytes, split: str | None) -> None:
     if split is None:
         warn(
-            f"{path}: a rank file does not name its split, and this is no published one, so "
+            f"{path}: a rank file does not name its split, and this is not a published one, so "
             f"{DEFAULT_SPLIT} is assumed. If that is wrong, so are the ids. Give --split, one of "
             f"{', '.join(SPLITS)}."
         )

@@ -1,16 +1,16 @@
-"""What a tokenizer may fail to keep of a text. Each stage states its own loss, and they add up."""
+"""`Loss` lists the ways in which a tokenizer can lose text. A tokenizer has the losses of all its stages."""
 
 import enum
 
 
 class Loss(enum.Flag):
     NONE = 0
-    REPLACES_BYTES = enum.auto()  # some bytes decode as others, one for one
-    NORMALIZES = enum.auto()  # the text is rewritten, and its length may change
-    UNKNOWN_BYTES = enum.auto()  # each byte outside the vocabulary becomes an <unk> that counts one byte
-    DROPS_UNKNOWNS = enum.auto()  # text outside the vocabulary becomes an <unk> that counts nothing
-    MISCOUNTS_SPACES = enum.auto()  # a lone space has no token
-    MISSING_BYTES = enum.auto()  # the vocabulary lacks some bytes, which are dropped and leave no token
+    REPLACES_BYTES = enum.auto()  # Some bytes decode as others, one for one.
+    NORMALIZES = enum.auto()  # The text is rewritten, and its length may change.
+    UNKNOWN_BYTES = enum.auto()  # Each byte outside the vocabulary becomes an <unk> that counts one byte.
+    DROPS_UNKNOWNS = enum.auto()  # Text outside the vocabulary becomes an <unk> that counts nothing.
+    MISCOUNTS_SPACES = enum.auto()  # A lone space has no token.
+    MISSING_BYTES = enum.auto()  # The vocabulary lacks some bytes, which are dropped and leave no token.
 
     @property
     def keeps_positions(self) -> bool:
@@ -19,7 +19,7 @@ class Loss(enum.Flag):
 
     @property
     def defect(self) -> str:
-        """Return why the byte counts are wrong, or nothing."""
+        """Return why no byte table can count this tokenizer correctly, or "" if one can."""
         if Loss.MISCOUNTS_SPACES not in self:
             return ""
         return (

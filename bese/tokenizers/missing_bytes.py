@@ -29,6 +29,7 @@ def drop_bytes(batch: Batch, values: bytes) -> Batch:
 
 @functools.cache
 def _ranges(values: bytes) -> np.ndarray:
+    """Return the first and last value of each run of consecutive byte values."""
     firsts = [value for value in sorted(values) if value == 0 or value - 1 not in values]
     lasts = [value for value in sorted(values) if value == 255 or value + 1 not in values]
     return np.array([*zip(firsts, lasts, strict=True)], np.uint8)

@@ -1,4 +1,4 @@
-"""Reading our own tokenizer file. `Tokenizer.file_content` writes it."""
+"""This module reads our own tokenizer file, which `Tokenizer.file_content` writes."""
 
 import base64
 from typing import Any
@@ -14,7 +14,7 @@ from bese.tokenizers.transforms import TRANSFORMS
 
 
 def parse_own_file(record: dict[str, Any]) -> Tokenizer:
-    """Raise ValueError with the cause."""
+    """Return the tokenizer, or raise ValueError with the cause."""
     check_version(record, FILE_VERSION)
     kind, special_texts = typed_field(record, "model", str), typed_field(record, "special_tokens", list)
     transform = _optional_field(record, "transform", str) or "none"
@@ -44,27 +44,26 @@ def parse_own_file(record: dict[str, Any]) -> Tokenizer:
 
 
 def markers_of(transform: str) -> str:
+    """Return the characters that the named transform inserts."""
     return "".join(marker for stage in TRANSFORMS[transform] for marker in stage.markers)
 
 
 def alphabet_behind(transform: str, name: str) -> Alphabet:
-    """Return the alphabet as a model uses it behind that transform.
-
-    Raise ValueError if they do not compose.
-    """
+    """Return the named alphabet, adapted to the transform's markers. Raise ValueError if it loses them."""
     if name not in ALPHABETS:
         raise ValueError(f"there is no alphabet {name!r}")
     if transform != "none" and not ALPHABETS[name].lossless:
         raise ValueError(f"the {name} alphabet would lose the markers of the {transform} transform")
-    by_table = all(stage.table_counts_source for stage in TRANSFORMS[transform])
-    return ALPHABETS[name].with_markers(markers_of(transform).encode() if by_table else b"")
+    table_counts_source = all(stage.table_counts_source for stage in TRANSFORMS[transform])
+    return ALPHABETS[name].with_markers(markers_of(transform).encode() if table_counts_source else b"")
 
 
 def _parse_merges(record: dict[str, Any], transform: str) -> BpeModel:
     merges = typed_field(record, "merges", list)
     if not all(type(merge) is list and list(map(type, merge)) == [int, int] for merge in merges):
         raise ValueError("each merge must be two ids")
-    return (BpeModel if record["model"] == "bpe" else WordPieceModel).from_merges(
+    model_class = BpeModel if record["model"] == "bpe" else WordPieceModel
+    return model_class.from_merges(
         alphabet_behind(transform, typed_field(record, "alphabet", str)),
         typed_field(record, "split", str),
         merges,

@@ -1,8 +1,8 @@
-"""Turning the content of any tokenizer file into a tokenizer. A pickled tokenizer is that content too.
+"""`parse_tokenizer` turns the content of any tokenizer file into a tokenizer. Pickles hold that content too.
 
-bese 0.1 gave some foreign files other special ids than their own libraries do. What it exported or trained
-still needs those `first_ids`: our four control tokens in r50k and p50k, and in a tokenizer.json the ids that
-the file writes, with a BOS that is found by its name alone.
+bese 0.1 gave some foreign files other special ids than their own libraries do, and its exports and runs still
+need those `legacy_ids`. With them, r50k and p50k have our four control tokens. A tokenizer.json has the ids
+that are written in its list of added tokens, and its BOS is found by name alone.
 """
 
 import contextlib
@@ -27,49 +27,46 @@ from bese.tokenizers.published.tekken import is_tekken, parse_tekken
 from bese.tokenizers.published.tokenizer_json import parse_tokenizer_json
 
 DEFAULT_SPLIT = "gpt2"
-# The copy beside shards must name what its content does not, as in `tokenizer.split-cl100k.tiktoken`.
+# An export names its copy after any choice that the content cannot hold: `tokenizer.split-cl100k.tiktoken`.
 SPLIT_NOTE = ".split-"
 NO_TRANSFORM_SUFFIX = ".transform-none.model"
-EXPORTED_BY_FIRST_RELEASE = ("r50k", "p50k")  # the other known rank files had too many ids for it
+EXPORTED_BY_FIRST_RELEASE = ("r50k", "p50k")  # The other known rank files had too many ids for it.
 
 
 def parse_tokenizer(
-    content: bytes, split: str | None = None, transform: str | None = None, first_ids: bool = False
+    content: bytes, split: str | None = None, transform: str | None = None, legacy_ids: bool = False
 ) -> Tokenizer:
-    """Raise ValueError with the cause. Only a rank file reads `split`, and only a .model `transform`."""
+    """Return the tokenizer, or raise ValueError with the cause.
+
+    `split` applies only to a rank file, and `transform` only to a SentencePiece model.
+    """
     text = as_utf_8(content)
     if text.lstrip().startswith(b"{"):
         record = parse_json(text)
         if record.get("format") == FILE_FORMAT:
             return parse_own_file(record)
-        tokenizer = _parse_foreign_json(record, first_ids)
+        tokenizer = _parse_foreign_json(record, legacy_ids)
     elif LINE.match(text.lstrip()):
-        tokenizer = _parse_ranks(text, split, first_ids)
-    elif content.startswith(b"\n"):  # a protocol buffer's first field
-        from bese.tokenizers.sentence_piece.reading import parse_sentence_piece  # protobuf is slow to import
-
-        tokenizer = parse_sentence_piece(content)
-        tokenizer.file_suffix = ".model"
-        if transform not in (None, tokenizer.transform):
-            tokenizer = parse_sentence_piece(content, transform)
-            tokenizer.file_suffix = NO_TRANSFORM_SUFFIX
+        tokenizer = _parse_ranks(text, split, legacy_ids)
+    elif content.startswith(b"\n"):  # This byte opens the first field of a protocol buffer.
+        tokenizer = _parse_model_file(content, transform)
     else:
         raise ValueError("it is not JSON, a SentencePiece model or a rank file" if content else "it is empty")
-    tokenizer.foreign_file, tokenizer.has_first_ids = content, first_ids
+    tokenizer.foreign_file, tokenizer.has_legacy_ids = content, legacy_ids
     return tokenizer
 
 
 def as_recorded(tokenizer: Tokenizer, entry: TokenizerEntry) -> Tokenizer:
-    """If an export was made from this tokenizer's file, but with its first ids, return it with those."""
+    """Return the tokenizer with its legacy ids if a manifest's `entry` records those, or else unchanged."""
     content = tokenizer.foreign_file
     recorded = entry.bos_id, entry.vocab_size
     if content is None or recorded == (tokenizer.bos_id, tokenizer.vocab_size):
         return tokenizer
     if hashlib.sha256(content).hexdigest() == entry.sha256:
         with contextlib.suppress(ValueError):
-            first = parse_tokenizer(content, tokenizer.split, tokenizer.transform, first_ids=True)
-            if recorded == (first.bos_id, first.vocab_size):
-                return first
+            legacy = parse_tokenizer(content, tokenizer.split, tokenizer.transform, legacy_ids=True)
+            if recorded == (legacy.bos_id, legacy.vocab_size):
+                return legacy
     return tokenizer
 
 
@@ -91,42 +88,55 @@ def is_tokenizer_json(record: dict[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=2)
 def unpickle_tokenizer(
-    content: bytes, split: str, transform: str = "none", first_ids: bool = True
+    content: bytes, split: str, transform: str = "none", legacy_ids: bool = True
 ) -> Tokenizer:
-    """A cluster's worker gets the tokenizer with every task, so it is cached with its warm tables."""
-    return parse_tokenizer(content, split, transform, first_ids)
+    """Rebuild a pickled tokenizer. It is cached because a cluster's worker receives it with every task."""
+    return parse_tokenizer(content, split, transform, legacy_ids)
 
 
 def _pickle_tokenizer(tokenizer: Tokenizer) -> tuple[Any, ...]:
-    choices = tokenizer.split, tokenizer.transform, tokenizer.has_first_ids
+    choices = tokenizer.split, tokenizer.transform, tokenizer.has_legacy_ids
     return unpickle_tokenizer, (tokenizer.file_content, *choices)
 
 
 copyreg.pickle(Tokenizer, _pickle_tokenizer)
 
 
-def _parse_ranks(text: bytes, split: str | None, first_ids: bool) -> Tokenizer:
+def _parse_model_file(content: bytes, transform: str | None) -> Tokenizer:
+    # These imports wait until they are needed, because protobuf is slow to import.
+    from bese.tokenizers.sentence_piece.reading import build_tokenizer, default_transform
+    from bese.tokenizers.sentence_piece.vocabulary import PieceVocabulary
+
+    vocabulary = PieceVocabulary(content)
+    default = default_transform(vocabulary)
+    tokenizer = build_tokenizer(vocabulary, transform or default)
+    tokenizer.file_suffix = ".model" if tokenizer.transform == default else NO_TRANSFORM_SUFFIX
+    return tokenizer
+
+
+def _parse_ranks(text: bytes, split: str | None, legacy_ids: bool) -> Tokenizer:
     known = recognise(text)
     split = split or (known.split if known else DEFAULT_SPLIT)
-    # A file name that notes a split stands for the first ids, so another split must have those too.
-    if known and known.name in EXPORTED_BY_FIRST_RELEASE and (first_ids or split != known.split):
+    # With an unusual split, the copy's name notes that split. Such a name loads with legacy ids, so the
+    # original must get them too.
+    if known and known.name in EXPORTED_BY_FIRST_RELEASE and (legacy_ids or split != known.split):
         known = None
     tokenizer = parse_rank_file(text, split, known)
     tokenizer.file_suffix = ".tiktoken" if known and split == known.split else f"{SPLIT_NOTE}{split}.tiktoken"
     return tokenizer
 
 
-def _parse_foreign_json(record: dict[str, Any], first_ids: bool) -> Tokenizer:
+def _parse_foreign_json(record: dict[str, Any], legacy_ids: bool) -> Tokenizer:
     if is_published_bese(record):
         published = parse_published_bese(record)
         alphabet = folding_alphabet("another BESE alphabet", published.single_letters, published.groups)
-        known = (known for known in ALPHABETS.values() if known.spelling == alphabet.spelling)
-        return Tokenizer(BpeModel.from_merges(next(known, alphabet), "none", published.merges))
+        alphabet = next((ours for ours in ALPHABETS.values() if ours.spelling == alphabet.spelling), alphabet)
+        return Tokenizer(BpeModel.from_merges(alphabet, "none", published.merges))
     if is_tekken(record):
         return parse_tekken(record)
     if not is_tokenizer_json(record):
         raise ValueError("it is JSON, but not a bese, published BESE, Hugging Face or Tekken tokenizer")
-    if first_ids:
+    if legacy_ids:
         written = {
             typed_field(entry, "content", str): typed_field(entry, "id", int)
             for entry in record.get("added_tokens") or []

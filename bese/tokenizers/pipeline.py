@@ -1,29 +1,29 @@
-"""The stages in their order, for one choice of the special texts that become tokens.
+"""`Pipeline` runs a tokenizer's stages in this order:
 
 raw added tokens -> normalizing transforms -> normalized added tokens -> other transforms -> splitter -> model
 
-The text of an added token is cut out, and passes no later stage. Its id is woven back in at the end.
+The text of an added token is cut out, so no later stage sees it. Its id is inserted at the end.
 """
 
-import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from bese.errors import InputError
-from bese.tokenizers.added_tokens import NO_TOKEN, AddedToken, Stretches, TokenMatcher
-from bese.tokenizers.alignment import source_spans
+from bese.tokenizers.added_tokens import NO_TOKEN, AddedToken, Segments, TokenMatcher
+from bese.tokenizers.alignment import apply_with_origins, source_lengths
 from bese.tokenizers.specials import Encoded
 from bese.tokenizers.stages import TokenModel, Transform
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.split import split_batch
 from bpe_fast.threads import ObjectPool
 
-SECTION_BYTES = 1 << 19  # of text goes through the stages at a time, which bounds each thread's memory
+SECTION_BYTES = 1 << 19  # The stages take this much text at a time, which bounds each thread's memory.
+ALIGNED_SECTION_BYTES = 1 << 17  # Origins take 4 bytes for each byte, and should stay in a core's cache.
 
 
 class Pipeline:
-    """`allowed` gives the id of each special text that becomes a token."""
+    """A pipeline turns the special texts in `allowed` into their ids, and treats the others as text."""
 
     def __init__(
         self, model: TokenModel, transforms: Sequence[Transform], allowed: Mapping[str, int]
@@ -44,50 +44,56 @@ class Pipeline:
         if batch.size < 3 * SECTION_BYTES // 2:
             return self._encode_section(batch, bos)
         parts = [self._encode_section(section, bos) for section in batch.sections(SECTION_BYTES)]
-        starts = itertools.accumulate((len(ids) for ids, _ in parts), initial=0)
-        offsets = [start + offsets[1:] for start, (_, offsets) in zip(starts, parts, strict=False)]
-        return np.concatenate([ids for ids, _ in parts]), np.concatenate([[0], *offsets])
+        return _concatenate(parts)
+
+    def encode_with_source_lengths(self, batch: Batch, bos: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the ids, their offsets and each id's source bytes. Every transform must be aligned."""
+        segments = self.find_special_text(batch)
+        if segments is None:
+            return self._encode_aligned(batch, bos)
+        ids, offsets, lengths = self._encode_aligned(segments.texts, bos)
+        # Each segment has a BOS now, but only whole texts should.
+        ids, lengths = np.delete(ids, offsets[:-1]), np.delete(lengths, offsets[:-1])
+        offsets = offsets - np.arange(len(offsets))
+        # A special token's length is inserted among the lengths in the same way as its id among the ids.
+        special_lengths = [len(self._literals.get(token, b"")) for token in segments.tokens_before.tolist()]
+        length_segments = segments._replace(tokens_before=np.array(special_lengths, np.int64))
+        lengths, _ = length_segments.insert_tokens(lengths, offsets, bos=0)
+        return *segments.insert_tokens(ids, offsets, bos), lengths
 
     def keep(self, batch: Batch) -> Batch:
-        """Return what the stages declare that they keep of each text."""
+        """Return what is left of each text after the losses that the stages declare."""
         texts, cuts = self._prepare(batch, Scratch())
         texts = invert(self._transforms, self._model.keep(texts))
-        for stretches in reversed(cuts):
-            texts = stretches.join(texts, self._literals)
+        for segments in reversed(cuts):
+            texts = segments.join(texts, self._literals)
         return texts
 
-    def find_special_text(self, batch: Batch) -> Stretches | None:
+    def find_special_text(self, batch: Batch) -> Segments | None:
+        """Return the texts cut at each allowed special text, or None if they hold none."""
         with self._scratches.borrow() as scratch:
             return self._specials[0].cut(batch, scratch) if self._specials else None
 
     def refuse_special_text(self, batch: Batch) -> None:
-        if stretches := self.find_special_text(batch):
-            first = int((stretches.leaders != NO_TOKEN).argmax())
-            text = next(text for text, token in self._allowed.items() if token == stretches.leaders[first])
+        if segments := self.find_special_text(batch):
+            first = int((segments.tokens_before != NO_TOKEN).argmax())
+            text = next(
+                text for text, token in self._allowed.items() if token == segments.tokens_before[first]
+            )
             raise InputError(
-                f"the text holds the special token {text!r} at byte {len(stretches.texts.text(first - 1))}. "
+                f"the text holds the special token {text!r} at byte {len(segments.texts.text(first - 1))}. "
                 "Remove it, or allow it with --special-text text or token."
             )
 
-    def source_lengths(self, batch: Batch, ids: np.ndarray, offsets: np.ndarray, bos: int) -> np.ndarray:
-        """Return the source bytes of each id that `encode` gave. Every transform must be aligned."""
-        stretches = self.find_special_text(batch)
-        if stretches is None:
-            return self._spans(batch, ids, offsets)
-        ids, offsets = self.encode(stretches.texts, bos)
-        spans = np.delete(self._spans(stretches.texts, ids, offsets), offsets[:-1])
-        lengths = [len(self._literals.get(token, b"")) for token in stretches.leaders.tolist()]
-        measured = stretches._replace(leaders=np.array(lengths, np.int64))
-        return measured.weave(spans, offsets - np.arange(len(offsets)), 0)[0]
-
-    def _prepare(self, batch: Batch, scratch: Scratch) -> tuple[Batch, list[Stretches]]:
+    def _prepare(self, batch: Batch, scratch: Scratch) -> tuple[Batch, list[Segments]]:
+        """Run the steps before the splitter. Return the texts, and each cut that removed added tokens."""
         cuts = []
         for step in self._steps:
             if isinstance(step, Transform):
                 batch = step.apply(batch, scratch)
-            elif stretches := step.cut(batch, scratch):
-                cuts.append(stretches)
-                batch = stretches.texts
+            elif segments := step.cut(batch, scratch):
+                cuts.append(segments)
+                batch = segments.texts
         return batch, cuts
 
     def _encode_section(self, batch: Batch, bos: int | None) -> Encoded:
@@ -95,13 +101,20 @@ class Pipeline:
             texts, cuts = self._prepare(batch, scratch)
             pieces = split_batch(texts, self._model.split, scratch)
             ids, offsets = self._model.encode(texts, pieces, None if cuts else bos)
-        for stretches in reversed(cuts):
-            ids, offsets = stretches.weave(ids, offsets, bos if stretches is cuts[0] else None)
+        for segments in reversed(cuts):
+            ids, offsets = segments.insert_tokens(ids, offsets, bos if segments is cuts[0] else None)
         return ids, offsets
 
-    def _spans(self, batch: Batch, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def _encode_aligned(self, batch: Batch, bos: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Encode texts that hold no added tokens, and trace each id back to its source bytes."""
+        parts, lengths = [], []
         with self._scratches.borrow() as scratch:
-            return source_spans(self._transforms, self._model, batch, ids, offsets, scratch)
+            for section in batch.sections(ALIGNED_SECTION_BYTES) if batch.texts else [batch]:
+                texts, origins = apply_with_origins(self._transforms, section, scratch)
+                ids, offsets = self._model.encode(texts, split_batch(texts, self._model.split, scratch), bos)
+                parts.append((ids, offsets))
+                lengths.append(source_lengths(texts, origins, self._model.token_lengths(texts, ids), offsets))
+        return *_concatenate(parts), np.concatenate(lengths)
 
 
 def invert(transforms: Sequence[Transform], batch: Batch) -> Batch:
@@ -110,5 +123,14 @@ def invert(transforms: Sequence[Transform], batch: Batch) -> Batch:
     return batch
 
 
+def _concatenate(parts: list[Encoded]) -> Encoded:
+    all_offsets, start = [np.zeros(1, np.int64)], 0
+    for ids, offsets in parts:
+        all_offsets.append(start + offsets[1:])
+        start += len(ids)
+    return np.concatenate([ids for ids, _ in parts]), np.concatenate(all_offsets)
+
+
 def _matchers(tokens: list[AddedToken]) -> list[TokenMatcher]:
+    """Return one matcher, or none if no token would ever be cut out."""
     return [TokenMatcher(tokens)] if any(token.id != NO_TOKEN for token in tokens) else []

@@ -1,4 +1,4 @@
-"""What a tokenizer file remembers of its training corpus, to recognise it again."""
+"""A tokenizer file stores hashes of its training corpus, so that we can detect a score on that same text."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ KEPT_HASHES = 16
 
 @dataclass(frozen=True)
 class DocumentSet:
-    """A summary that does not depend on the order of the documents."""
+    """A DocumentSet summarizes documents in a way that does not depend on their order."""
 
     documents: int = 0
     hash_sum: int = 0  # modulo 2**64
@@ -29,26 +29,27 @@ class DocumentSet:
 class Provenance:
     trained: DocumentSet
     held_out: DocumentSet
-    smallest_hashes: tuple[int, ...]  # of the training documents that are not empty
-    held_out_copies: int = 0  # held-out documents that were trained on all the same, since they recur
+    smallest_hashes: tuple[int, ...]  # These are a sample of the training documents that are not empty.
+    held_out_copies: int = 0  # This many held-out documents also occur among the training documents.
 
     def count_seen(
         self, hashes: np.ndarray, head: DocumentSet, whole: DocumentSet | None, recurring: int = 0
     ) -> int | None:
-        """Return at least how many of a corpus's first documents were trained on, or None if unknown.
+        """Return a lower bound on how many of some documents were trained on, or None if nothing is known.
 
-        `head` is as many of its documents as were held out, and `whole` is all, if all were read.
-        `recurring` of these first documents come again later in it.
+        `hashes` are those of a corpus's first documents, and `recurring` of those occur again later in it.
+        `head` summarizes as many first documents as training held out. `whole` summarizes the whole corpus,
+        or is None if it was not read to its end.
         """
         hits = int(np.isin(hashes, np.array(self.smallest_hashes, np.uint64)).sum())
         same_head = head == self.held_out
         copies = self.held_out_copies if same_head and len(hashes) >= head.documents else 0
-        if same_head and whole == self.held_out + self.trained:
+        if same_head and whole == self.held_out + self.trained:  # This is the corpus that training read.
             if len(hashes) >= head.documents:
                 return max(hits, copies + len(hashes) - head.documents)
-            if self.held_out_copies:  # which of the held-out documents recur is not recorded
+            if self.held_out_copies:  # The file does not record which held-out documents recur.
                 return hits or None
-        if whole == DocumentSet.of(hashes) + self.trained:
+        if whole == DocumentSet.of(hashes) + self.trained:  # Training read exactly the rest of this corpus.
             return max(hits, recurring)
         if same_head and 0 < len(hashes) <= head.documents and not self.held_out_copies:
             return hits
@@ -66,7 +67,7 @@ class Provenance:
 
     @classmethod
     def from_record(cls, record: Any) -> "Provenance":
-        """Raise ValueError with the cause."""
+        """Read what `to_record` wrote, or raise ValueError with the cause."""
         trained, held_out = (
             DocumentSet(typed_field(record, count, int), _parse_hash(typed_field(record, total, str)))
             for count, total in (("documents", "hash_sum"), ("held_out", "held_out_hash_sum"))

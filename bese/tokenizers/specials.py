@@ -1,4 +1,4 @@
-"""The control and special tokens of a tokenizer."""
+"""`Specials` holds the control tokens and the special tokens of a tokenizer."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ Encoded = tuple[np.ndarray, np.ndarray]  # ids, offsets
 
 @dataclass(frozen=True)
 class Specials:
-    """A control token decodes to nothing, and a special token to its text. Each maps its text to its id."""
+    """A control token decodes to nothing, and a special token decodes to its text.
+
+    `controls` and `tokens` map the texts of these two kinds to their ids.
+    """
 
     bos: int
     eos: int | None = None
@@ -26,6 +29,7 @@ class Specials:
 
     @classmethod
     def standard(cls, control_ids: Sequence[int], texts: Sequence[str] = (), first_id: int = 0) -> "Specials":
+        """Return our four control tokens, and special tokens that are numbered from `first_id`."""
         check_special_texts(texts)
         pad, bos, eos, unk = control_ids
         tokens = dict(zip(texts, itertools.count(first_id)))
@@ -41,7 +45,7 @@ class Specials:
         pad: int | None = None,
         unk: int | None = None,
     ) -> "Specials":
-        """A published file's EOS, padding and unknown token become controls, since they stand for no text."""
+        """Return a published file's tokens. EOS, padding and <unk> stand for no text, so are controls."""
         marks = {
             text: token for text, token in special_ids.items() if token in (eos, pad, unk) and token != bos
         }
@@ -54,16 +58,17 @@ class Specials:
 
     @property
     def counted(self) -> dict[str, int]:
-        """Return the tokens that stand for their text within a document. BOS only parts documents."""
+        """Return the special tokens whose text counts as bytes. BOS only separates documents."""
         return {text: token for text, token in self.tokens.items() if token != self.bos}
 
     @property
     def literals(self) -> dict[int, bytes]:
+        """Return the bytes that each special token decodes to, by id."""
         return {token: text.encode() for text, token in self.tokens.items()}
 
 
 def check_special_texts(texts: Sequence[object]) -> None:
-    """Raise ValueError with the cause."""
+    """Raise ValueError with the cause unless the texts can be special tokens."""
     for text in texts:
         if not isinstance(text, str) or not 0 < len(text.encode()) <= MAX_SPECIAL_BYTES:
             raise ValueError(

@@ -1,8 +1,9 @@
-"""What a transform and a model must provide.
+"""These two base classes say what a transform and a model must provide.
 
 source bytes -> transforms -> splitter -> model -> ids
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
@@ -19,11 +20,11 @@ from bpe_fast.batch import Batch, Scratch
 class Transform(ABC):
     """A transform rewrites each text before it is split."""
 
-    name = ""  # as `--transform` and tokenizer files know it
+    name = ""  # `--transform` and tokenizer files use this name.
     loss = Loss.NONE
-    normalizes = False  # True puts it before the added tokens that are looked for in normalized text
-    markers: tuple[str, ...] = ()  # the characters that it inserts
-    table_counts_source = True  # False unless each marker is one byte that never stands for text
+    normalizes = False  # If True, it runs before the search for added tokens that are marked `normalized`.
+    markers: tuple[str, ...] = ()  # It inserts these characters.
+    table_counts_source = True  # A byte table works only if each marker is one byte that is never text.
 
     @abstractmethod
     def apply(self, batch: Batch, scratch: Scratch) -> Batch:
@@ -40,11 +41,11 @@ class TokenModel(ABC):
     description: str
     vocab_size: int
     specials: Specials
-    split = "none"  # the splitter that it was trained behind
+    split = "none"  # The model was trained on the pieces of this splitter.
     loss = Loss.NONE
-    challenge_miscount = ""  # how the challenge's script would miscount its bytes
-    missing_bytes = b""  # the byte values that it drops, because it has no token for them
-    added: tuple[AddedToken, ...] | None = None  # a tokenizer.json lists the only texts that may be tokens
+    challenge_miscount = ""  # This says how the challenge's script would miscount its bytes, if it would.
+    missing_bytes = b""  # The model drops these byte values, because it has no token for them.
+    added: tuple[AddedToken, ...] | None = None  # Only a tokenizer.json has a list of added tokens.
 
     @abstractmethod
     def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
@@ -52,15 +53,15 @@ class TokenModel(ABC):
 
     @abstractmethod
     def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
-        """Return the texts of ids that are in range."""
+        """Return the transformed texts. The caller must have checked that the ids are in range."""
 
     @abstractmethod
     def byte_table(self, markers: bytes = b"") -> ByteTable:
         """Return the bytes that each id stands for. A byte of `markers` counts for nothing."""
 
     @abstractmethod
-    def pieces(self) -> list[str]:
-        """Return a readable piece for each id."""
+    def readable_tokens(self) -> list[str]:
+        """Return a text for each id that people can read."""
 
     @abstractmethod
     def record(self) -> dict[str, Any]:
@@ -86,19 +87,23 @@ class TokenModel(ABC):
         ]
 
     def allowing(self, allowed: Mapping[str, int]) -> Self:
-        """A model that matches special texts by itself returns a copy that matches the allowed ones."""
+        """Return the model to use with these special texts. Only one that matches them itself changes."""
         return self
 
     def keep(self, batch: Batch) -> Batch:
-        """Return what the model declares that it keeps of each text."""
+        """Return what is left of each text after the loss that the model declares."""
         return batch
 
     def token_lengths(self, batch: Batch, ids: np.ndarray) -> np.ndarray:
         """Return how many bytes of `batch` each of its ids covers. Each text's ids start with BOS."""
-        return self.byte_table().base_bytes[ids]
+        return self._length_of_id.take(ids)
+
+    @functools.cached_property
+    def _length_of_id(self) -> np.ndarray:
+        return self.byte_table().base_bytes
 
     def true_lengths(self, ids: np.ndarray, counted: np.ndarray) -> np.ndarray:
-        """Correct the bytes that the table has `counted` for each id but the first."""
+        """Correct the byte counts that the table has `counted` for each id after the first."""
         return counted
 
     def challenge_table(self) -> ByteTable | None:

@@ -13,7 +13,7 @@ import pytest
 
 import bese
 from bese.corpus.reading import Corpus
-from bese.exporter import api, appending, writer
+from bese.exporter import appending, encoding, writer
 from tests.support import files_in, prose, run_bese, write_jsonl
 
 SETTINGS = {"val_docs": 3000, "shard_tokens": 400_000}
@@ -80,13 +80,13 @@ def test_finished_documents_are_not_encoded_again(corpus, tokenizer, uninterrupt
     finished = interrupt(corpus, tokenizer, tmp_path)
     with pytest.raises(bese.InputError, match="unfinished"):
         bese.verify(tmp_path)
-    encoded, encode = [], api.encode_documents
+    encoded, encode = [], encoding.encode_documents
 
     def counting(*arguments):
         encoded.append(arguments[-1].texts)
         return encode(*arguments)
 
-    with mock.patch.object(api, "encode_documents", counting):
+    with mock.patch.object(encoding, "encode_documents", counting):
         bese.export(corpus, tokenizer, tmp_path, **SETTINGS, overwrite=overwrite)
     assert 0 < finished == 15_000 - sum(encoded)
     assert files_in(tmp_path) == uninterrupted

@@ -9,7 +9,7 @@ import bese
 from bese.tokenizers.transforms.case import TRANSFORM
 from bpe_fast import reference
 from bpe_fast.batch import Batch, Scratch
-from tests.support import FRAGMENTS, prose
+from tests.support import FRAGMENTS, prose, unpack
 
 PARTS = [*FRAGMENTS, b"C", b"U", b"AB", b"The", b"Z", b"@[`{", b"x" * 63, b"Q" * 70]
 texts = st.lists(st.sampled_from(PARTS), max_size=30).map(b"".join)
@@ -75,7 +75,8 @@ def test_a_special_token_keeps_its_capitals_and_its_bytes(model, transform):
     if ours.table_counts_source:
         lengths = ours.byte_table().base_bytes[ids]
     else:
-        lengths = ours.source_lengths(batch, ids, offsets, "token")
+        *same, lengths = ours.encode_with_source_lengths(batch, "token")
+        assert unpack(*same) == unpack(ids, offsets)
     assert np.add.reduceat(lengths, offsets[:-1]).tolist() == [len(text), 0, 4]
 
 

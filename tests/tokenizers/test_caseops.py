@@ -59,17 +59,16 @@ def test_the_records_own_vectors(model_file):
     rows = list(map(json.loads, model_file.with_name("caseops_vectors.jsonl").read_bytes().splitlines()))
     tokenizer, batch = bese.load(model_file), Batch.of([row["text"].encode() for row in rows])
     assert TRANSFORM.apply(batch, Scratch()).to_list() == [row["transformed"].encode() for row in rows]
-    ids, offsets = tokenizer.encode_documents(batch)
+    ids, offsets, lengths = tokenizer.encode_with_source_lengths(batch)
     assert unpack(ids, offsets) == [[1, *row["ids"]] for row in rows]
-    assert unpack(tokenizer.source_lengths(batch, ids, offsets), offsets) == [
-        [0, *row["bytes"]] for row in rows
-    ]
+    assert unpack(lengths, offsets) == [[0, *row["bytes"]] for row in rows]
 
 
 def test_the_records_totals_on_fineweb(model_file, fineweb):
     tokenizer, batch = bese.load(model_file), Batch.of([text.encode() for text in read_jsonl(fineweb)])
-    ids, offsets = tokenizer.encode_documents(batch)
-    assert (len(ids), tokenizer.source_lengths(batch, ids, offsets).sum()) == (490_163, 1_489_515)
+    ids, offsets, lengths = tokenizer.encode_with_source_lengths(batch)
+    assert (len(ids), lengths.sum()) == (490_163, 1_489_515)
+    assert unpack(ids, offsets) == unpack(*tokenizer.encode_documents(batch))
     assert tokenizer.decode_documents(ids, offsets).to_list() == tokenizer.normalize(batch).to_list()
 
 
@@ -113,7 +112,19 @@ def lossless(request):
 @settings(max_examples=30)
 @given(given=st.lists(texts, min_size=1, max_size=4))
 def test_behind_a_lossless_model_every_byte_is_kept_and_counted(lossless, given):
-    ids, offsets = lossless.encode_documents(Batch.of(given))
+    ids, offsets, lengths = lossless.encode_with_source_lengths(Batch.of(given))
     assert lossless.decode_documents(ids, offsets).to_list() == given
-    lengths = lossless.source_lengths(Batch.of(given), ids, offsets)
     assert np.add.reduceat(lengths, offsets[:-1]).tolist() == list(map(len, given))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_sidecar_covers_exactly_the_validation_documents_of_many_chunks(model_file, tmp_path, threads):
+    documents = [f"The {'BBC ' * number}nation" for number in range(1500)]  # These make 4.5 MB.
+    bese.export(documents, model_file, tmp_path, 1100, threads)
+    ids, counts = (
+        np.fromfile(tmp_path / f"fineweb_{name}_000000.bin", "<u2", offset=1024)
+        for name in ("val", "val_bytes")
+    )
+    assert len(counts) == len(ids)
+    sums = np.add.reduceat(counts, np.flatnonzero(ids == 1), dtype=np.int64)
+    assert sums.tolist() == list(map(len, documents[:1100]))

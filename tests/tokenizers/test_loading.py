@@ -6,6 +6,7 @@ import pytest
 
 import bese
 from bese.tokenizers.conversion import convert
+from tests.support import prose
 
 
 def load_edited(tokenizer, tmp_path, **fields):
@@ -47,6 +48,33 @@ def test_doubling_merges_take_no_memory_until_decoded(tokenizer, tmp_path):
 def test_a_file_that_an_editor_saved(tokenizer, tmp_path, encoding):
     (tmp_path / "saved.json").write_text(tokenizer.file_content.decode(), encoding, newline="\r\n")
     assert bese.load(tmp_path / "saved.json").merges == tokenizer.merges
+
+
+def test_compare_gives_each_option_to_the_files_that_take_it(tokenizer, command, tmp_path):
+    """The kind of a file shows in its content: Meta names a rank file tokenizer.model."""
+    unsplit = bese.train(prose(20), 300, split="none")
+    (tmp_path / "tokenizer.model").write_bytes(convert(unsplit, "tiktoken", "ours"))
+    tokenizer.save(tmp_path / "ours.tiktoken")
+    (tmp_path / "text.txt").write_text("The nation")
+    files = tmp_path / "tokenizer.model", tmp_path, tmp_path / "ours.tiktoken"
+    options = "--corpus", tmp_path / "text.txt", "--split", "none", "--transform", "caseops", "--json"
+    status, out, err = command("compare", *files, *options)
+    assert (status, "assumed" in err) == (0, False)
+    descriptions = [row["description"] for row in json.loads(out)["tokenizers"]]
+    assert descriptions == [unsplit.description, unsplit.description, tokenizer.description]
+
+
+@pytest.mark.parametrize(
+    ("given", "output"), [(".", "vocab.json"), ("vocab.json", "merges.txt"), ("merges.txt", "config.json")]
+)
+def test_convert_does_not_replace_a_file_that_it_reads(tokenizer, command, tmp_path, given, output):
+    model = json.loads(convert(tokenizer, "hf", "ours"))["model"]
+    (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))
+    (tmp_path / "merges.txt").write_text("\n".join(map(" ".join, model["merges"])), "utf-8")
+    (tmp_path / "config.json").write_text("{}")
+    before = (tmp_path / output).read_bytes()
+    status, _, err = command("convert", tmp_path / given, "--to", "lut", "-o", tmp_path / output)
+    assert (status, "also an input" in err, (tmp_path / output).read_bytes()) == (2, True, before)
 
 
 def mutations(content, count):

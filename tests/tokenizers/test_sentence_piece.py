@@ -105,9 +105,7 @@ def test_random_models_give_the_librarys_ids_and_spans(model_type, seeds):
         assert unpack(*ours.encode_batch(texts)) == [row["ids"] for row in expected], seed
         batch = Batch.of(texts)
         spans = [[0, *(stop - start for start, stop in row["offsets"])] for row in expected]
-        assert ours.source_lengths(batch, *ours.encode_documents(batch)).tolist() == [
-            *itertools.chain(*spans)
-        ], seed
+        assert ours.encode_with_source_lengths(batch)[2].tolist() == [*itertools.chain(*spans)], seed
 
 
 @pytest.mark.parametrize(

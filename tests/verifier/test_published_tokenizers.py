@@ -118,7 +118,7 @@ def test_an_export_that_the_first_release_began_keeps_its_bos(test_data, documen
     (tmp_path / "r50k.tiktoken").write_bytes(content)
     r50k, out = bese.load(tmp_path / "r50k.tiktoken"), tmp_path / "out"
     assert (
-        bese.export(documents, parse_tokenizer(content, "gpt2", first_ids=True), out)["tokenizer"]["bos_id"]
+        bese.export(documents, parse_tokenizer(content, "gpt2", legacy_ids=True), out)["tokenizer"]["bos_id"]
         == 50257
     )
     whole = tree(out)

@@ -1,1 +1,1 @@
-"""The models that we train ourselves: BPE, WordPiece and characters. Read bpe.py first."""
+"""This package holds the models that we train: BPE, WordPiece and characters. Read bpe.py first."""

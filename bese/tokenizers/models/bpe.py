@@ -1,4 +1,4 @@
-"""BPE over any alphabet, with our own ids or a foreign file's."""
+"""`BpeModel` runs a BPE over any alphabet, with our own ids or a foreign file's."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -17,10 +17,10 @@ from bpe_fast import Batch, Decoder, Encoder, Model, Spelling
 from bpe_fast.encoding.fallback import Fallback
 from bpe_fast.model import MAX_TOKENS
 
-MAX_TOKEN_SYMBOLS = 2**26  # 26 merges can make this from a file of 1 KB
+MAX_TOKEN_SYMBOLS = 2**26  # Only 26 merges can make a token this long, so a small file needs the limit.
 MAX_DECODED_SYMBOLS = 2**30
-LONGEST_SHOWN = 256  # symbols of a piece in `vocab`
-LONGEST_STEP = 3  # bytes of an unfinished character
+LONGEST_SHOWN = 256  # `Tokenizer.vocab` shows this many symbols of a token.
+LONGEST_STEP = 3  # An unfinished character has at most this many bytes.
 FOREIGN_BYTES = Alphabet("bytes", Spelling.identity(), {(byte,): bytes([byte]) for byte in range(256)})
 
 Merges = Sequence[tuple[int, int]] | np.ndarray
@@ -51,7 +51,8 @@ class BpeModel(TokenModel):
         self.description = f"{self.kind}, {alphabet.name}, {self.split} split"
         if bpe.cross_words_after is not None:
             self.description += f" up to {bpe.cross_words_after:,} ids"
-        self.description += ", whole characters" * whole_characters
+        if whole_characters:
+            self.description += ", whole characters"
         self.symbol_counts = self._totals(1)
         self._longest = int(self.symbol_counts.max())
         if self._longest > MAX_TOKEN_SYMBOLS:
@@ -115,11 +116,11 @@ class BpeModel(TokenModel):
         return dict(zip(ids.tolist(), self.decode(ids, np.arange(len(ids) + 1)).to_list(), strict=True))
 
     def character_steps(self) -> dict[int, bytes]:
-        """Return the merged tokens that are the start of one character, and no more."""
+        """Return the merged tokens that hold only the first bytes of one character."""
         texts = self.token_bytes(LONGEST_STEP).items()
         return {token: text for token, text in texts if len(text) > 1 and not text.decode(errors="ignore")}
 
-    def pieces(self) -> list[str]:
+    def readable_tokens(self) -> list[str]:
         starts: list[tuple[int, ...]] = [(symbol,) for symbol in range(self.alphabet.spelling.size)]
         for left, right in self.bpe.merges.tolist():
             starts.append((starts[left] + starts[right])[:LONGEST_SHOWN])
@@ -160,7 +161,7 @@ class BpeModel(TokenModel):
         return Fallback(np.arange(self.vocab_size, dtype=self._encoder.dtype), spellings)
 
     def _totals(self, symbol_values: Any) -> np.ndarray:
-        """Return for each id the sum of its symbols' values. A whole piece counts its bytes."""
+        """Return for each id the sum of its symbols' values. A token without merges counts its bytes."""
         values = np.zeros(self.vocab_size, np.int64)
         values[self.bpe.ids] = self.bpe.totals(symbol_values)
         values[list(self.bpe.whole_pieces.values())] = list(map(len, self.bpe.whole_pieces))

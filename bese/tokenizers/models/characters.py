@@ -1,4 +1,4 @@
-"""One token for each character of the training corpus."""
+"""`CharacterModel` has one token for each character of the training corpus."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +45,7 @@ class CharacterModel(TokenModel):
         lengths = self._texts.lengths_without(markers, self.specials.literals)
         return ByteTable.from_lengths(lengths, np.flatnonzero(self._texts.lengths == 0))
 
-    def pieces(self) -> list[str]:
+    def readable_tokens(self) -> list[str]:
         return [*self._characters, *self.specials.ids]
 
     def record(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A vocabulary as plain byte strings: encoding by the longest match, and decoding by joining."""
+"""These classes treat tokens as byte strings. They encode by the longest match, and decode by joining."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -14,14 +14,11 @@ from bpe_fast.trie import Trie, longest_match, make_trie
 
 
 class LongestMatcher:
-    """It takes the longest token that starts the rest of a piece. A byte that starts none is `unknown`."""
+    """A LongestMatcher takes the longest token at each place. A byte that starts none is `unknown`."""
 
     def __init__(self, tokens: Mapping[int, bytes], unknown: int, vocab_size: int) -> None:
-        self._trie, self._unknown, self._dtype = (
-            make_trie([*tokens.values()], [*tokens]),
-            unknown,
-            id_dtype(vocab_size),
-        )
+        self._trie = make_trie(list(tokens.values()), list(tokens))
+        self._unknown, self._dtype = unknown, id_dtype(vocab_size)
 
     def encode(self, batch: Batch, pieces: Batch) -> Encoded:
         ids, offsets = np.empty(batch.size, self._dtype), np.zeros_like(batch.offsets)
@@ -30,7 +27,7 @@ class LongestMatcher:
 
 
 class TokenTexts:
-    """It holds the bytes of each id, and decodes by joining them."""
+    """TokenTexts holds the bytes of each id, and decodes by joining them."""
 
     def __init__(self, texts: Sequence[bytes]) -> None:
         self._texts = Batch.of(texts)
@@ -44,7 +41,7 @@ class TokenTexts:
         return Batch(data, ends[offsets])
 
     def lengths_without(self, markers: bytes, literal_ids: Collection[int]) -> np.ndarray:
-        """Return each text's length less its `markers`. The texts of `literal_ids` hold none."""
+        """Return each text's length without its `markers`. The texts of `literal_ids` count in full."""
         if not markers:
             return self.lengths.copy()
         is_marker = np.isin(self._texts.data, list(markers))

@@ -1,4 +1,4 @@
-"""WordPiece over bytes: a BPE's vocabulary layout, encoded by the longest match instead of by merging."""
+"""Our WordPiece has a byte-level BPE's vocabulary, but encodes by the longest match instead of by merging."""
 
 import functools
 
@@ -8,7 +8,7 @@ from bese.tokenizers.models.longest_match import LongestMatcher
 from bese.tokenizers.specials import Encoded, Specials, with_bos
 from bpe_fast import Batch, Model
 
-MAX_PIECE_BYTES = 128  # a failed match costs this much at most, so encoding stays linear
+MAX_PIECE_BYTES = 128  # A failed match costs this much at most, so encoding stays linear.
 
 
 class WordPieceModel(BpeModel):
@@ -28,4 +28,4 @@ class WordPieceModel(BpeModel):
 
     @functools.cached_property
     def _matcher(self) -> LongestMatcher:
-        return LongestMatcher(self.token_bytes(), 0, self.vocab_size)  # every byte is a token
+        return LongestMatcher(self.token_bytes(), 0, self.vocab_size)  # Every byte is a token.

@@ -1,5 +1,6 @@
-"""Other programs' tokenizers. A reader translates a file into the stages, or refuses it by name.
+"""This package reads and writes other programs' tokenizers.
 
-Read rank_file.py first, which is the simplest reader; tekken.py builds on it. tokenizer_json.py reads Hugging
-Face's files into the stages of byte_level.py, and gives any other such file to library.py.
+A reader translates a file into our stages, or names the feature that it cannot support. Read rank_file.py
+first, which is the simplest reader; tekken.py builds on it. tokenizer_json.py translates Hugging Face's files
+into the stages of byte_level.py, and hands those that do not fit to library.py.
 """

@@ -1,4 +1,4 @@
-"""The stages that a byte-level tokenizer.json needs, beyond those of our own tokenizers."""
+"""A byte-level tokenizer.json needs these stages, which our own tokenizers do not use."""
 
 from collections.abc import Sequence
 
@@ -45,7 +45,7 @@ class PrefixSpace(Transform):
 
 
 class ByteLevelModel(BpeModel):
-    """A BPE whose file lists its added tokens, and whose vocabulary may lack some bytes."""
+    """This BPE has a list of added tokens, and its vocabulary may lack some bytes."""
 
     def __init__(
         self, bpe: Model, specials: Specials, added: Sequence[AddedToken], missing_bytes: bytes

@@ -10,7 +10,7 @@ from typing import NamedTuple
 class KnownRanks(NamedTuple):
     name: str
     split: str
-    special_ids: dict[str, int]  # by name; a token's text is `<|name|>`
+    special_ids: dict[str, int]  # The keys are names, and a token's text is `<|name|>`.
     bos: str = "endoftext"
     eos: str = "endoftext"
 
@@ -25,28 +25,20 @@ def _reserved(kind: str, start: int, stop: int) -> list[str]:
 
 _FIM = ("fim_prefix", "fim_middle", "fim_suffix")
 _META_MARKS = ("begin_of_text", "end_of_text")
-_LLAMA_3 = _numbered(
-    128000,
-    *(*_META_MARKS, *_reserved("", 0, 2), "finetune_right_pad_id", "step_id", "start_header_id"),
-    *("end_header_id", "eom_id", "eot_id", "python_tag", "image", *_reserved("", 2, 246)),
-)
-_LLAMA_4 = _numbered(
-    200000,
-    *(*_META_MARKS, *_FIM, "header_start", "header_end", "eom", "eot", "step"),
-    *(*_reserved("text_post_train_", 0, 6), "python_start", "python_end", "finetune_right_pad"),
-    *(*_reserved("text_post_train_", 8, 69), "image_start", "image_end", *_reserved("vision_", 0, 2)),
-    *(
-        "tile_x_separator",
-        "tile_y_separator",
-        *_reserved("vision_", 2, 6),
-        "image",
-        *_reserved("vision_", 6, 7),
-    ),
-    *("patch", *_reserved("vision_", 7, 1048), *_reserved("reasoning_", 0, 8)),
-    *("reasoning_thinking_start", "reasoning_thinking_end", *_reserved("", 0, 904)),
-)
+_LLAMA_3_NAMES = (
+    *_META_MARKS, *_reserved("", 0, 2), "finetune_right_pad_id", "step_id", "start_header_id",
+    "end_header_id", "eom_id", "eot_id", "python_tag", "image", *_reserved("", 2, 246),
+)  # fmt: skip
+_LLAMA_4_NAMES = (
+    *_META_MARKS, *_FIM, "header_start", "header_end", "eom", "eot", "step",
+    *_reserved("text_post_train_", 0, 6), "python_start", "python_end", "finetune_right_pad",
+    *_reserved("text_post_train_", 8, 69), "image_start", "image_end", *_reserved("vision_", 0, 2),
+    "tile_x_separator", "tile_y_separator", *_reserved("vision_", 2, 6), "image", *_reserved("vision_", 6, 7),
+    "patch", *_reserved("vision_", 7, 1048), *_reserved("reasoning_", 0, 8),
+    "reasoning_thinking_start", "reasoning_thinking_end", *_reserved("", 0, 904),
+)  # fmt: skip
 
-# By the first 12 digits of the file's SHA-256.
+# Each key is the first 12 digits of the file's SHA-256.
 KNOWN_RANKS = {
     "306cd27f03c1": KnownRanks("r50k", "gpt2", {"endoftext": 50256}),
     "94b5ca7dff4d": KnownRanks("p50k", "gpt2", {"endoftext": 50256}),
@@ -54,13 +46,13 @@ KNOWN_RANKS = {
         "cl100k", "cl100k", _numbered(100257, "endoftext", *_FIM) | {"endofprompt": 100276}
     ),
     "446a9538cb6c": KnownRanks("o200k", "o200k", {"endoftext": 199999, "endofprompt": 200018}),
-    "82e9d31979e9": KnownRanks("Llama 3", "llama3", _LLAMA_3, *_META_MARKS),
-    "d0bdbaf59b07": KnownRanks("Llama 4", "o200k", _LLAMA_4, *_META_MARKS),
+    "82e9d31979e9": KnownRanks("Llama 3", "llama3", _numbered(128000, *_LLAMA_3_NAMES), *_META_MARKS),
+    "d0bdbaf59b07": KnownRanks("Llama 4", "o200k", _numbered(200000, *_LLAMA_4_NAMES), *_META_MARKS),
 }
 
 
 def recognise(content: bytes) -> KnownRanks | None:
-    """Line ends and spacing do not count, since Git and editors change them."""
+    """Return the facts of a published file, or None. Line ends and spacing are ignored, as editors vary."""
     if known := _look_up(content):
         return known
     words = content.split()

@@ -1,7 +1,7 @@
 """Hugging Face's `tokenizers` library encodes for any tokenizer.json that our stages cannot express.
 
-It is the whole pipeline here: it matches the added tokens, normalizes and splits. We only decode and count
-bytes, from what its decoder makes of each token. Versions 0.23 and 1.0 of the library both work.
+The library then does all of the encoding, including added tokens, normalizing and splitting. We decode and
+count bytes ourselves, from what its decoder makes of each token. Versions 0.23 and 1.0 both work.
 """
 
 import contextlib
@@ -23,9 +23,9 @@ from bese.tokenizers.loss import Loss
 from bese.tokenizers.models.longest_match import TokenTexts
 from bese.tokenizers.published.vocabulary import (
     BYTE_CHARACTERS,
-    Vocabulary,
-    marks_of,
+    JsonVocabulary,
     model_type,
+    post_processor_roles,
     specials_of,
     steps_of,
     token_bytes,
@@ -36,26 +36,29 @@ from bpe_fast import Batch
 from bpe_fast.model import id_dtype
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-CUTTING_STEPS = ("ByteLevel", "Split", "Digits", "Punctuation")  # these drop no text, unless told to
+SPLITTING_STEPS = ("ByteLevel", "Split", "Digits", "Punctuation")  # These drop no text by default.
 NOT_IN_UTF_8 = bytes([0xC0, 0xC1, *range(0xF5, 0x100)])
 
 
 class LibraryModel(TokenModel):
-    """`feature` names what our own stages cannot express."""
+    """This model calls the library. `feature` names what our own stages cannot express."""
 
-    def __init__(self, record: dict[str, Any], vocabulary: Vocabulary, feature: str) -> None:
+    def __init__(self, record: dict[str, Any], vocabulary: JsonVocabulary, feature: str) -> None:
         """Raise ValueError with the cause if the library is missing, or cannot read the file."""
         model = record["model"]
         if model.get("dropout"):
             raise ValueError("its model's dropout makes the ids random, which is not supported")
         self.feature, self.added, self._record = feature, tuple(vocabulary.added), record
-        self._engine = _Engine(record, feature)
+        self._tokenizer = _LibraryTokenizer(record, feature)
         self._names = {token: name for name, token in vocabulary.ids.items()}
 
         unknown = model.get("unk_id")
         if isinstance(model.get("unk_token"), str):
             unknown = vocabulary.ids.get(model["unk_token"])
-        unlisted = {*marks_of(record.get("post_processor")).values(), unknown} & self._names.keys()
+        unlisted = {
+            *post_processor_roles(record.get("post_processor")).values(),
+            unknown,
+        } & self._names.keys()
         controls = {
             self._names[token]: token for token in sorted(unlisted - {*vocabulary.special_ids.values()})
         }
@@ -83,18 +86,21 @@ class LibraryModel(TokenModel):
         return []
 
     def allowing(self, allowed: Mapping[str, int]) -> Self:
-        """The library allows all special texts or none, so the allowed ones become ordinary added tokens."""
+        """Return a copy in which the allowed special texts are ordinary added tokens.
+
+        The library itself can only match all special texts or none.
+        """
         if not allowed:
             return self
         entries = self._record["added_tokens"]
         entries = [entry | {"special": False} if entry["content"] in allowed else entry for entry in entries]
         variant = copy.copy(self)
-        variant._engine = _Engine(self._record | {"added_tokens": entries}, self.feature)
+        variant._tokenizer = _LibraryTokenizer(self._record | {"added_tokens": entries}, self.feature)
         return variant
 
     def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
         try:
-            rows = self._engine.encode([text.decode() for text in batch.to_list()])
+            rows = self._tokenizer.encode([text.decode() for text in batch.to_list()])
         except UnicodeDecodeError as error:
             raise InputError(
                 f"a text is not UTF-8 at byte {error.start}, and the tokenizers library reads nothing else. "
@@ -117,7 +123,8 @@ class LibraryModel(TokenModel):
         texts, table = self._texts
         is_first = np.pad(table.is_boundary_token[ids], (1, 0))
         is_first[offsets] = True
-        return texts.decode(ids.astype(np.int64) + self.vocab_size * is_first[:-1], offsets)
+        ids = ids.astype(np.int64)
+        return texts.decode(np.where(is_first[:-1], ids + self.vocab_size, ids), offsets)
 
     def keep(self, batch: Batch) -> Batch:
         return self.decode(*self.encode(batch, batch, None))
@@ -125,7 +132,7 @@ class LibraryModel(TokenModel):
     def byte_table(self, markers: bytes = b"") -> ByteTable:
         return self._texts[1]
 
-    def pieces(self) -> list[str]:
+    def readable_tokens(self) -> list[str]:
         return [self._names.get(token, "") for token in range(self.vocab_size)]
 
     def record(self) -> dict[str, Any]:
@@ -133,14 +140,18 @@ class LibraryModel(TokenModel):
 
     @functools.cached_property
     def _texts(self) -> tuple[TokenTexts, ByteTable]:
-        """Return the text of each id, then of each id at the start of a text, and their byte table."""
+        """Return the texts of the ids, and their byte table.
+
+        A token may lose its space at the start of a text. That form is listed too, at its id plus
+        `vocab_size`.
+        """
         texts, drops_first_space = self._decode_each_token()
         for token in self.specials.controls.values():
             texts[token] = b""
         texts |= self.specials.literals
         inside = [texts.get(token, b"") for token in range(self.vocab_size)]
         has_space = np.array([drops_first_space and text.startswith(b" ") for text in inside])
-        first = [text[space:] for text, space in zip(inside, has_space.tolist(), strict=True)]
+        first = [text.removeprefix(b" ") for text in inside] if drops_first_space else inside
         table = ByteTable.from_lengths(
             list(map(len, first)), {*self.specials.controls.values(), self.specials.bos}
         )
@@ -151,15 +162,14 @@ class LibraryModel(TokenModel):
         """Return what each token decodes to between two others, and whether a text loses its first space."""
         added = {token.id: token.text.encode() for token in self.added or ()}
         if self._is_byte_level and not self._record["model"].get("end_of_word_suffix"):
-            return {
-                token: token_bytes(name) or name.encode() for token, name in self._names.items()
-            } | added, False
+            texts = {token: token_bytes(name) or name.encode() for token, name in self._names.items()}
+            return texts | added, False
         letters = (
             token
             for token, name in self._names.items()
             if name.isascii() and name.isalnum() and token not in added
         )
-        anchor, decode = next(letters, min(self._names)), self._engine.decode
+        anchor, decode = next(letters, min(self._names)), self._tokenizer.decode
         head = decode([anchor])
         tail = decode([anchor, anchor]).removeprefix(head)
         texts = {}
@@ -172,8 +182,8 @@ class LibraryModel(TokenModel):
         return texts, word is not None and not decode([word]).startswith(" ")
 
 
-class _Engine:
-    """The library's tokenizer, set to read special text as text, and never to add, pad or truncate."""
+class _LibraryTokenizer:
+    """This wrapper makes the library read special text as text, and never add, pad or truncate."""
 
     def __init__(self, record: dict[str, Any], feature: str) -> None:
         try:
@@ -203,7 +213,7 @@ def _library_errors(what_happened: str) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit):
         raise
-    except BaseException as error:  # the library raises plain Exceptions, and its panics are not even those
+    except BaseException as error:  # The library's Rust panics do not derive from Exception.
         raise ValueError(f"{what_happened} ({error})") from None
 
 
@@ -211,7 +221,7 @@ def _keeps_text(record: dict[str, Any], steps: list[dict[str, Any]], added: tupl
     """Return whether a byte-level file only cuts the text, and neither adds to it nor drops any."""
     model = record["model"]
     return (
-        all(step["type"] in CUTTING_STEPS and step.get("behavior") != "Removed" for step in steps)
+        all(step["type"] in SPLITTING_STEPS and step.get("behavior") != "Removed" for step in steps)
         and not any(step.get("add_prefix_space") for step in steps)
         and not any(token.lstrip or token.rstrip for token in added if not token.special)
         and all(

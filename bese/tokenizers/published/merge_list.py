@@ -1,6 +1,6 @@
-"""The BPE model of a byte-level tokenizer.json, in which the merge that is listed first joins first.
+"""This module reads the BPE of a byte-level tokenizer.json, in which the merge listed first applies first.
 
-Loading counts towards an export's time, so no step here is a Python loop over all tokens.
+Loading counts towards an export's time, so the work on all tokens is done with arrays.
 """
 
 import itertools
@@ -10,12 +10,12 @@ import numpy as np
 
 from bese.formats.files import typed_field
 from bese.tokenizers.published.token_index import TokenIndex
-from bese.tokenizers.published.vocabulary import BYTE_CHARACTERS, NeedsLibrary, Vocabulary, token_bytes
+from bese.tokenizers.published.vocabulary import BYTE_CHARACTERS, JsonVocabulary, NeedsLibrary, token_bytes
 from bpe_fast import Batch, Model, Spelling
 from bpe_fast.encoding.ranked import model_from_ranks
 
 
-def parse_merge_list(model: dict[str, Any], vocabulary: Vocabulary, split: str) -> Model:
+def parse_merge_list(model: dict[str, Any], vocabulary: JsonVocabulary, split: str) -> Model:
     """Return the BPE that the file's merges describe.
 
     With `ignore_merges`, it leaves out each token that merging its own bytes does not give.
@@ -26,10 +26,8 @@ def parse_merge_list(model: dict[str, Any], vocabulary: Vocabulary, split: str) 
     if not present:
         raise NeedsLibrary("a vocabulary with no bytes")
     byte_ids = np.array([vocab[BYTE_CHARACTERS[byte]] for byte in present])
-    parts, index = (
-        _merged_parts(typed_field(model, "merges", list)),
-        TokenIndex(Batch.of([*map(str.encode, vocab)])),
-    )
+    parts = _merged_parts(typed_field(model, "merges", list))
+    index = TokenIndex(Batch.of([name.encode() for name in vocab]))
     pairs = vocabulary.id_array[_places_of(parts, index)].reshape(-1, 2)
     made_ids = vocabulary.id_array[_places_of(Batch(parts.data, parts.offsets[::2].copy()), index)]
 
@@ -56,7 +54,8 @@ def _by_rank(
     that we give their tokens, then joining by rank gives the library's ids.
     """
     firsts = np.sort(np.unique(made_ids, return_index=True)[1])
-    names = list(map(dict(zip(vocab.values(), vocab, strict=True)).__getitem__, made_ids[firsts].tolist()))
+    name_of = {token: name for name, token in vocab.items()}
+    names = [name_of[token] for token in made_ids[firsts].tolist()]
     text = token_bytes("".join(names))
     if text is None:
         raise NeedsLibrary("merges of tokens that are not bytes")
@@ -64,9 +63,9 @@ def _by_rank(
     bpe = model_from_ranks(tokens, firsts, made_ids[firsts], byte_ids, split)
 
     joined = bpe.ids[bpe.merges if bpe.ranks is None else bpe.merges[np.argsort(bpe.ranks)]]
-    listed, wanted = (some[:, 0] << 32 | some[:, 1] for some in (pairs, joined))
+    listed, wanted = pairs[:, 0] << 32 | pairs[:, 1], joined[:, 0] << 32 | joined[:, 1]
     order = np.argsort(listed, kind="stable")
-    places = order[np.searchsorted(listed[order], wanted, "right") - 1]  # a pair's last listing counts
+    places = order[np.searchsorted(listed[order], wanted, "right") - 1]  # A pair's last listing counts.
     if not np.array_equal(listed[places], wanted) or (np.diff(places) < 0).any():
         raise NeedsLibrary("merges that are in neither a learned order nor an order of ranks")
     return bpe
@@ -88,7 +87,7 @@ def _merged_parts(merges: list[Any]) -> Batch:
     except TypeError:
         raise ValueError("each merge must be two tokens") from None
     data = np.frombuffer(text, np.uint8)
-    ends = np.flatnonzero(data <= ord(" "))  # no byte-level name holds such a character
+    ends = np.flatnonzero(data <= ord(" "))  # No byte-level name holds such a character.
     if data[ends].tobytes() != b" \n" * len(merges):
         raise NeedsLibrary("a merge that is not two byte-level tokens")
     offsets = np.pad(ends - np.arange(len(ends)), (1, 0))

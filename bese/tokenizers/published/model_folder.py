@@ -22,6 +22,7 @@ TOKENIZER_FILES = (
     "spiece.model",
     "*.tiktoken",
 )
+SETTINGS_FILES = ("config", "special_tokens_map", "added_tokens", "tokenizer_config")
 # vocab.json and merges.txt leave the rest to the class that tokenizer_config.json names.
 GPT2_CLASSES = ("GPT2", "Roberta", "Bart", "Longformer", "Whisper", "CodeGen", "Deberta", "LED")
 
@@ -40,9 +41,17 @@ def find_tokenizer_file(path: Path) -> Path:
     raise ValueError(f"the folder holds none of {', '.join(TOKENIZER_FILES)}")
 
 
+def files_of(path: Path) -> list[Path]:
+    """Return the files that may hold the tokenizer at `path`, which must load."""
+    file = find_tokenizer_file(path)
+    merges = merges_beside(file)
+    settings = [file.with_name(f"{name}.json") for name in SETTINGS_FILES]
+    return [file, *([merges] if merges else []), *settings]
+
+
 def apply_settings(record: dict[str, Any], folder: Path) -> bytes | None:
     """Return the tokenizer.json with what the files beside it say, or None if they change nothing."""
-    read_vocabulary(record)  # this refuses a damaged file before it is edited
+    read_vocabulary(record)  # This refuses a damaged file before it is edited.
     settings = _read_settings(folder)
     changes = [
         _add_tokens(record, settings),
@@ -53,7 +62,7 @@ def apply_settings(record: dict[str, Any], folder: Path) -> bytes | None:
 
 
 def merges_beside(file: Path) -> Path | None:
-    """Return where the merges are, if `file` is named as a vocabulary is. OpenAI's GPT-2 has other names."""
+    """Return the path of the merge list that belongs to `file`, or None if it is not a vocabulary's name."""
     if file.name == "encoder.json":
         return file.with_name("vocab.bpe")
     if file.name.endswith("vocab.json"):
@@ -62,6 +71,7 @@ def merges_beside(file: Path) -> Path | None:
 
 
 def join_vocab_and_merges(vocab: dict[str, Any], merges_file: Path) -> bytes:
+    """Return the tokenizer.json that is equivalent to a vocabulary, its merges and the settings there."""
     settings = _read_settings(merges_file.parent)
     kind = str(settings.get("tokenizer_class") or "GPT2").removesuffix("Fast").removesuffix("Tokenizer")
     if kind not in (*GPT2_CLASSES, "Qwen2"):
@@ -86,11 +96,11 @@ def join_vocab_and_merges(vocab: dict[str, Any], merges_file: Path) -> bytes:
 
 
 def _usual_specials(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the special tokens that the classes assume where no settings name them."""
+    """Return the special tokens that transformers assumes if the settings do not name them."""
     vocab = record["model"]["vocab"]
     usual = {"<unk>", "<mask>"}.union(*ROLE_NAMES.values()) & vocab.keys()
     if {"<s>", "<mask>"} <= usual:
-        usual.discard("<|endoftext|>")  # RoBERTa inherited this entry from GPT-2, and does not use it
+        usual.discard("<|endoftext|>")  # RoBERTa inherited this entry from GPT-2, and does not use it.
     usual -= {added["content"] for added in record["added_tokens"]}
     usual -= {merge.replace(" ", "") for merge in record["model"]["merges"]}
     return [added_token(name, vocab[name], special=True, lstrip=name == "<mask>") for name in sorted(usual)]
@@ -98,10 +108,7 @@ def _usual_specials(record: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _read_settings(folder: Path) -> dict[str, Any]:
     """Return tokenizer_config.json, with what only the other files say filled in."""
-    model, names, added, settings = (
-        _read_json(folder / f"{name}.json")
-        for name in ("config", "special_tokens_map", "added_tokens", "tokenizer_config")
-    )
+    model, names, added, settings = (_read_json(folder / f"{name}.json") for name in SETTINGS_FILES)
     role_ids = {key: model[key] for role in ROLE_NAMES if (key := f"{role}_token_id") in model}
     listed = {
         token: {"content": text, "normalized": True} for text, token in added.items() if type(token) is int
@@ -122,7 +129,10 @@ def _text_of(token: Any) -> Any:
 
 
 def _add_tokens(record: dict[str, Any], settings: dict[str, Any]) -> bool:
-    """Add the tokens that only the settings list. A token that has a role is special."""
+    """Add the tokens that only the settings list, and return whether anything changed.
+
+    A token that has a role, such as BOS, is special.
+    """
     entries = {entry["content"]: entry for entry in record.get("added_tokens") or []}
     before = copy.deepcopy(entries)
     listed = typed_field(settings, "added_tokens_decoder", dict)
@@ -148,7 +158,7 @@ def _flags_of(token: Any) -> dict[str, bool]:
 
 
 def _set_prefix_space(record: dict[str, Any], settings: dict[str, Any]) -> bool:
-    """As in transformers, the setting overrules a pre-tokenizer that is one ByteLevel step."""
+    """Apply `add_prefix_space` to a lone ByteLevel step, as transformers does. Return True on a change."""
     step, wanted = record.get("pre_tokenizer"), settings.get("add_prefix_space")
     if not isinstance(step, dict) or not isinstance(wanted, bool) or step.get("type") != "ByteLevel":
         return False
@@ -157,6 +167,7 @@ def _set_prefix_space(record: dict[str, Any], settings: dict[str, Any]) -> bool:
 
 
 def _name_roles(record: dict[str, Any], settings: dict[str, Any]) -> bool:
+    """Record the settings' BOS, EOS and padding where the file implies others. Return True if it does."""
     special_ids, roles = read_vocabulary(record).special_ids, {}
     found = find_roles(record, special_ids)
     for role in ROLE_NAMES:

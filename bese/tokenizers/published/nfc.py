@@ -1,4 +1,4 @@
-"""Unicode's normal form C, for a batch. Nearly all text is in that form already.
+"""`to_nfc` puts a batch into Unicode's normal form C. Nearly all text is in that form already.
 
 A kernel finds the few spans that NFC may change, and `unicodedata` normalizes only those. The spans hold
 only characters of Unicode 9, the version with which Hugging Face's library trained the published models.
@@ -19,8 +19,8 @@ from bpe_fast.split.unicode_classes import read_classes
 from bpe_fast.utf8 import character_at, character_before
 
 INERT, BASE, MARK, CHANGING = range(4)
-FIRST_LEAD = 0xCC  # of U+0300, the first character that NFC can move or change
-SEPARATOR = 0  # an INERT character, which no span holds
+FIRST_LEAD = 0xCC  # U+0300 starts with this byte, and NFC moves or changes no character before it.
+SEPARATOR = 0  # This character is INERT, so no span holds it.
 LONG_SPAN = 256  # bytes
 
 
@@ -34,9 +34,8 @@ def to_nfc(batch: Batch, scratch: Scratch) -> Batch:
     gathered = scratch.array("nfc gathered", 2 * batch.size + PADDING, np.uint8)
     count, size, longest = _gather_spans(batch, _classes(), spans, gathered)
     before = gathered[:size].tobytes()
-    after = unicodedata.normalize(
-        "NFC", _sort_marks(before) if longest > LONG_SPAN else before.decode()
-    ).encode()
+    text = _sort_marks(before) if longest > LONG_SPAN else before.decode()
+    after = unicodedata.normalize("NFC", text).encode()
     if after == before:
         return batch
     result = Batch(np.empty(batch.size + len(after) - size + PADDING, np.uint8), np.zeros_like(batch.offsets))
@@ -81,7 +80,7 @@ def _gather_spans(
             if get(data, at) < FIRST_LEAD:
                 at += lowest_bit(bytes_between(data, at, FIRST_LEAD, 0xF4))
                 continue
-            first, weight = at, 0
+            first, weight = at, 0  # The weight sums the classes, so it exceeds MARK unless a MARK is alone.
             point, length = character_at(data, at, stop)
             while get(classes, point) >= MARK:
                 at, weight = at + length, weight + get(classes, point)
@@ -89,7 +88,7 @@ def _gather_spans(
             if weight:
                 base, size = character_before(data, offsets[text], first) if first > offsets[text] else (0, 0)
                 if get(classes, base) == BASE:
-                    first, weight = first - size, weight + BASE  # it may decompose into marks of its own
+                    first, weight = first - size, weight + BASE  # It may decompose into marks of its own.
             if weight > MARK:
                 put(spans, 2 * count, first)
                 put(spans, 2 * count + 1, at)

@@ -1,4 +1,4 @@
-"""tiktoken's files, which give each token a rank. A token's rank is also its id.
+"""This module reads tiktoken's files, which give each token a rank. A token's rank is also its id.
 
 A piece that is a token becomes that token. In any other piece, the neighbours whose joined bytes have the
 lowest rank join first.
@@ -21,9 +21,9 @@ MAX_TOKEN_BYTES = 2048
 
 
 def parse_rank_file(content: bytes, split: str, known: KnownRanks | None) -> Tokenizer:
-    """Raise ValueError with the cause. In an unknown file, our control tokens take the lowest free ids."""
+    """Return the tokenizer, or raise ValueError. An unknown file gets our control tokens in its free ids."""
     tokens, ranks = parse_rank_lines(content)
-    bpe = _sound_bpe(tokens, ranks, split) if known else ranked_bpe(tokens, ranks, split)
+    bpe = _build_bpe(tokens, ranks, split) if known else ranked_bpe(tokens, ranks, split)
     if known:
         ids = {f"<|{name}|>": token for name, token in known.special_ids.items()}
         specials = Specials.published(ids, {}, known.special_ids[known.bos], known.special_ids[known.eos])
@@ -34,7 +34,7 @@ def parse_rank_file(content: bytes, split: str, known: KnownRanks | None) -> Tok
 
 
 def ranked_bpe(tokens: Batch, ids: np.ndarray, split: str) -> Model:
-    """Return the model in which the token with the lower id joins first."""
+    """Check the tokens, and return the model in which the token with the lower id joins first."""
     lengths = np.diff(tokens.offsets)
     if lengths.max() > MAX_TOKEN_BYTES:
         raise ValueError(
@@ -48,11 +48,11 @@ def ranked_bpe(tokens: Batch, ids: np.ndarray, split: str) -> Model:
     if (first_ids != ids).any():
         line = (first_ids != ids).argmax()
         raise ValueError(f"ranks {first_ids[line]} and {ids[line]} have the same token")
-    return _sound_bpe(tokens, ids, split)
+    return _build_bpe(tokens, ids, split)
 
 
-def _sound_bpe(tokens: Batch, ids: np.ndarray, split: str) -> Model:
-    """Do the same without the checks, which a file that is known by its hash does not need."""
+def _build_bpe(tokens: Batch, ids: np.ndarray, split: str) -> Model:
+    """Return the model without checking the tokens. A file that is known by its hash needs no check."""
     lengths = np.diff(tokens.offsets)
     is_byte, is_merged = lengths == 1, lengths > 1
     byte_ids = np.full(256, -1)

@@ -1,4 +1,4 @@
-"""The lines of a rank file: a token's bytes in base64, then its rank. A kernel reads 200,000 in a moment."""
+"""Each line of a rank file has a token's bytes in base64, then its rank. A kernel parses them for speed."""
 
 import re
 import string
@@ -16,7 +16,7 @@ RANK_DIGITS = 9
 
 
 def parse_rank_lines(content: bytes) -> tuple[Batch, np.ndarray]:
-    """Return the tokens and their ranks, in the file's order. Raise ValueError for a line that is neither.
+    """Return the tokens and their ranks, in the file's order. Raise ValueError for a malformed line.
 
     >>> tokens, ranks = parse_rank_lines(b"IQ== 0\\naGk= 7\\n")
     >>> tokens.to_list(), ranks.tolist()
@@ -61,7 +61,7 @@ def _parse(content: np.ndarray, sixtets: np.ndarray, tokens: Batch, ranks: np.nd
             padding = at
             while get(content, at) == ord("="):
                 at += 1
-            is_empty = padding == start and at == start + 1  # Whisper's file ends with such a token
+            is_empty = padding == start and at == start + 1  # Whisper's file ends with such a token.
             if not is_empty and ((at - start) % 4 or at - padding > 2):
                 return count, start
 

@@ -1,4 +1,4 @@
-"""Mistral's tekken.json: ranks as in a rank file, after a block of ids for special tokens."""
+"""This module reads Mistral's tekken.json, whose ranked tokens follow a block of ids for special tokens."""
 
 from typing import Any
 
@@ -15,28 +15,10 @@ from bpe_fast.split.table import split_with_pattern
 
 # Files up to version 7 need not list their special tokens. These are the names in Mistral's mistral-common.
 UNLISTED_SPECIALS = (
-    *(
-        "<unk>",
-        "<s>",
-        "</s>",
-        "[INST]",
-        "[/INST]",
-        "[AVAILABLE_TOOLS]",
-        "[/AVAILABLE_TOOLS]",
-        "[TOOL_RESULTS]",
-    ),
-    *(
-        "[/TOOL_RESULTS]",
-        "[TOOL_CALLS]",
-        "[IMG]",
-        "<pad>",
-        "[IMG_BREAK]",
-        "[IMG_END]",
-        "[PREFIX]",
-        "[MIDDLE]",
-    ),
-    *("[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
-)
+    "<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]",
+    "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]",
+    "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]",
+)  # fmt: skip
 
 
 def is_tekken(record: dict[str, Any]) -> bool:
@@ -44,14 +26,13 @@ def is_tekken(record: dict[str, Any]) -> bool:
 
 
 def parse_tekken(record: dict[str, Any]) -> Tokenizer:
-    """Raise ValueError with the cause. The sections on images and audio do not bear on text."""
+    """Return the tokenizer, or raise ValueError. The sections on images and audio do not affect text."""
     config = record["config"]
     split = split_with_pattern(typed_field(config, "pattern", str))
     if split is None:
         raise ValueError(f"its pattern {config['pattern']} is not supported")
-    size, reserved = (
-        typed_field(config, f"default_{name}", int) for name in ("vocab_size", "num_special_tokens")
-    )
+    size = typed_field(config, "default_vocab_size", int)
+    reserved = typed_field(config, "default_num_special_tokens", int)
     if not 0 < reserved < size <= MAX_TOKENS:
         raise ValueError(f"it cannot have {size:,} ids of which {reserved:,} are special")
     try:

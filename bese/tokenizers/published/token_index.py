@@ -1,4 +1,4 @@
-"""Finding many tokens by their bytes at once. With a dict, that would be most of a file's loading time."""
+"""`TokenIndex` looks up many tokens at once. With a dict, that would take most of a file's loading time."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from bpe_fast.jit import kernel
 
 
 class TokenIndex:
-    """It finds the place of a token in a list.
+    """A TokenIndex finds the place of a token in a list.
 
     >>> index = TokenIndex(Batch.of([b"to", b"be", b"to"]))
     >>> index.firsts.tolist(), index.find(Batch.of([b"be", b"or"])).tolist()

@@ -1,8 +1,8 @@
-"""Hugging Face's tokenizer.json, in versions 1.0 and 2.0.
+"""This module reads Hugging Face's tokenizer.json, in versions 1.0 and 2.0.
 
-A byte-level BPE is translated into our stages. Whatever they cannot express goes to library.py, so that no
-field is ignored. Truncation, padding and the post-processor shape a model's input, and not the ids of a text:
-the post-processor only tells us BOS and EOS.
+It translates a byte-level BPE into our stages. A file that they cannot express goes to library.py, so that no
+field is ignored. Truncation, padding and the post-processor do not change the ids of a text itself, so we
+read the post-processor only to find BOS and EOS.
 """
 
 import itertools
@@ -17,8 +17,8 @@ from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.merge_list import parse_merge_list
 from bese.tokenizers.published.vocabulary import (
     BYTE_CHARACTERS,
+    JsonVocabulary,
     NeedsLibrary,
-    Vocabulary,
     model_type,
     read_vocabulary,
     specials_of,
@@ -33,19 +33,19 @@ from bpe_fast.split import split_batch
 from bpe_fast.split.table import split_with_pattern
 
 FILE_FIELDS = {
-    *("version", "truncation", "padding", "added_tokens", "role_to_token", "normalizer", "piece_normalizer"),
-    *("pre_tokenizer", "model", "post_processor", "decoder"),
-}
-# fuse_unk, unk_token and byte_fallback bear only on the bytes that a vocabulary lacks.
+    "version", "truncation", "padding", "added_tokens", "role_to_token", "normalizer", "piece_normalizer",
+    "pre_tokenizer", "model", "post_processor", "decoder",
+}  # fmt: skip
+# fuse_unk, unk_token and byte_fallback affect only the bytes that a vocabulary lacks.
 MODEL_FIELDS = {
-    *("type", "vocab", "merges", "ignore_merges", "byte_level", "role_to_token"),
-    *("fuse_unk", "unk_token", "byte_fallback"),
-}
+    "type", "vocab", "merges", "ignore_merges", "byte_level", "role_to_token", "fuse_unk", "unk_token",
+    "byte_fallback",
+}  # fmt: skip
 KEEPS_MATCHES = (("Isolated", False), ("Isolated", True), ("Removed", True))  # a Split's behavior and invert
 
 
 def parse_tokenizer_json(record: dict[str, Any]) -> Tokenizer:
-    """Raise ValueError with the cause."""
+    """Return the tokenizer, or raise ValueError with the cause."""
     vocabulary = read_vocabulary(record)
     try:
         return _parse_byte_level(record, vocabulary)
@@ -53,7 +53,7 @@ def parse_tokenizer_json(record: dict[str, Any]) -> Tokenizer:
         return Tokenizer(LibraryModel(record, vocabulary, str(feature)))
 
 
-def _parse_byte_level(record: dict[str, Any], vocabulary: Vocabulary) -> Tokenizer:
+def _parse_byte_level(record: dict[str, Any], vocabulary: JsonVocabulary) -> Tokenizer:
     model = record["model"]
     _check_fields(record, model)
     normalizers = [step["type"] for step in steps_of(record.get("normalizer"), "normalizers")]
@@ -73,7 +73,8 @@ def _parse_byte_level(record: dict[str, Any], vocabulary: Vocabulary) -> Tokeniz
             name: token for name, token in unmerged.items() if token_bytes(name) not in bpe.whole_pieces
         }
     for token in vocabulary.added:
-        is_also_made = token.text in vocabulary.model_ids and unmerged.pop(token.text, None) is None
+        is_also_made = token.text in vocabulary.model_ids and token.text not in unmerged
+        unmerged.pop(token.text, None)
         if is_also_made and (token.special or token_bytes(token.text) != token.text.encode()):
             raise NeedsLibrary(f"the added token {token.text!r:.60}, which its model also makes")
     specials = specials_of(record, vocabulary, unmerged)
@@ -106,16 +107,16 @@ def _parse_pre_tokenizer(record: dict[str, Any]) -> tuple[str, bool]:
     spacing = [step["type"] for step in steps_of(record.get("piece_normalizer"), "piece_normalizers")]
     if spacing not in ([], ["PrefixSpace"]):
         raise NeedsLibrary(f"the piece_normalizer {', '.join(spacing)}")
-    has_prefix_space, last_cuts = bool(spacing), []
+    has_prefix_space, last_splits = bool(spacing), []
     if steps and steps[-1]["type"] == "ByteLevel":
         byte_level = steps.pop()
         has_prefix_space |= bool(byte_level.get("add_prefix_space"))
-        last_cuts = ["gpt2"] if byte_level.get("use_regex", True) else []
+        last_splits = ["gpt2"] if byte_level.get("use_regex", True) else []
         if has_prefix_space and steps:
             raise NeedsLibrary("add_prefix_space after another pre-tokenizer")
     elif not record["model"].get("byte_level"):
         raise NeedsLibrary("a BPE that is not byte-level")
-    match [*map(_cuts_of, steps), *last_cuts]:
+    match [*map(_split_of, steps), *last_splits]:
         case []:
             return "none", has_prefix_space
         case ["digits", "gpt2"]:
@@ -125,8 +126,11 @@ def _parse_pre_tokenizer(record: dict[str, Any]) -> tuple[str, bool]:
     raise NeedsLibrary(f"the pre-tokenizer {names}, whose split is none of ours")
 
 
-def _cuts_of(step: dict[str, Any]) -> str | None:
-    """Each of our patterns matches all of a text, so keeping only the matches equals isolating them."""
+def _split_of(step: dict[str, Any]) -> str | None:
+    """Return the split that a pre-tokenizer step performs, "digits" for single digits, or None.
+
+    Each of our patterns matches all of a text, so keeping only the matches equals isolating them.
+    """
     match step:
         case {"type": "Digits", "individual_digits": True}:
             return "digits"
@@ -136,14 +140,18 @@ def _cuts_of(step: dict[str, Any]) -> str | None:
     return None
 
 
-def _unmerged_tokens(vocabulary: Vocabulary, bpe: Model) -> dict[str, int]:
+def _unmerged_tokens(vocabulary: JsonVocabulary, bpe: Model) -> dict[str, int]:
+    """Return the tokens of the vocabulary that are neither bytes nor the result of a merge."""
     is_unmerged = np.isin(vocabulary.id_array, bpe.ids, invert=True)
     names = itertools.compress(vocabulary.model_ids, is_unmerged.tolist())
     return {name: vocabulary.model_ids[name] for name in sorted(names)}
 
 
-def _whole_pieces(unmerged: dict[str, int], split: str, vocabulary: Vocabulary) -> dict[bytes, int]:
-    """Special and control tokens are in the vocabulary too, but a piece cannot be one that the split cuts."""
+def _whole_pieces(unmerged: dict[str, int], split: str, vocabulary: JsonVocabulary) -> dict[bytes, int]:
+    """Return the unmerged tokens that `ignore_merges` can produce, by their bytes.
+
+    A special or control token is among them only if the splitter leaves its text in one piece.
+    """
     marks = {*vocabulary.special_ids, *CONTROL_NAMES}
     pieces = {}
     for name, token in unmerged.items():

@@ -1,4 +1,4 @@
-"""The ids of a tokenizer.json, whatever its model: the vocabulary, the added tokens, and BOS and EOS."""
+"""This module reads the ids of any tokenizer.json: its vocabulary, its added tokens, and BOS and EOS."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -19,9 +19,9 @@ ROLE_NAMES = {
 }
 FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")
 SWITCHES = {
-    *(*FLAGS, "add_prefix_space", "use_regex", "individual_digits", "invert"),
-    *("ignore_merges", "byte_fallback", "byte_level"),
-}
+    *FLAGS, "add_prefix_space", "use_regex", "individual_digits", "invert", "ignore_merges", "byte_fallback",
+    "byte_level",
+}  # fmt: skip
 
 # A byte-level file writes a printable byte as itself, and the others as the characters from U+0100 on.
 _HIDDEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
@@ -30,10 +30,10 @@ _TO_LATIN_1 = dict.fromkeys(_HIDDEN, 256) | {ord(name): byte for byte, name in e
 
 
 class NeedsLibrary(Exception):
-    """The file is sound, but our stages cannot express the feature that the message names."""
+    """The file is valid, but our stages cannot express the feature that the message names."""
 
 
-class Vocabulary(NamedTuple):
+class JsonVocabulary(NamedTuple):
     model_ids: dict[str, int]
     id_array: np.ndarray  # the values of `model_ids`
     added: list[AddedToken]
@@ -47,11 +47,11 @@ class Vocabulary(NamedTuple):
         return {token.text: token.id for token in self.added if token.special}
 
 
-def read_vocabulary(record: dict[str, Any]) -> Vocabulary:
+def read_vocabulary(record: dict[str, Any]) -> JsonVocabulary:
     """Raise ValueError with the cause if the file is damaged."""
     model_ids = _model_ids(typed_field(record, "model", dict))
     _check_switches(record)
-    return Vocabulary(model_ids, _checked_ids(model_ids), _added_tokens(record, model_ids))
+    return JsonVocabulary(model_ids, _checked_ids(model_ids), _added_tokens(record, model_ids))
 
 
 def find_roles(record: dict[str, Any], candidates: Mapping[str, int]) -> dict[str, int]:
@@ -63,7 +63,7 @@ def find_roles(record: dict[str, Any], candidates: Mapping[str, int]) -> dict[st
     for role, names in ROLE_NAMES.items():
         if found := [name for name in names if name in candidates]:
             roles[role] = candidates[found[0]]
-    marks = marks_of(record.get("post_processor"))
+    marks = post_processor_roles(record.get("post_processor"))
     roles |= {role: token for role, token in marks.items() if token in candidates.values()}
     listed = record.get(ROLES_FIELD) or record["model"].get(ROLES_FIELD) or {}
     for role in ROLE_NAMES:
@@ -76,7 +76,7 @@ def find_roles(record: dict[str, Any], candidates: Mapping[str, int]) -> dict[st
 
 
 def specials_of(
-    record: dict[str, Any], vocabulary: Vocabulary, controls: dict[str, int], unk: int | None = None
+    record: dict[str, Any], vocabulary: JsonVocabulary, controls: dict[str, int], unk: int | None = None
 ) -> Specials:
     """`controls` are in the vocabulary, but stand for no text. A file with no BOS gets a new id for it."""
     roles = find_roles(record, controls | vocabulary.special_ids)
@@ -111,7 +111,7 @@ def steps_of(part: Any, key: str) -> list[dict[str, Any]]:
 
 
 def _check_switches(record: dict[str, Any]) -> None:
-    """The library's versions read a switch that is neither true nor false in different ways."""
+    """Refuse a switch that is neither true nor false, because the library's versions disagree on it."""
     added = typed_field(record, "added_tokens", list) if record.get("added_tokens") else []
     for part in record["model"], *steps_of(record.get("pre_tokenizer"), "pretokenizers"), *added:
         for name in SWITCHES.intersection(part if isinstance(part, dict) else ()):
@@ -122,7 +122,7 @@ def _check_switches(record: dict[str, Any]) -> None:
 def _model_ids(model: dict[str, Any]) -> dict[str, int]:
     vocab = model.get("vocab")
     if isinstance(vocab, list) and all(type(row) is list and row and type(row[0]) is str for row in vocab):
-        return {row[0]: token for token, row in enumerate(vocab)}  # Unigram lists pieces with their scores
+        return {row[0]: token for token, row in enumerate(vocab)}  # Unigram lists pieces with their scores.
     return typed_field(model, "vocab", dict)
 
 
@@ -137,7 +137,7 @@ def _checked_ids(vocab: dict[str, Any]) -> np.ndarray:
 
 
 def _added_tokens(record: dict[str, Any], model_ids: dict[str, int]) -> list[AddedToken]:
-    """The library does not read an added token's id: a token that the model lacks gets the next one."""
+    """Return the added tokens. As in the library, a new token gets the next id, whatever the file says."""
     added: dict[str, AddedToken] = {}
     next_id = len(model_ids)
     for entry in record.get("added_tokens") or []:
@@ -157,11 +157,11 @@ def _added_tokens(record: dict[str, Any], model_ids: dict[str, int]) -> list[Add
     return list(added.values())
 
 
-def marks_of(post_processor: Any) -> dict[str, int]:
+def post_processor_roles(post_processor: Any) -> dict[str, int]:
     """Return BOS if the post-processor puts exactly one token before a text, and EOS likewise after it."""
     marks = {}
     for step in steps_of(post_processor, "processors"):
-        items: list[Any] = []  # None is the text
+        items: list[Any] = []  # None stands for the text.
         match step:
             case {"cls": [_, first], "sep": [_, last]}:
                 items = [first, None, last]
@@ -178,9 +178,8 @@ def marks_of(post_processor: Any) -> dict[str, int]:
 def _template_ids(item: Any, template: dict[str, Any]) -> list[Any]:
     match item:
         case {"SpecialToken": {"id": str(name)}}:
-            return typed_field(
-                typed_field(typed_field(template, "special_tokens", dict), name, dict), "ids", list
-            )
+            special_tokens = typed_field(template, "special_tokens", dict)
+            return typed_field(typed_field(special_tokens, name, dict), "ids", list)
         case {"ids": list(ids)}:  # version 2.0
             return ids
     return [None]

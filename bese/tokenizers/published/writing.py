@@ -1,4 +1,4 @@
-"""Writing a byte-level BPE as a tokenizer.json or a rank file, with the same ids."""
+"""This module writes a byte-level BPE as a tokenizer.json or a rank file, with the same ids."""
 
 import base64
 import json

@@ -1,4 +1,5 @@
-"""SentencePiece models. reading.py turns one into stages, so read it first; writing.py makes one of our BPE.
+"""This package runs and writes SentencePiece models. Read reading.py first, which builds the stages.
 
-Between the normalizer and the model, the sign U+2581 that SentencePiece writes for a space is a plain space.
+writing.py saves a BPE of ours as a .model. SentencePiece writes the sign U+2581 for a space, but our
+normalizer hands the model plain spaces.
 """

@@ -1,4 +1,4 @@
-"""A model's `precompiled_charsmap`: a double-array trie from source bytes to their replacements."""
+"""A model's `precompiled_charsmap` is a double-array trie that maps source bytes to their replacements."""
 
 from typing import NamedTuple
 
@@ -8,9 +8,9 @@ from bpe_fast.batch import PADDING
 from bpe_fast.intrinsics import get
 from bpe_fast.jit import helper
 
-LABEL, ENDS_KEY, PLACE = 0x800000FF, 0x100, 0x7FFFFFFF  # the parts of a unit
-BLOCK = 256  # units; the children of a node lie within one block
-LONGEST_KEY = 1024  # bytes; a damaged trie may have a loop
+LABEL, ENDS_KEY, PLACE = 0x800000FF, 0x100, 0x7FFFFFFF  # These masks select the parts of a unit.
+BLOCK = 256  # The children of a node lie within one block of this many units.
+LONGEST_KEY = 1024  # A key's bytes need a limit, because a damaged trie may have a loop.
 
 
 class CharacterMap(NamedTuple):
@@ -20,7 +20,7 @@ class CharacterMap(NamedTuple):
 
 
 def parse_character_map(content: bytes) -> CharacterMap:
-    """An empty map has no keys. Raise ValueError if it is cut short."""
+    """Return the map, which has no keys if `content` is empty. Raise ValueError if it is cut short."""
     size = int.from_bytes(content[:4], "little")
     if content and (size % 4 or not 0 < size <= len(content) - 4):
         raise ValueError("its character map is damaged")
@@ -36,9 +36,7 @@ def short_keys(table: CharacterMap) -> tuple[np.ndarray, np.ndarray]:
 
     def children(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         places = nodes[..., None] ^ labels
-        units = np.where(places < len(table.units), table.units[places % len(table.units)], LABEL).astype(
-            np.int64
-        )
+        units = table.units.take(places, mode="clip").astype(np.int64)  # The last unit is only padding.
         return places ^ _offset.py_func(units), np.where(units & LABEL == labels, units, -1)  # type: ignore[attr-defined]
 
     nodes, units = children(np.array(table.root))
@@ -47,14 +45,15 @@ def short_keys(table: CharacterMap) -> tuple[np.ndarray, np.ndarray]:
 
 @helper
 def _offset(unit: int) -> int:
+    """Return the number that leads, by XOR, from a unit's place to its children's block."""
     return unit >> 10 << (unit >> 6 & 8)
 
 
 @helper
 def longest_key(table: CharacterMap, data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
-    """Return the end of the longest key at `start`, and its replacement's place.
+    """Return the end of the longest key at `start`, and the place of its replacement.
 
-    With none, the end is `start`.
+    If no key matches, the end is `start`.
     """
     units, node, end, place = table.units, table.root, start, 0
     for at in range(start, min(stop, start + LONGEST_KEY)):

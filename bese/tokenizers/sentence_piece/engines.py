@@ -1,7 +1,4 @@
-"""Normalized text to a SentencePiece model's ids:
-
-BPE in our own kernels, and any other model in the library.
-"""
+"""An engine turns normalized text into ids. Our kernels run a BPE, and the library runs any other model."""
 
 import itertools
 import re
@@ -10,7 +7,13 @@ import numpy as np
 import sentencepiece
 
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
-from bese.tokenizers.sentence_piece.vocabulary import CONTROL, NORMAL, USER_DEFINED, ModelProto, Vocabulary
+from bese.tokenizers.sentence_piece.vocabulary import (
+    CONTROL,
+    NORMAL,
+    USER_DEFINED,
+    ModelProto,
+    PieceVocabulary,
+)
 from bese.tokenizers.specials import Encoded, with_bos
 from bpe_fast import Batch, Encoder
 from bpe_fast.batch import PADDING
@@ -20,19 +23,20 @@ from bpe_fast.intrinsics import get, store_word
 from bpe_fast.jit import helper, kernel
 from bpe_fast.trie import Trie, longest_match, make_trie
 
-# What the library would alter in a text that no normalizer has seen: its sign for a space, and bad UTF-8.
+# In a text that was not normalized, the library would alter its sign for a space, and any bad UTF-8.
 UNSAFE = re.compile(f"([{SENTENCEPIECE_SPACE}\udc80-\udcff]+)")
 CODE_BYTES = 4
 
 
 class KernelEngine:
-    """SentencePiece's BPE is a BPE of bytes whose first merges build its characters.
+    """This engine runs SentencePiece's BPE as a BPE of bytes, whose first merges build the characters.
 
-    A user-defined symbol never merges, so it acts as a character that no other piece holds. One of several
-    characters is first replaced by a code that UTF-8 lacks. What is no piece in the end falls back to bytes.
+    Those first merges are called steps. A user-defined symbol never merges, so it acts as a character that no
+    other piece holds. A symbol of several characters is first replaced by a code that is not valid UTF-8. A
+    token that is not a piece in the end falls back to its bytes.
     """
 
-    def __init__(self, vocabulary: Vocabulary, bos: int, dtype: np.dtype) -> None:
+    def __init__(self, vocabulary: PieceVocabulary, bos: int, dtype: np.dtype) -> None:
         symbols, pieces = _pieces_that_text_can_reach(vocabulary)
         long_symbols = {token: text.encode() for token, text in symbols.items() if len(text) > 1}
         self._symbols = make_trie([*long_symbols.values()], [*long_symbols]) if long_symbols else None
@@ -45,7 +49,7 @@ class KernelEngine:
         # Tokens are numbered as bytes, then steps, then pieces, then BOS. Steps come before all scores.
         scores = np.array([piece.score for piece in vocabulary.proto.pieces])[merged]
         ranks = np.concatenate([np.arange(-len(steps), 0), np.unique(-scores, return_inverse=True)[1]])
-        tokens = Batch.of([*steps, *map(vocabulary.texts.__getitem__, merged)])
+        tokens = Batch.of([*steps, *(vocabulary.texts[token] for token in merged)])
         self._bos = BYTES + tokens.texts
         model = model_from_ranks(tokens, ranks, np.arange(BYTES, self._bos), np.arange(BYTES), "none")
         self._encoder = Encoder(model, self._bos + 1)
@@ -68,15 +72,15 @@ class KernelEngine:
 
 
 class LibraryEngine:
-    """It runs a copy of the model that normalizes nothing."""
+    """This engine gives the library a copy of the model without its normalizer, which we have run."""
 
-    def __init__(self, vocabulary: Vocabulary, dtype: np.dtype) -> None:
+    def __init__(self, vocabulary: PieceVocabulary, dtype: np.dtype) -> None:
         proto = ModelProto(pieces=vocabulary.proto.pieces, trainer_spec=vocabulary.proto.trainer_spec)
         spec = proto.normalizer_spec
         spec.add_dummy_prefix = spec.remove_extra_whitespaces = False
         spec.escape_whitespaces = vocabulary.escapes
         for token in vocabulary.names_of(USER_DEFINED).keys() - vocabulary.matchable(USER_DEFINED).keys():
-            proto.pieces[token].type = CONTROL  # only the normalizer could match it
+            proto.pieces[token].type = CONTROL  # Only the normalizer could match this symbol.
         self._library = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
         self._vocabulary, self._dtype = vocabulary, dtype
 
@@ -86,7 +90,7 @@ class LibraryEngine:
         return with_bos(np.fromiter(itertools.chain(*lists), self._dtype, offsets[-1]), offsets, bos)
 
     def token_lengths(self, batch: Batch) -> np.ndarray:
-        """Return the bytes of each text's BOS and tokens, also where an id does not tell them."""
+        """Return each token's length, with 0 for BOS. Unlike an id, this also tells an <unk>'s length."""
         lengths = []
         for text in batch.to_list():
             spans = self._library.encode_as_offset_mapping(text)["offsets"]
@@ -98,14 +102,14 @@ class LibraryEngine:
             return self._library.encode(text)
         ids: list[int] = []
         for number, part in enumerate(UNSAFE.split(text)):
-            if number % 2:
-                ids += map(self._vocabulary.byte_ids.__getitem__, part.encode(errors="surrogateescape"))
+            if number % 2:  # `split` puts the matches at the odd places.
+                ids += [self._vocabulary.byte_ids[byte] for byte in part.encode(errors="surrogateescape")]
             else:
                 ids += self._library.encode(part)
         return ids
 
 
-def _pieces_that_text_can_reach(vocabulary: Vocabulary) -> tuple[dict[int, str], dict[int, str]]:
+def _pieces_that_text_can_reach(vocabulary: PieceVocabulary) -> tuple[dict[int, str], dict[int, str]]:
     """Return the user-defined symbols and the normal pieces, by id."""
     symbols, pieces = vocabulary.matchable(USER_DEFINED), vocabulary.matchable(NORMAL)
     if single := {text for text in symbols.values() if len(text) == 1}:

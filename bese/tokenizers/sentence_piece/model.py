@@ -1,4 +1,4 @@
-"""The model stage of a SentencePiece file."""
+"""`SentencePieceModel` is the model stage of a SentencePiece file. It counts bytes and chooses an engine."""
 
 import base64
 import functools
@@ -20,7 +20,7 @@ from bese.tokenizers.sentence_piece.vocabulary import (
     UNKNOWN,
     UNUSED,
     USER_DEFINED,
-    Vocabulary,
+    PieceVocabulary,
 )
 from bese.tokenizers.specials import Encoded, Specials, check_special_texts
 from bese.tokenizers.stages import TokenModel
@@ -32,7 +32,7 @@ class SentencePieceModel(TokenModel):
     """An `exact` model has no normalizer before it. It writes U+2581 and bad UTF-8 as byte pieces."""
 
     def __init__(
-        self, vocabulary: Vocabulary, special_texts: Sequence[str] = (), exact: bool = False
+        self, vocabulary: PieceVocabulary, special_texts: Sequence[str] = (), exact: bool = False
     ) -> None:
         """The special tokens take the ids after the file's. Raise ValueError with the cause."""
         self.vocabulary, self.exact, library = vocabulary, exact, vocabulary.library
@@ -67,7 +67,7 @@ class SentencePieceModel(TokenModel):
             spec.add_dummy_prefix and not self.vocabulary.proto.trainer_spec.treat_whitespace_as_suffix
         )
         if not self.exact and (self.vocabulary.escapes or adds_prefix):
-            # In the challenge's layout, a space after a boundary is not counted, as the dummy must not be.
+            # The challenge's table skips a leading space after a boundary, which leaves out the dummy space.
             first_characters = np.array(self.vocabulary.names, "U1")
             is_text = np.isin(self.vocabulary.types, (NORMAL, USER_DEFINED))
             table.has_leading_space[: len(is_text)] = is_text & (first_characters == self.vocabulary.space)
@@ -99,7 +99,7 @@ class SentencePieceModel(TokenModel):
         return self._texts.lengths.take(ids)
 
     def true_lengths(self, ids: np.ndarray, counted: np.ndarray) -> np.ndarray:
-        """Three byte pieces that spell U+2581 stand for one space, or after BOS for the dummy."""
+        """Count three byte pieces that spell U+2581 as one space, or as nothing if they are the dummy."""
         if self.loss == Loss.MISCOUNTS_SPACES and len(ids) > 3:
             first, second, third = (self.vocabulary.byte_ids[byte] for byte in SENTENCEPIECE_SPACE.encode())
             spaces = np.flatnonzero((ids[1:-2] == first) & (ids[2:-1] == second) & (ids[3:] == third))
@@ -108,7 +108,7 @@ class SentencePieceModel(TokenModel):
             counted[spaces] -= adds_space & (ids[spaces] == self.specials.bos)
         return counted
 
-    def pieces(self) -> list[str]:
+    def readable_tokens(self) -> list[str]:
         return self.vocabulary.pieces + [""] * (self.vocab_size - len(self.vocabulary.pieces))
 
     def record(self) -> dict[str, Any]:

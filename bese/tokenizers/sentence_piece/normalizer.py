@@ -1,7 +1,7 @@
-"""SentencePiece's normalizer, as a transform.
+"""`Normalizer` runs SentencePiece's normalizer as a transform.
 
-It goes step by step. A step takes the longest user-defined symbol as it is, or else the longest key of the
-character map, which it replaces, or else one character. Most ASCII needs no step, and is copied in blocks.
+It reads the text in steps. A step copies the longest user-defined symbol, or else replaces the longest key of
+the character map, or else copies one character. Most ASCII needs no step, and is copied in blocks.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 
 from bese.errors import InputError
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
-from bese.tokenizers.alignment import AlignedTransform, has_room, note_copied_block
+from bese.tokenizers.alignment import NO_ORIGINS, AlignedTransform, has_room, record_block_origins
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.sentence_piece.character_map import (
     CharacterMap,
@@ -27,7 +27,7 @@ from bpe_fast.utf8 import decode_character
 
 SPACE = ord(" ")
 SPACE_SIGN = int.from_bytes(SENTENCEPIECE_SPACE.encode(), "little")
-DONE, NO_ROOM = -1, -2  # what the kernel returns, unless it is the place of a byte that is not UTF-8
+DONE, NO_ROOM = -1, -2  # The kernel returns one of these, or the place of a byte that is not UTF-8.
 
 
 class _Rules(NamedTuple):
@@ -79,7 +79,7 @@ class Normalizer(AlignedTransform):
         return outcome == DONE
 
     def invert(self, batch: Batch) -> Batch:
-        """Take off the spaces that no text starts with, as the library does when it decodes."""
+        """Remove the leading spaces that the library removes when it decodes."""
         if self._rules.removes_spaces and self._rules.escapes:
             return Batch.of([text.lstrip(b" ") for text in batch.to_list()])
         if self._rules.adds_prefix:
@@ -91,7 +91,7 @@ class Denormalizer(Normalizer):
     """A model may have a second map, which the library applies to what it decodes."""
 
     def align(self, batch: Batch, scratch: Scratch, with_origins: bool = True) -> tuple[Batch, np.ndarray]:
-        return batch, np.arange((batch.size + batch.texts) * with_origins, dtype=np.uint32)
+        return batch, np.arange(batch.size + batch.texts, dtype=np.uint32) if with_origins else NO_ORIGINS
 
     def invert(self, batch: Batch) -> Batch:
         texts = Batch.of([text.decode(errors="replace").encode() for text in batch.to_list()])
@@ -99,20 +99,17 @@ class Denormalizer(Normalizer):
 
 
 def _longest_run(flags: np.ndarray) -> tuple[int, int]:
-    """Return the first and last index of the longest run of True.
-
-    With none, return a byte that UTF-8 lacks.
-    """
+    """Return the first and last index of the longest run of True, or 0xFF, which UTF-8 never uses."""
     runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
     first, stop = max(runs, key=lambda run: run[1] - run[0], default=(0xFF, 0x100))
     return first, stop - 1
 
 
 def _marker_bytes(symbols: Sequence[bytes]) -> tuple[int, int, int, int]:
-    """CaseOps has a user-defined symbol every few words, so those are copied in blocks too.
+    """Describe symbols like CaseOps's markers, which are so common that they must be copied in blocks too.
 
-    If the symbols are such a run of three-byte characters, return their first two bytes and the range of the
-    third. Otherwise return bytes that UTF-8 lacks.
+    If the symbols are consecutive three-byte characters, return their first two bytes and the range of the
+    third. Otherwise return bytes that UTF-8 never uses.
     """
     points = sorted(ord(text) if len(text) == 1 else 0 for text in map(bytes.decode, symbols))
     if points and points[0] and points == [*range(points[0], points[0] + len(points))]:
@@ -124,7 +121,10 @@ def _marker_bytes(symbols: Sequence[bytes]) -> tuple[int, int, int, int]:
 
 @helper
 def _step(rules: _Rules, data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
-    """Return the end of the step and the place of its replacement, or -1. A bad byte makes no step."""
+    """Return the end of the step at `at`, and the place of its replacement or -1.
+
+    At a byte that is not UTF-8, the end is `at` itself.
+    """
     if get(rules.starts_symbol, get(data, at)):
         symbol, end = longest_match(rules.symbols, data, at, stop)
         if symbol >= 0:
@@ -159,9 +159,8 @@ def _plain_bytes(rules: _Rules, data: np.ndarray, at: int, stop: int, after_spac
     plain = bytes_between(data, at, rules.plain[0], rules.plain[1]) & alone | spaces
     first, second, low, high = rules.markers
     if first < 0xFF and stop - at >= 64:
-        markers = bytes_between(data, at, first, first) & shift_right(
-            bytes_between(data, at, second, second), 1
-        )
+        markers = bytes_between(data, at, first, first)
+        markers &= shift_right(bytes_between(data, at, second, second), 1)
         markers &= shift_right(bytes_between(data, at, low, high), 2)
         plain |= markers | markers << 1 | markers << 2
     copied = lowest_bit(~plain | extra)
@@ -170,7 +169,10 @@ def _plain_bytes(rules: _Rules, data: np.ndarray, at: int, stop: int, after_spac
 
 @kernel
 def _normalize(rules: _Rules, batch: Batch, out: Batch, origins: np.ndarray) -> int:
-    """Each byte's origin is the start of its step. Return DONE, NO_ROOM or the place of a bad byte."""
+    """Write the normalized texts to `out`. Return DONE, NO_ROOM or the place of a bad byte.
+
+    The origin of each byte is the start of the step that wrote it.
+    """
     data, replacements, size = batch.data, rules.character_map.replacements, 0
     for text in range(len(batch.offsets) - 1):
         at, stop, first = batch.offsets[text], batch.offsets[text + 1], size
@@ -188,7 +190,7 @@ def _normalize(rules: _Rules, batch: Batch, out: Batch, origins: np.ndarray) -> 
                 copied, dropped = _plain_bytes(rules, data, at, stop, after_space)
                 copied = min(copied, stop - at)
                 copy_bytes(out.data, size, data, at, 64)
-                note_copied_block(origins, size + text, at + text)
+                record_block_origins(origins, size + text, at + text)
                 if copied:
                     after_space = rules.removes_spaces & (get(data, at + copied - 1) == SPACE)
                 at, size = min(at + copied + dropped, stop), size + copied

@@ -1,7 +1,8 @@
-"""Writing a tokenizer as a .model that the library runs with the same ids.
+"""This module writes a tokenizer as a .model that the library runs with the same ids.
 
-Our BPE keeps its ids: each merge is a piece whose score is minus its rank. The model neither normalizes nor
-escapes spaces, so its pieces hold the text's own bytes, and the challenge's formula counts them exactly.
+Our BPE keeps its ids, and each merge becomes a piece whose score is minus its rank. The model neither
+normalizes nor escapes spaces. So its pieces hold the text's own bytes, and the challenge's formula counts
+them exactly.
 """
 
 import re
@@ -19,8 +20,8 @@ from bese.tokenizers.specials import CONTROL_NAMES
 from bpe_fast import Batch
 from bpe_fast.encoding.ranked import model_from_ranks
 
-LONGEST_PIECE = 7999  # bytes; the library refuses a longer one
-STEP_NAME = "<step {}>"  # of a token that is only a step towards a character, and that no text yields
+LONGEST_PIECE = 7999  # The library refuses a piece of more bytes.
+STEP_NAME = "<step {}>"  # A token that holds an unfinished character gets this name. No text yields it.
 RESERVED = re.compile(
     b"|".join([rb"<0x[0-9A-F]{2}>", STEP_NAME.format(r"\d+").encode(), *map(str.encode, CONTROL_NAMES)])
 )
@@ -34,7 +35,7 @@ def can_be_piece(text: bytes) -> bool:
 
 
 def write_sentence_piece(tokenizer: Tokenizer) -> bytes:
-    """Raise ValueError with the cause and the remedy."""
+    """Return the content of a .model, or raise ValueError with the cause and the remedy."""
     model = tokenizer.model
     if isinstance(model, SentencePieceModel):
         return _unwrap(tokenizer, model)
@@ -45,6 +46,7 @@ def write_sentence_piece(tokenizer: Tokenizer) -> bytes:
 
 
 def _unwrap(tokenizer: Tokenizer, model: SentencePieceModel) -> bytes:
+    """Return the .model that is stored inside a SentencePiece tokenizer."""
     if tokenizer.specials.tokens:
         raise ValueError(
             "its special tokens are not part of the SentencePiece model. Train one without --special"
@@ -109,9 +111,10 @@ def _name_of(token: int, text: bytes | None) -> tuple[str, int]:
 
 
 def _check_merges(model: BpeModel, texts: dict[int, bytes]) -> None:
-    """The library joins any two pieces that spell a third.
+    """Raise ValueError unless the library would apply the same merges as we do.
 
-    That is the same for merges that training gives.
+    The library joins any two pieces that spell a third. Trained merges agree with that, but edited ones may
+    not.
     """
     byte_ids, ids = list(texts)[:256], list(texts)[256:]
     ranked = model_from_ranks(Batch.of([texts[token] for token in ids]), ids, ids, byte_ids, "none")

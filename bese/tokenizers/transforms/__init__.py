@@ -1,4 +1,7 @@
-"""The transforms that `--transform` can name. Read case.py first. Each module defines one `TRANSFORM`."""
+"""This package holds the transforms that `--transform` can name. Read case.py first.
+
+Each module here defines one `TRANSFORM`, and is found without being listed.
+"""
 
 import importlib
 import pkgutil

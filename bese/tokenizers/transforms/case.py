@@ -1,4 +1,4 @@
-"""Our case transform: lower-case text with markers, reversible on any bytes.
+"""Our case transform writes text in lowercase with markers. It is reversible on any bytes.
 
 `C` makes the next letter a capital, and `U` the whole next word. A marker goes before the word's space, so
 "The" and "the" share the token " the". The text has no other capitals left, so nothing needs escaping.
@@ -12,10 +12,10 @@ import numpy as np
 
 from bese.tokenizers.capitals import (
     LOWER,
-    capitals_from,
-    capitals_under_one_marker,
+    capital_mask,
+    capital_run_length,
     empty_like,
-    is_small,
+    is_lowercase,
 )
 from bese.tokenizers.stages import Transform
 from bpe_fast.batch import PADDING, Batch, Scratch
@@ -47,18 +47,20 @@ TRANSFORM = CaseTransform()
 
 @kernel
 def _mark_capitals(batch: Batch, out: Batch) -> None:
+    """Copy each text to `out` in blocks, and stop at each capital to write a marker and lower it."""
     data, size = batch.data, 0
     for text in range(len(batch.offsets) - 1):
         start = at = batch.offsets[text]
         stop = batch.offsets[text + 1]
         while at < stop:
-            plain = min(lowest_bit(capitals_from(data, at)), stop - at)
+            plain = min(lowest_bit(capital_mask(data, at)), stop - at)
             copy_bytes(out.data, size, data, at, 64)
             at, size = at + plain, size + plain
             if plain == 64 or at == stop:
                 continue
-            length = capitals_under_one_marker(data, start, at, stop)
+            length = capital_run_length(data, start, at, stop)
             after_space = at > start and get(data, at - 1) == SPACE
+            # After a space, the marker takes the space's place, and the space moves one byte on.
             put(out.data, size, SPACE)
             put(out.data, size - after_space, UPPER if length > 1 else CAPITAL)
             for step in range(length):
@@ -69,18 +71,18 @@ def _mark_capitals(batch: Batch, out: Batch) -> None:
 
 @kernel
 def _restore_capitals(batch: Batch, out: Batch) -> None:
-    """A marker that no word follows is left out."""
+    """Undo `_mark_capitals`. A marker that no word follows is left out."""
     data, size = batch.data, 0
     for text in range(len(batch.offsets) - 1):
         at, stop = batch.offsets[text], batch.offsets[text + 1]
         while at < stop:
-            plain = min(lowest_bit(capitals_from(data, at)), stop - at)
+            plain = min(lowest_bit(capital_mask(data, at)), stop - at)
             copy_bytes(out.data, size, data, at, 64)
             at, size = at + plain, size + plain
             if plain == 64 or at == stop:
                 continue
             marker, at = get(data, at), at + 1
-            if marker != CAPITAL and marker != UPPER:  # only a sample can hold another capital
+            if marker != CAPITAL and marker != UPPER:  # Only a model's sample can hold another capital.
                 size += 1
                 put(out.data, size - 1, marker)
                 continue
@@ -88,7 +90,7 @@ def _restore_capitals(batch: Batch, out: Batch) -> None:
                 put(out.data, size, SPACE)
                 at, size = at + 1, size + 1
             end = stop if marker == UPPER else min(at + 1, stop)
-            while at < end and is_small(get(data, at)):
+            while at < end and is_lowercase(get(data, at)):
                 put(out.data, size, get(data, at) ^ LOWER)
                 at, size = at + 1, size + 1
         out.offsets[text + 1] = size

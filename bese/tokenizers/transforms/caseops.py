@@ -1,4 +1,4 @@
-"""CaseOps, the case transform of the challenge's records (openai/parameter-golf, pull request 1729).
+"""CaseOps is the case transform of the challenge's records (openai/parameter-golf, pull request 1729).
 
 Each word of ASCII letters is lowered. A word of two or more capitals gets U+E002 in front. In any other word,
 a capital gets U+E001 if it is the first letter, and U+E003 if not. A marker in the text itself gets U+E004.
@@ -11,13 +11,13 @@ a capital gets U+E001 if it is the first letter, and U+E003 if not. A marker in 
 import numpy as np
 
 from bese.formats.byte_table import CASEOPS_MARKERS
-from bese.tokenizers.alignment import AlignedTransform, has_room, note_copied_block
+from bese.tokenizers.alignment import AlignedTransform, has_room, record_block_origins
 from bese.tokenizers.capitals import (
     LOWER,
-    capitals_from,
-    capitals_under_one_marker,
+    capital_mask,
+    capital_run_length,
     empty_like,
-    is_small,
+    is_lowercase,
     starts_word,
 )
 from bpe_fast.batch import Batch
@@ -33,7 +33,7 @@ MARKER_BYTES, FIRST_BYTE = 3, TITLE & 0xFF
 class CaseOps(AlignedTransform):
     name = "caseops"
     markers = CASEOPS_MARKERS
-    table_counts_source = False  # a marker stands for three bytes after an escape, and otherwise for none
+    table_counts_source = False  # A marker stands for three bytes after an escape, and otherwise for none.
 
     def rewrite(self, batch: Batch, out: Batch, origins: np.ndarray) -> bool:
         return _mark_capitals(batch, out, origins)
@@ -57,7 +57,10 @@ def _marker_at(data: np.ndarray, at: int, stop: int) -> int:
 
 @kernel
 def _mark_capitals(batch: Batch, out: Batch, origins: np.ndarray) -> bool:
-    """A marker's origin is the byte after it, so it stands for no source byte."""
+    """Write the marked texts and their origins. Return False if `out` is too short.
+
+    A marker's origin is the byte after it, so the marker stands for no source byte.
+    """
     data, size = batch.data, 0
     for text in range(len(batch.offsets) - 1):
         start = at = batch.offsets[text]
@@ -65,20 +68,21 @@ def _mark_capitals(batch: Batch, out: Batch, origins: np.ndarray) -> bool:
         while at < stop:
             if not has_room(out, size):
                 return False
-            special = capitals_from(data, at) | bytes_between(data, at, FIRST_BYTE, FIRST_BYTE)
+            special = capital_mask(data, at) | bytes_between(data, at, FIRST_BYTE, FIRST_BYTE)
             length, marker = min(lowest_bit(special), stop - at), 0
             copy_bytes(out.data, size, data, at, 64)
-            note_copied_block(origins, size + text, at + text)
+            record_block_origins(origins, size + text, at + text)
             at, size = at + length, size + length
             if length == 64 or at == stop:
                 continue
             if get(data, at) == FIRST_BYTE:
                 length, lower, marker = 1, 0, ESCAPE if _marker_at(data, at, stop) else 0
             else:
-                length, lower = capitals_under_one_marker(data, start, at, stop), LOWER
-                marker = (
-                    ALL_CAPITALS if length > 1 else TITLE if starts_word(data, start, at) else NEXT_CAPITAL
-                )
+                length, lower = capital_run_length(data, start, at, stop), LOWER
+                if length > 1:
+                    marker = ALL_CAPITALS
+                else:
+                    marker = TITLE if starts_word(data, start, at) else NEXT_CAPITAL
             if not has_room(out, size + length):
                 return False
             store_word(out.data, size, marker)
@@ -97,7 +101,7 @@ def _mark_capitals(batch: Batch, out: Batch, origins: np.ndarray) -> bool:
 
 @kernel
 def _restore_capitals(batch: Batch, out: Batch) -> None:
-    """A marker that has nothing to act on is left out."""
+    """Undo `_mark_capitals`. A marker that has nothing to act on is left out."""
     data, size = batch.data, 0
     for text in range(len(batch.offsets) - 1):
         at, stop = batch.offsets[text], batch.offsets[text + 1]
@@ -111,7 +115,7 @@ def _restore_capitals(batch: Batch, out: Batch) -> None:
             at += MARKER_BYTES
             if marker != ESCAPE:
                 end = stop if marker == ALL_CAPITALS else min(at + 1, stop)
-                while at < end and is_small(get(data, at)):
+                while at < end and is_lowercase(get(data, at)):
                     put(out.data, size, get(data, at) ^ LOWER)
                     at, size = at + 1, size + 1
             elif _marker_at(data, at, stop):

@@ -38,7 +38,7 @@ def test_the_original_file_has_its_own_bos_now_but_still_fits_its_export(tmp_pat
     assert bese.load(tmp_path / "new/tokenizer.json").bos_id == tokenizer.bos_id
 
 
-def test_r50k_keeps_its_first_ids_under_the_name_that_its_copy_had(test_data, tmp_path):
+def test_r50k_keeps_its_legacy_ids_under_the_name_that_its_copy_had(test_data, tmp_path):
     content = lzma.decompress((test_data / "tokenizers/r50k_base.tiktoken.xz").read_bytes())
     (original := tmp_path / "r50k_base.tiktoken").write_bytes(content)
     (copy := tmp_path / "tokenizer.split-gpt2.tiktoken").write_bytes(content)
