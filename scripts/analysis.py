@@ -1,9 +1,6 @@
-"""Print the table of docs/analysis.md: a BPE of ours against GPT-2's, on ten sentences.
+"""Print the table of docs/analysis.md, which compares a BPE of ours with GPT-2's on ten sentences."""
 
-python scripts/analysis.py [TOKENIZER [GPT2_TOKENIZER_JSON]]
-"""
-
-import sys
+import argparse
 
 from huggingface_hub import hf_hub_download
 
@@ -30,9 +27,13 @@ def show_tokens(tokenizer: bese.Tokenizer, text: str) -> str:
     return "·".join(visible(tokenizer.vocab[token]) for token in tokenizer.encode(text))
 
 
-def main(ours_file: str = "", gpt2_file: str = "") -> None:
-    ours = bese.load(ours_file) if ours_file else bese.train(EMBEDDED_CORPUS, VOCAB_SIZE)
-    gpt2 = bese.load(gpt2_file or hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ours", nargs="?", help="A tokenizer file. Default: train one on the demo's corpus.")
+    parser.add_argument("gpt2", nargs="?", help="GPT-2's tokenizer.json. Default: download it.")
+    files = parser.parse_args()
+    ours = bese.load(files.ours) if files.ours else bese.train(EMBEDDED_CORPUS, VOCAB_SIZE)
+    gpt2 = bese.load(files.gpt2 or hf_hub_download("openai-community/gpt2", "tokenizer.json"))
     rows = []
     for number, text in enumerate(SENTENCES, 1):
         row = [str(number)]
@@ -46,4 +47,4 @@ def main(ours_file: str = "", gpt2_file: str = "") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

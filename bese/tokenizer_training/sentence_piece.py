@@ -118,7 +118,8 @@ def _short_documents(documents: list[str]) -> list[str]:
 def _warn_of_miscounts(tokenizer: Tokenizer, leading_spaces: int) -> None:
     causes = [tokenizer.model.challenge_miscount] if tokenizer.model.challenge_miscount else []
     if leading_spaces:
-        causes.append(f"it misses a document's first space, which {leading_spaces:,} of these have")
+        verb = "has" if leading_spaces == 1 else "have"
+        causes.append(f"it misses a document's first space, which {leading_spaces:,} of these {verb}")
     if causes:
         warn(
             f"the challenge's script would miscount this model's bytes: {'; '.join(causes)}. Our own byte "
