@@ -6,11 +6,9 @@ limits how long the server may send nothing, and never the total time.
 
 import asyncio
 import contextlib
-import email.utils
 import logging
 import re
 import string
-import time
 import urllib.parse
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Generator, Mapping
@@ -21,6 +19,13 @@ import aiohttp_retry
 import fsspec
 import yarl
 
+from bese.corpus.storage.http_headers import (
+    HttpVersion,
+    describe_status,
+    is_encoded,
+    range_start,
+    retry_after_seconds,
+)
 from bese.errors import InputError, visible
 
 PIECE_BYTES = 1 << 20
@@ -33,25 +38,6 @@ TEMPORARY_STATUSES = {408, 429, *range(500, 600)} - {501, 505}
 
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
-
-
-class HttpVersion(NamedTuple):
-    """A response states these facts about the whole file."""
-
-    size: int | None
-    tag: str  # the ETag, or else the time of the last change, or else nothing
-
-    @classmethod
-    def of(cls, response: aiohttp.ClientResponse) -> "HttpVersion":
-        headers = response.headers
-        size = headers.get("Content-Range" if response.status == 206 else "Content-Length", "")
-        size = "" if _is_encoded(response) else size.rpartition("/")[2]
-        tag = headers.get("ETag") or headers.get("Last-Modified", "")
-        return cls(int(size) if size.isdecimal() else None, tag.removeprefix("W/"))
-
-    def differs_from(self, other: "HttpVersion") -> bool:
-        """Return whether a field that both responses state has two values."""
-        return any(mine and theirs and mine != theirs for mine, theirs in zip(self, other, strict=True))
 
 
 class Piece(NamedTuple):
@@ -78,7 +64,7 @@ class Backoff(aiohttp_retry.ExponentialRetry):
         seconds, cause = super().get_timeout(attempt), "the connection failed"
         if response is not None:
             response.close()
-            seconds, cause = max(seconds, _seconds_asked_for(response)), _describe_status(response)
+            seconds, cause = max(seconds, retry_after_seconds(response)), describe_status(response)
         if seconds > LONGEST_WAIT_SECONDS:
             raise InputError(
                 f"{self._name}: {cause}, and asks for a wait of {seconds:,.0f} s. Run the command again then."
@@ -135,12 +121,14 @@ class Download:
             try:
                 async with self._request("GET", wanted, ATTEMPTS) as response:
                     is_range = response.status == 206
-                    if wanted and (response.status == 416 or (is_range and _start_of(response) != position)):
+                    if wanted and (
+                        response.status == 416 or (is_range and range_start(response) != position)
+                    ):
                         may_resume = False  # The server cannot send this range, so ask for the whole file.
                         continue
                     self._check_status(response)
                     position = position if wanted and is_range else 0
-                    version, may_resume = HttpVersion.of(response), may_resume and not _is_encoded(response)
+                    version, may_resume = HttpVersion.of(response), may_resume and not is_encoded(response)
                     async for content in _read_body(response):
                         yield Piece(position, content, version, is_range)
                         position += len(content)
@@ -183,7 +171,7 @@ class Download:
             remedy = ", so there is no such file. Check the URL."
         else:
             remedy = ". Check the URL and your access."
-        raise InputError(f"{self._name}: {_describe_status(response)}{remedy}")
+        raise InputError(f"{self._name}: {describe_status(response)}{remedy}")
 
     def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
         future = asyncio.run_coroutine_threadsafe(work, self._settings.loop)
@@ -238,26 +226,3 @@ def _close_on(loop: asyncio.AbstractEventLoop, pieces: AsyncGenerator[Piece, Non
 
     with contextlib.suppress(RuntimeError, TimeoutError):  # A cancelled read is closing it already.
         asyncio.run_coroutine_threadsafe(close(), loop).result(timeout=1)
-
-
-def _describe_status(response: aiohttp.ClientResponse) -> str:
-    return f"the server answers HTTP {response.status} {response.reason or ''}".rstrip()
-
-
-def _is_encoded(response: aiohttp.ClientResponse) -> bool:
-    """Return whether the server compressed the body. Its lengths and ranges then count other bytes."""
-    return response.headers.get("Content-Encoding", "identity") not in ("identity", "")
-
-
-def _start_of(response: aiohttp.ClientResponse) -> int | None:
-    found = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
-    return int(found[1]) if found else None
-
-
-def _seconds_asked_for(response: aiohttp.ClientResponse) -> float:
-    """Read Retry-After, which holds either seconds or a date."""
-    value = response.headers.get("Retry-After", "")
-    if value.isdecimal():
-        return float(value)
-    date = email.utils.parsedate_tz(value)
-    return email.utils.mktime_tz(date) - time.time() if date else 0
