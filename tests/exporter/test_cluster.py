@@ -48,11 +48,11 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_shards(cluster, tokenizer
     expected = bese.verify(tmp_path / "local", corpus)
     added, add = [], Writer.add
 
-    def add_and_kill(writer, encoded):
+    def add_and_kill(writer, encoded, sidecar_counts):
         added.append(len(encoded.hashes))
         if len(added) == 4:
             doomed.kill()
-        add(writer, encoded)
+        add(writer, encoded, sidecar_counts)
 
     with mock.patch.object(Writer, "add", add_and_kill):
         bese.export(corpus, tokenizer, tmp_path / "remote", 500, shard_tokens=200_000, scheduler=address)
