@@ -13,14 +13,21 @@ from bese.tokenizers.published.model_folder import files_of
 
 @click.command("convert")
 @click.argument("tokenizer_file", metavar="TOKENIZER", type=PATH)
-@click.option("--to", "target", required=True, type=click.Choice(["hf", "tiktoken", "lut", "sentencepiece"]))
+@click.option(
+    "--to",
+    "target",
+    required=True,
+    type=click.Choice(["hf", "tiktoken", "lut", "sentencepiece"]),
+    help="hf is a tokenizer.json, tiktoken a rank file, lut the challenge's byte table (.npz), "
+    "and sentencepiece a .model.",
+)
 @output_option("The file to write.")
 @file_split_option
 @file_transform_option
 def command(
     tokenizer_file: Path, target: str, output: Path, split: str | None, transform: str | None
 ) -> None:
-    """Write a tokenizer.json, a .tiktoken file, a .model, or the challenge's byte table (.npz)."""
+    """Write the tokenizer in another program's format, with the same ids."""
     tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
     check_writable(output, inputs=files_of(tokenizer_file))
     write_atomically(output, convert(tokenizer, target, tokenizer_file.name))

@@ -28,7 +28,7 @@ def command(
     split: str | None,
     transform: str | None,
 ) -> None:
-    """Print the ids of TEXT, or of stdin."""
+    """Print the ids of TEXT, or of stdin. Put -- before a text that starts with a dash."""
     tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
     source = sys.stdin.buffer.read() if text is None else os.fsencode(text)
     ids = tokenizer.encode(source, special_text=special_text)

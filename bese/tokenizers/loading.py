@@ -80,6 +80,8 @@ def load_with_options_that_apply(path: Path, split: str | None, transform: str |
         ) from None
     if tokenizer.file_suffix.startswith(SPLIT_NOTE) and not named_split:
         _warn_of_split(path, content, split)
+    if merges_beside(file):
+        _warn_if_tokenizer_json_differs(file, tokenizer)
     if transform is None and tokenizer.foreign_file and tokenizer.transform != "none":
         logger.info(
             f"{path} reserves the markers of CaseOps, so CaseOps is applied; --transform none turns it off"
@@ -130,6 +132,20 @@ def _parse_to_match_byte_table(content: bytes, file: Path) -> Tokenizer | None:
             if np.array_equal(tokenizer.byte_table().base_bytes, load_byte_table(table_file).base_bytes):
                 return tokenizer
     return None
+
+
+def _warn_if_tokenizer_json_differs(vocab_file: Path, tokenizer: Tokenizer) -> None:
+    """A vocab.json holds no split or normalizer, so a tokenizer.json beside it may describe other ones."""
+    full_file = vocab_file.with_name("tokenizer.json")
+    if vocab_file.name != "vocab.json" or not full_file.is_file():
+        return
+    with contextlib.suppress(ValueError):  # The user did not ask for that file, so it may be damaged.
+        full = parse_tokenizer(_read(full_file, with_settings=True))
+        if (full.split, full.loss) != (tokenizer.split, tokenizer.loss):
+            warn(
+                f"{vocab_file}: the tokenizer.json beside it splits or normalizes text in another way, so "
+                "these ids may not be those that the model knows. Give the folder instead."
+            )
 
 
 def _warn_of_split(path: Path, content: bytes, split: str | None) -> None:

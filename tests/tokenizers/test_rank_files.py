@@ -42,6 +42,22 @@ def test_openais_files_give_tiktokens_ids(ranks, name, tokens, fineweb, real_tex
     assert len(ours.encode_batch(read_jsonl(fineweb))[0]) == tokens
 
 
+def test_p50k_is_r50k_with_runs_of_spaces(ranks, tmp_path):
+    spaces = rank_file({b" " * length: 50255 + length for length in range(2, 26)})
+    (file := tmp_path / "ranks").write_bytes(ranks["r50k_base"].read_bytes() + spaces)
+    ours, text = bese.load(file), "def f():\n        return" + " " * 40
+    assert (ours.bos_id, ours.vocab_size) == (50256, 50281)
+    assert ours.encode(text) == tiktoken_encoding(file.read_bytes(), SPLITS["gpt2"].pattern).encode(text)
+
+
+@pytest.mark.filterwarnings("default::bese.BeseWarning")
+def test_the_decode_command_warns_of_an_id_that_the_vocabulary_skips(command, tmp_path):
+    (file := tmp_path / "ranks").write_bytes(rank_file(BYTES | {b"ab": 300}))
+    assert command("decode", file, "--split", "gpt2", "300", "257") == (0, "ab", "")
+    status, out, err = command("decode", file, "--split", "gpt2", "300", "280")
+    assert (status, out, "no token with id 280" in err) == (0, "ab", True)
+
+
 def test_llama_3_has_tokens_that_no_merge_reaches(ranks, fineweb, real_texts):
     ours = pickle.loads(pickle.dumps(bese.load(ranks["llama3"].parent)))
     assert (ours.bos_id, ours.eos_id, ours.vocab_size) == (128000, 128001, 128256)

@@ -93,6 +93,13 @@ def test_vocab_and_merges_alone(models, name, real_texts, tmp_path):
     )
 
 
+def test_a_vocab_json_warns_if_the_tokenizer_json_beside_it_has_another_split(models, recwarn):
+    bese.load(models / "gpt2/vocab.json")
+    assert not recwarn
+    with pytest.warns(bese.BeseWarning, match="Give the folder"):
+        assert bese.load(models / "SmolLM2-135M-Instruct/vocab.json").split == "gpt2"
+
+
 def test_a_dropped_byte_is_warned_of(models):
     with pytest.warns(bese.BeseWarning, match="2 bytes, such as 0x04, have no token"):
         ours = bese.load(models / "SmolLM2-135M-Instruct")
