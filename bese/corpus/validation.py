@@ -16,7 +16,7 @@ from bese.display import count_of
 from bese.errors import check_count, warn
 
 CHALLENGE_VALIDATION_DOCUMENTS = 50_000
-SHARE, MOST_BYTES = 20, 1_000_000  # By default, validation gets one byte in twenty, up to a megabyte.
+SHARE, MAX_BYTES = 20, 1_000_000  # By default, validation gets one byte in twenty, up to a megabyte.
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
     if len(ends) < 2:
         logger.info("validation: none, since the corpus is too small to spare a document")
         return 0
-    documents = min(int(np.searchsorted(ends, min(ends[-1] / SHARE, MOST_BYTES))) + 1, len(ends) - 1)
+    documents = min(int(np.searchsorted(ends, min(ends[-1] / SHARE, MAX_BYTES))) + 1, len(ends) - 1)
     cut = ", with any plain text cut at paragraph breaks" if corpus.options.txt_documents == "section" else ""
     amount = f"{count_of(documents, 'document')} ({count_of(int(ends[documents - 1]), 'byte')})"
     logger.info(f"validation: the first {amount}{cut}; see --val-docs")
@@ -63,7 +63,7 @@ def _first_lengths(corpus: Corpus) -> np.ndarray:
     for batch in corpus.peek():
         lengths.append(np.diff(batch.offsets))
         total, documents = total + batch.size, documents + batch.texts
-        if total >= SHARE * MOST_BYTES and documents > 1:
+        if total >= SHARE * MAX_BYTES and documents > 1:
             break
     return np.concatenate(lengths)
 

@@ -22,14 +22,14 @@ from bese.formats.manifest import Manifest
 from bese.tokenizers.loss import Loss
 
 CHECKPOINT_SECONDS = 0.5
-MOST_WRITERS = 4
+MAX_WRITERS = 4
 
 
 class Writer:
     def __init__(self, folder: ExportFolder, corpus: Corpus, threads: int) -> None:
         self.digest = hashlib.sha256()
         self._folder, self._plan, self._corpus = folder, folder.plan, corpus
-        writers = min(threads, MOST_WRITERS)
+        writers = min(threads, MAX_WRITERS)
         self._pool = ThreadPoolExecutor(writers + 1)
         self._appender = Appender(self._pool, most_pending=2 * writers)
         self._checkpoint: Future[None] | None = None

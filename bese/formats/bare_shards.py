@@ -13,7 +13,7 @@ from bese.formats.shard import count_shard_tokens, map_shard, sidecar_of
 
 ROUND_TRIP_PROBE = " Two  spaces,\ta tab,\r\nthe \ufb01 ligature, \u2581 and \U0001f600.\n\n"
 MARKER_SAMPLE = 1 << 22  # tokens
-MOST_LITERAL_MARKERS = 0.001  # Plain text holds a marker's character now and then, up to this share.
+MAX_LITERAL_MARKERS = 0.001  # Plain text holds a marker's character now and then, up to this share.
 
 
 def caseops_ids(tokenizer_file: Path) -> list[int]:
@@ -29,7 +29,7 @@ def caseops_ids(tokenizer_file: Path) -> list[int]:
 def is_transformed(val_shards: list[Path], markers: list[int]) -> bool:
     """Return True if the shards are under CaseOps, which puts a marker in every few words."""
     tokens = map_shard(val_shards[0])[:MARKER_SAMPLE] if val_shards else np.zeros(0)
-    return bool(np.isin(tokens, markers).sum() > MOST_LITERAL_MARKERS * len(tokens))
+    return bool(np.isin(tokens, markers).sum() > MAX_LITERAL_MARKERS * len(tokens))
 
 
 def find_sidecars(val_shards: list[Path]) -> list[Path]:

@@ -12,7 +12,7 @@ from bese.corpus.hashing import hash_documents
 from bpe_fast.batch import PADDING, Batch
 
 BUCKET_BITS = 16
-FEWEST_SEGMENTS = 256  # segments are made short enough that a sample has this many
+MIN_SEGMENTS = 256  # segments are made short enough that a sample has this many
 SHORTEST_SEGMENT, LONGEST_SEGMENT = 16, 1 << 16
 
 Candidates = tuple[Batch, np.ndarray]  # segments, and the bucket of each
@@ -25,7 +25,7 @@ class Sampler:
         self.limit = limit
         self.total_bytes = 0
         shortest = min(SHORTEST_SEGMENT, limit)
-        self._segment_bytes = int(np.clip(limit // FEWEST_SEGMENTS, shortest, LONGEST_SEGMENT))
+        self._segment_bytes = int(np.clip(limit // MIN_SEGMENTS, shortest, LONGEST_SEGMENT))
         self._bucket_bytes = np.zeros(1 << BUCKET_BITS, np.int64)
 
     def measure(self, batch: Batch, document_hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from bese.errors import InputError
 SEPARATORS = ",;\t|"
 # A file with one column needs no quotes around a comma. No decoded text holds a lone surrogate.
 NO_SEPARATOR = "\ud800"
-MOST_TITLE_LINES = 50
+MAX_TITLE_LINES = 50
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel takes the separator from such a first line.
 
 
@@ -23,7 +23,7 @@ class Header(NamedTuple):
 
 def find_header(name: str, head: bytes, field: str) -> Header:
     """Return the first row that names the text column, provided that all rows above it look like titles."""
-    lines = [line.decode() for line in head.splitlines()[:MOST_TITLE_LINES]]
+    lines = [line.decode() for line in head.splitlines()[:MAX_TITLE_LINES]]
     hint = EXCEL_HINT.fullmatch(lines[0])
     separators, first_line = (hint[1], 1) if hint else (SEPARATORS, 0)
     rows = [_split_header(lines[at], field, separators, at) for at in range(first_line, len(lines))]

@@ -17,7 +17,7 @@ from bese.errors import InputError
 from bese.formats.files import text_encoding
 
 HEAD_BYTES = 1 << 16
-MOST_COMPRESSIONS = 3  # one inside the other, as when a server gzips a .gz file
+MAX_COMPRESSIONS = 3  # one inside the other, as when a server gzips a .gz file
 
 
 class DecodedFile:
@@ -72,7 +72,7 @@ class DecodedFile:
         plain, named_compressed = self._stored, suffix_of(self.file.name) in COMPRESSED_SUFFIXES
         if named_compressed and not find_codec(plain.head) and len(plain.head) < 4:
             raise InputError(f"{self.file.name}: it is empty or cut short. Copy it again.")
-        layers = MOST_COMPRESSIONS
+        layers = MAX_COMPRESSIONS
         if any_bytes:  # Raw bytes may begin like a compressed file by chance, so only the suffix counts.
             layers = 1 if named_compressed else 0
         for _ in range(layers):

@@ -19,7 +19,7 @@ LINE_BREAK = re.compile(rb"\n")
 OUTER_BREAKS = re.compile(rb"\A(?:[ \t]*\r?\n)+")
 BETWEEN_CHARACTERS = re.compile(rb"(?![\x80-\xbf])")
 LESSER_BREAKS = [LINE_BREAK, re.compile(rb" "), BETWEEN_CHARACTERS]
-SHORTEST_CUT, FEWEST_SECTIONS, LONGEST_SECTION = 1024, 20, 1 << 16
+SHORTEST_CUT, MIN_SECTIONS, LONGEST_SECTION = 1024, 20, 1 << 16
 BREAK_WINDOW = 1 << 18  # how far a section runs on in search of a paragraph break
 
 
@@ -107,9 +107,9 @@ def _between(blocks: Iterator[bytes], separator: re.Pattern[bytes] | None, name:
 def _sections(blocks: Iterator[bytes]) -> Iterator[bytes]:
     """Cut after paragraph breaks, or lesser ones where there are none. Every byte is kept."""
     text, at, has_paragraphs = b"", 0, False
-    while len(text) < FEWEST_SECTIONS * LONGEST_SECTION and (block := next(blocks, None)) is not None:
+    while len(text) < MIN_SECTIONS * LONGEST_SECTION and (block := next(blocks, None)) is not None:
         text += block
-    size = len(text) if len(text) <= SHORTEST_CUT else min(len(text) // FEWEST_SECTIONS, LONGEST_SECTION)
+    size = len(text) if len(text) <= SHORTEST_CUT else min(len(text) // MIN_SECTIONS, LONGEST_SECTION)
     while True:
         while len(text) - at <= size + BREAK_WINDOW and (block := next(blocks, None)) is not None:
             text, at = text[at:] + block, 0

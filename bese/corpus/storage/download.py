@@ -30,7 +30,7 @@ from bese.errors import InputError, visible
 
 PIECE_BYTES = 1 << 20
 SILENCE_SECONDS = 60
-MOST_SILENCES = 2  # in a row, with no new byte between them
+MAX_SILENCES = 2  # in a row, with no new byte between them
 ATTEMPTS, FIRST_CONTACT_ATTEMPTS = 7, 5  # A mistyped address should fail sooner than a long transfer.
 FIRST_WAIT_SECONDS = 0.5  # Each later wait is twice as long.
 LONGEST_WAIT_SECONDS = 300  # that a server may ask for
@@ -142,7 +142,7 @@ class Download:
             failures += 1
             if timed_out:
                 silences += 1
-            if silences == MOST_SILENCES:
+            if silences == MAX_SILENCES:
                 raise TimeoutError
             if failures == ATTEMPTS:
                 raise aiohttp.ClientPayloadError(f"the connection keeps breaking after {furthest:,} bytes")
@@ -180,7 +180,7 @@ class Download:
         except InputError:
             raise
         except TimeoutError:
-            cause = f"the server sent nothing for {MOST_SILENCES * SILENCE_SECONDS:g} s"
+            cause = f"the server sent nothing for {MAX_SILENCES * SILENCE_SECONDS:g} s"
         except (aiohttp.ClientError, ValueError) as error:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
         finally:

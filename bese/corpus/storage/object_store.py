@@ -18,7 +18,7 @@ from bese.errors import InputError
 # Stores have different names for what changes with an object's content.
 VERSION_KEYS = ["generation", "ETag", "etag", "blob_id", "sha", "CRC"]
 VERSION_KEYS += ["mtime", "LastModified", "last_modified", "modificationTime", "modify", "created"]
-LEAST_READ_AHEAD = 1 << 16  # for a store that always reads ahead
+MIN_READ_AHEAD = 1 << 16  # for a store that always reads ahead
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class StoredObject(StoredFile):
     def _open(self) -> Iterator[Any]:
         filesystem, path = _connect(self.address)
         # The readers ask for large ranges, so reading ahead would only fetch bytes twice.
-        unbuffered = {"block_size": LEAST_READ_AHEAD, "cache_type": "none"}
+        unbuffered = {"block_size": MIN_READ_AHEAD, "cache_type": "none"}
         options = unbuffered if self.seekable else {"block_size": 0}
         with filesystem.open(path, "rb", **options) as stream:
             yield stream
