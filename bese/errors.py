@@ -1,4 +1,4 @@
-"""Define the project's exception and warning. Their messages may quote outside text, so both escape it."""
+"""Define the project's exceptions and its warning. A message may quote outside text, which is escaped."""
 
 import numbers
 import warnings
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
     def __str__(self) -> str:
         return visible(super().__str__())
+
+
+class AccountingError(RuntimeError):
+    """Shards do not count their source's bytes, so a score on them cannot be trusted."""
 
 
 class BeseWarning(UserWarning):

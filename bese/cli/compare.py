@@ -17,7 +17,11 @@ from bese.tokenizers.loading import load_with_options_that_apply
 @options.corpus_option("Text that none of them was trained on.", required=True)
 @click.option("--val-docs", type=click.IntRange(1), help="Measure on the first N documents only.")
 @click.option(
-    "--max-bytes", type=options.Amount(), default=MAX_BYTES, show_default=True, help="Read this much text."
+    "--max-bytes",
+    type=options.AmountType(),
+    default=MAX_BYTES,
+    show_default=True,
+    help="Read this much text.",
 )
 @click.option(
     "--model-dim",

@@ -4,7 +4,7 @@ import click
 
 import bese
 from bese.cli import options
-from bese.errors import visible
+from bese.errors import AccountingError, visible
 from bese.extras import require
 from bese.formats.files import lock_folder
 
@@ -15,7 +15,7 @@ from bese.formats.files import lock_folder
     "--tokenizer", "files", multiple=True, required=True, type=options.PATH, help="Repeat it for each."
 )
 @options.output_option("The experiment's folder. Use it again to go on, or to add tokenizers and seeds.")
-@click.option("--seeds", type=options.Numbers(), default="1,2,3", show_default=True)
+@click.option("--seeds", type=options.NumberListType(), default="1,2,3", show_default=True)
 @click.option("--preset", type=click.Choice(["cpu", "h100"]), default="cpu", show_default=True)
 @click.option(
     "--gpt-preset",
@@ -66,7 +66,7 @@ def command(
         )
     require("torch", extra="gpt")
     require("matplotlib", extra="plots")
-    from bese.workflows.experiment import AccountingFailed, Experiment
+    from bese.workflows.experiment import Experiment
     from bese.workflows.experiment_results import write_results
     from bpe_fast.threads import thread_count
 
@@ -82,7 +82,7 @@ def command(
         try:
             for name, tokenizer in tokenizers.items():
                 experiment.prepare(name, tokenizer, corpus, val_docs, read)
-        except AccountingFailed as failure:
+        except AccountingError as failure:
             click.echo(f"error: {failure}", err=True)
             raise SystemExit(1) from None
         experiment.train(runs, jobs or (thread_count(None) if preset == "cpu" else 1), gpus)

@@ -31,12 +31,14 @@ from bese.reports.inspection import shards_as_text
 )
 @click.option(
     "--shard-tokens",
-    type=options.Amount(),
+    type=options.AmountType(),
     default="100M",
     show_default=True,
     help="Put this many tokens in a shard.",
 )
-@click.option("--max-tokens", type=options.Amount(), help="End the training split within this many tokens.")
+@click.option(
+    "--max-tokens", type=options.AmountType(), help="End the training split within this many tokens."
+)
 @click.option("--prefix", default="fineweb", show_default=True, help="Begin the shards' names with this.")
 @click.option("--overwrite", is_flag=True, help="Replace another export in the folder.")
 @special_text_option

@@ -19,7 +19,7 @@ PATH = click.Path(path_type=Path, readable=False)  # The library reports a bad p
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
-class Amount(click.ParamType):
+class AmountType(click.ParamType):
     """This type parses a whole number, which may be written 500MB or 1.5G."""
 
     name = "size"
@@ -33,7 +33,7 @@ class Amount(click.ParamType):
         return amount
 
 
-class Numbers(click.ParamType):
+class NumberListType(click.ParamType):
     name = "n,n,..."
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:

@@ -18,7 +18,7 @@ from bese.workflows.sweep import run_sweep
 @click.option(
     "--vocab-sizes",
     required=True,
-    type=options.Numbers(),
+    type=options.NumberListType(),
     help="The numbers of ids to try, such as 512,1024,4096.",
 )
 @options.output_option("The folder for the tokenizers, the figures and the picture.")

@@ -3,7 +3,7 @@
 import click
 
 from bese.alphabets import ALPHABETS
-from bese.cli.options import Amount, Command, add_options, threads_option, val_docs_option
+from bese.cli.options import AmountType, Command, add_options, threads_option, val_docs_option
 from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import SPLITS
 
@@ -80,7 +80,7 @@ def training_options(command: Command) -> Command:
         val_docs_option,
         click.option(
             "--max-bytes",
-            type=Amount(),
+            type=AmountType(),
             help="Train on a sample of this size if the corpus is larger. Default: 100M to 1G, by model.",
         ),
         threads_option,

@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from bese.compression.container import VERSION, Header, join_file, short_digest, split_file
+from bese.compression.container import VERSION, FileHeader, join_file, short_digest, split_file
 from bese.compression.prediction import choose_lanes, code_tokens, stays_in_float64, ttt_drift
-from bese.compression.range_coder import TOLERANCE, Decoder, Encoder
+from bese.compression.range_coder import TOLERANCE, TolerantDecoder, TolerantEncoder
 from bese.compression.version1 import VERSION_1_MODEL_SETTINGS, decompress_version_1
 from bese.errors import InputError, warn
 from bese.gpt import Config, LanguageModel, SavedRun
@@ -22,7 +22,7 @@ TTT_SETTINGS = ("ttt_chunk", "ttt_rank", "ttt_scale", "ttt_lr", "ttt_beta2", "tt
 def compress(run: SavedRun, text: bytes, stride: int | None = None, mode: str | None = None) -> bytes:
     """Return the compressed file. `stride` and `mode` are the evaluator's, and by default the run's own."""
     config = _coding_config(run, mode, stride)
-    tokens, encoder = encode_exactly(run, text), Encoder()
+    tokens, encoder = encode_exactly(run, text), TolerantEncoder()
     lanes = choose_lanes(run, config, tokens)
     with run.model_in_float64() as model:
         _warn_unless_portable(run, model, config, tokens)
@@ -33,7 +33,7 @@ def compress(run: SavedRun, text: bytes, stride: int | None = None, mode: str | 
                 f"{run.folder}: its model gave logits that are not finite. Give another run or mode."
             ) from None
     digests = _model_digest(run, config), short_digest(text)
-    header = Header(
+    header = FileHeader(
         VERSION, config.eval_stride, len(tokens) - 1, *digests, EVAL_MODES.index(config.eval_mode), lanes
     )
     return join_file(header, encoder.words())
@@ -52,7 +52,7 @@ def decompress(run: SavedRun, content: bytes, name: str) -> bytes:
     tokens[0] = tokenizer.bos_id
     # The decoder raises AssertionError when the words are no code under its probabilities.
     with run.model_in_float64() as model, suppress(AssertionError, FloatingPointError):
-        code_tokens(model, config, tokens, header.lanes, Decoder(words).code, "decompressing")
+        code_tokens(model, config, tokens, header.lanes, TolerantDecoder(words).code, "decompressing")
         text = tokenizer.decode_bytes(tokens[1:])
         if short_digest(text) == header.text_digest:
             return text

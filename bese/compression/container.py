@@ -11,14 +11,14 @@ from bese.errors import InputError
 from bese.gpt.settings.scoring_settings import EVAL_MODES
 
 MAGIC, VERSION = b"BESZ", 2
-# After the magic and the version come the fields of `Header`. Version 1 lacks the last two.
+# After the magic and the version come the fields of `FileHeader`. Version 1 lacks the last two.
 LAYOUTS = {1: struct.Struct("<4sBIQ8s8s"), 2: struct.Struct("<4sBIQ8s8sBB")}
 CHECKSUM = struct.Struct("<I")
 OVERHEAD_BYTES = LAYOUTS[VERSION].size + CHECKSUM.size
 MAX_TOKENS_IN_A_WORD = 2**22  # The coder leaves every other id a little probability, so no token is free.
 
 
-class Header(NamedTuple):
+class FileHeader(NamedTuple):
     version: int
     stride: int
     tokens: int
@@ -32,12 +32,12 @@ def short_digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:8]
 
 
-def join_file(header: Header, words: np.ndarray) -> bytes:
+def join_file(header: FileHeader, words: np.ndarray) -> bytes:
     content = LAYOUTS[VERSION].pack(MAGIC, *header) + words.astype("<u4").tobytes()
     return content + CHECKSUM.pack(zlib.crc32(content))
 
 
-def split_file(content: bytes, name: str) -> tuple[Header, np.ndarray]:
+def split_file(content: bytes, name: str) -> tuple[FileHeader, np.ndarray]:
     """Return the header and the words of a file of any version. `name` is for the error messages."""
     if not content.startswith(MAGIC):
         raise InputError(f"{name}: `bese compress` did not write it. Give a file that it wrote.")
@@ -52,7 +52,7 @@ def split_file(content: bytes, name: str) -> tuple[Header, np.ndarray]:
     words = body[LAYOUTS[version].size :]
     if len(body) < LAYOUTS[version].size or len(words) % 4:
         raise InputError(f"{name}: it is damaged: its length is impossible. Copy it again.")
-    header = Header(*LAYOUTS[version].unpack_from(body)[1:])
+    header = FileHeader(*LAYOUTS[version].unpack_from(body)[1:])
     if header.mode >= len(EVAL_MODES) or not header.lanes:
         raise InputError(f"{name}: it is damaged: its header is impossible. Copy it again.")
     if header.tokens > MAX_TOKENS_IN_A_WORD * (len(words) // 4):

@@ -42,7 +42,7 @@ class TolerantCoder:
         self.tokens = self.stream.model.Categorical(perfect=False)
 
 
-class Encoder(TolerantCoder):
+class TolerantEncoder(TolerantCoder):
     def __init__(self) -> None:
         super().__init__()
         self.coder = self.stream.queue.RangeEncoder()
@@ -61,7 +61,7 @@ class Encoder(TolerantCoder):
         return self.coder.get_compressed()
 
 
-class Decoder(TolerantCoder):
+class TolerantDecoder(TolerantCoder):
     def __init__(self, words: np.ndarray) -> None:
         super().__init__()
         self.coder = self.stream.queue.RangeDecoder(words)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from bese import progress
-from bese.compression.container import Header, short_digest
+from bese.compression.container import FileHeader, short_digest
 from bese.compression.version1_model import Version1Predictor
 from bese.errors import InputError
 from bese.formats.identity import file_sha256
@@ -18,7 +18,7 @@ from bese.tokenizers import load
 VERSION_1_MODEL_SETTINGS = ("num_heads", "num_kv_heads", "rope_base", "logit_softcap", "train_seq_len")
 
 
-def decompress_version_1(folder: Path, header: Header, words: np.ndarray, name: str) -> bytes:
+def decompress_version_1(folder: Path, header: FileHeader, words: np.ndarray, name: str) -> bytes:
     """Return the text. Version 1 used the baseline model whatever the run's script said."""
     summary = load_run_summary(folder)
     config, artifact = run_config(folder, summary), folder / summary.artifact_file

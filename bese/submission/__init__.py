@@ -5,10 +5,10 @@ Read `pack.py` first for making a record, and `check.py` for checking one. The c
 (`check_*.py`).
 """
 
+from bese.errors import AccountingError
 from bese.submission.check import check_record
 from bese.submission.leaderboard import Leaderboard, check_records
 from bese.submission.pack import pack_record
 from bese.submission.report import RecordReport
-from bese.submission.run_shards import AccountingError
 
 __all__ = ["AccountingError", "Leaderboard", "RecordReport", "check_record", "check_records", "pack_record"]

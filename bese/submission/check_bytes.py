@@ -12,7 +12,7 @@ from bese.display import count_of
 from bese.formats.official import OFFICIAL_SET, OFFICIAL_TOLERANCE, OLDER_SET
 from bese.submission.folder import NON_RECORD_TRACK, RecordFolder
 from bese.submission.log_lines import LoggedScore
-from bese.submission.matching import Evidence, Result, runs_of_same_seed
+from bese.submission.matching import Evidence, ScoredRun, runs_of_same_seed
 from bese.submission.report import RecordReport
 
 
@@ -23,7 +23,7 @@ class ImpliedSize:
     bytes: float
     rounding: float  # the share by which the log's rounding can have moved `bytes`
     tokens: int
-    result: Result
+    result: ScoredRun
 
     def is_near(self, size: float) -> bool:
         return abs(self.bytes / size - 1) <= OFFICIAL_TOLERANCE + self.rounding
@@ -139,7 +139,7 @@ def _report_miscount(
     report.add("failed", "bytes", message)
 
 
-def _find_tokens(result: Result, score: LoggedScore, record: RecordFolder) -> int | None:
+def _find_tokens(result: ScoredRun, score: LoggedScore, record: RecordFolder) -> int | None:
     """Return the validation token count from the run's log, or else from another log of its seed."""
     for run in runs_of_same_seed(result.run, record):
         if tokens := run.counts.get("val_tokens"):

@@ -18,7 +18,7 @@ from bese.submission.logs import LoggedRun
 LARGEST_UNIT = 0.001  # A figure with fewer than three decimals gets no more tolerance than one with three.
 
 
-class Result(NamedTuple):
+class ScoredRun(NamedTuple):
     """A run, with the line of its log that gives its score."""
 
     run: LoggedRun
@@ -30,7 +30,7 @@ class Result(NamedTuple):
 class Evidence:
     """The runs by which a record is judged. If none agree with the claim, they are all finished runs."""
 
-    results: list[Result]
+    results: list[ScoredRun]
     claim: Figure | None  # the val_bpb that submission.json states
     agrees: bool
 
@@ -61,7 +61,7 @@ def find_evidence(record: RecordFolder) -> Evidence:
                 return Evidence(
                     min(agreeing, key=lambda results: _distance_from_claim(results, stated)), stated, True
                 )
-    return Evidence([Result(run, run.last_score) for run in record.finished_runs], claim, False)
+    return Evidence([ScoredRun(run, run.last_score) for run in record.finished_runs], claim, False)
 
 
 def runs_of_same_seed(run: LoggedRun, record: RecordFolder) -> list[LoggedRun]:
@@ -76,7 +76,7 @@ def runs_of_same_seed(run: LoggedRun, record: RecordFolder) -> list[LoggedRun]:
     return [run, *sorted(others if run.seed is not None else [], key=distance)]
 
 
-def _candidate_sets(record: RecordFolder) -> Iterator[list[list[Result]]]:
+def _candidate_sets(record: RecordFolder) -> Iterator[list[list[ScoredRun]]]:
     """Yield the sets of runs that a claim can stand for, in groups from the most to the least likely."""
     runs, listed = record.finished_runs, record.claims.listed_seeds
     scored = [entry for entry in listed if entry.val_bpb]
@@ -91,19 +91,19 @@ def _candidate_sets(record: RecordFolder) -> Iterator[list[list[Result]]]:
     # Only the later evaluations of saved models may have a line with the claim's label.
     yield [group for group in _group_by_label(runs) if len(group) > 1]
     # The claim may also be a single run's score.
-    yield [[Result(run, score)] for run in runs for score in run.final_scores.values()]
+    yield [[ScoredRun(run, score)] for run in runs for score in run.final_scores.values()]
 
 
-def _group_by_label(runs: list[LoggedRun]) -> list[list[Result]]:
+def _group_by_label(runs: list[LoggedRun]) -> list[list[ScoredRun]]:
     """Group the final scores by their label. The last lines of the runs form one more group."""
-    by_label: dict[str, list[Result]] = {}
+    by_label: dict[str, list[ScoredRun]] = {}
     for run in runs:
         for label, score in run.final_scores.items():
-            by_label.setdefault(label, []).append(Result(run, score))
-    return [[Result(run, run.last_score) for run in runs], *by_label.values()]
+            by_label.setdefault(label, []).append(ScoredRun(run, score))
+    return [[ScoredRun(run, run.last_score) for run in runs], *by_label.values()]
 
 
-def _match_listed(listed: list[ListedSeed], group: list[Result]) -> list[Result]:
+def _match_listed(listed: list[ListedSeed], group: list[ScoredRun]) -> list[ScoredRun]:
     """Pair each listed score with the nearest run that agrees with it. A run serves one score only."""
     pairs = []
     for place, entry in enumerate(listed):
@@ -113,7 +113,7 @@ def _match_listed(listed: list[ListedSeed], group: list[Result]) -> list[Result]
             # The first test only saves time: no figures that far apart agree.
             if gap <= 2 * LARGEST_UNIT and agrees(entry.val_bpb, [result.score.bpb]):
                 pairs.append((gap, result.run.seed != entry.seed, place, result))
-    matched: dict[int, Result] = {}
+    matched: dict[int, ScoredRun] = {}
     used: set[LoggedRun] = set()
     for *_, place, result in sorted(pairs, key=lambda pair: pair[:3]):
         if place not in matched and result.run not in used:
@@ -122,7 +122,7 @@ def _match_listed(listed: list[ListedSeed], group: list[Result]) -> list[Result]
     return [matched[place] for place in sorted(matched)]
 
 
-def _agrees_with_claim(results: list[Result], claim: Figure, record: RecordFolder) -> bool:
+def _agrees_with_claim(results: list[ScoredRun], claim: Figure, record: RecordFolder) -> bool:
     if not results:
         return False
     if agrees(claim, [result.score.bpb for result in results]):
@@ -133,7 +133,7 @@ def _agrees_with_claim(results: list[Result], claim: Figure, record: RecordFolde
     return is_complete and agrees(claim, [Figure(figure.value, 0) for figure in listed])
 
 
-def _distance_from_claim(results: list[Result], claim: Figure) -> tuple[bool, float]:
+def _distance_from_claim(results: list[ScoredRun], claim: Figure) -> tuple[bool, float]:
     """Prefer lines that give a loss, and then the mean whose distance plus rounding is least."""
     scores = [result.score for result in results]
     gap = abs(claim.value - fmean(score.bpb.value for score in scores))

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import bese
-from bese.errors import InputError
+from bese.errors import AccountingError, InputError
 from bese.formats.dataset import Dataset, open_dataset
 from bese.formats.identity import same_data
 from bese.formats.manifest import find_manifest
@@ -12,10 +12,6 @@ from bese.formats.run import RunSummary
 
 # A README leaves out the export's settings that have these values.
 EXPORT_DEFAULTS = {"prefix": "fineweb", "shard_tokens": 100_000_000, "max_tokens": 0, "special_text": "text"}
-
-
-class AccountingError(RuntimeError):
-    """The runs' shards fail verification, so their scores cannot be trusted."""
 
 
 class Accounting(NamedTuple):

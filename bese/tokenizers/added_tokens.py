@@ -67,7 +67,7 @@ class Segments(NamedTuple):
         return Batch(joined.data, joined.offsets[self.first_segments])
 
 
-class _Tables(NamedTuple):
+class _MatcherTables(NamedTuple):
     trie: Trie  # its values are rows of `rows`
     rows: np.ndarray  # int64 [tokens, 4]: ID, LSTRIP, RSTRIP and SINGLE_WORD
     prefixes: np.ndarray  # uint8 [n, 3]: a first byte, and the lowest and highest byte that can follow it
@@ -90,7 +90,7 @@ class TokenMatcher:
             second_bytes.setdefault(text[0], set()).update(text[1:2] or (0, 255))
         prefixes = [(first, min(seconds), max(seconds)) for first, seconds in second_bytes.items()]
         rows = [(token.id, token.lstrip, token.rstrip, token.single_word) for token in tokens]
-        self._tables = _Tables(
+        self._tables = _MatcherTables(
             make_trie(texts, range(len(texts))),
             np.array(rows, np.int64).reshape(-1, 4),
             np.array(prefixes, np.uint8).reshape(-1, 3),
@@ -132,7 +132,7 @@ def _touches_word(classes: np.ndarray, data: np.ndarray, start: int, first: int,
 
 
 @kernel
-def _find_matches(tables: _Tables, batch: Batch, matches: np.ndarray) -> int:
+def _find_matches(tables: _MatcherTables, batch: Batch, matches: np.ndarray) -> int:
     """Write each match's start, end and id to `matches`, and return the number of matches."""
     (data, offsets), classes, count = batch, tables.classes, 0
     for text in range(len(offsets) - 1):

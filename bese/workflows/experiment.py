@@ -21,7 +21,7 @@ from typing import Any
 import bese
 from bese import gpt
 from bese.corpus.reading import CorpusLike
-from bese.errors import InputError, warn
+from bese.errors import AccountingError, InputError, warn
 from bese.formats.files import check_version, parse_json_object, read_file, write_atomically
 from bese.formats.run import RUN_NAME, SCRIPT_NAME
 from bese.gpt.models.model_file import read_model_source, source_digest
@@ -50,10 +50,6 @@ FIXED_SETTINGS = {
 }
 
 logger = logging.getLogger(__name__)
-
-
-class AccountingFailed(Exception):
-    """A tokenizer's shards do not count their source's bytes, so its score would mean nothing."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +115,7 @@ class Experiment:
         self._record_or_check("text", [manifest["source_digest"], manifest["splits"]["val"]["documents"]])
         report = bese.verify(shards, corpus, read=dataclasses.replace(read, **manifest["reader"]))
         if not report.ok:
-            raise AccountingFailed(f"{name}: {report.to_text()}")
+            raise AccountingError(f"{name}: {report.to_text()}")
         for problem in report.problems:
             if problem.code != "lossy_tokenizer":  # The results say so.
                 warn(f"{name}: {problem.message}")

@@ -13,7 +13,7 @@ from bese.workflows.experiment import ACCOUNTING_NAME
 
 
 @dataclass(frozen=True)
-class Result:
+class MeanResult:
     tokenizer: str
     lossless: bool
     vocab_size: int
@@ -57,11 +57,11 @@ def write_results(folder: Path) -> str:
     return "\n\n".join(f"{title}\n{table.to_text()}" for title, table in tables.items())
 
 
-def _name(result: Result, several_presets: bool) -> str:
+def _name(result: MeanResult, several_presets: bool) -> str:
     return f"{result.tokenizer} ({result.preset})" if several_presets else result.tokenizer
 
 
-def _collect(folder: Path) -> list[Result]:
+def _collect(folder: Path) -> list[MeanResult]:
     """Return one result for each preset that has finished runs with this tokenizer."""
     accounting = json.loads((folder / ACCOUNTING_NAME).read_bytes())
     by_preset: dict[str, list[RunSummary]] = {}
@@ -71,12 +71,12 @@ def _collect(folder: Path) -> list[Result]:
     return [_summarize(folder.name, accounting, runs) for runs in by_preset.values()]
 
 
-def _summarize(tokenizer: str, accounting: dict, runs: list[RunSummary]) -> Result:
+def _summarize(tokenizer: str, accounting: dict, runs: list[RunSummary]) -> MeanResult:
     scores = {run.settings["seed"]: run.score.val_bpb for run in runs}
     first, train = runs[0], accounting["splits"]["train"]
     steps = round(fmean(run.steps for run in runs))
     tokens = steps * first.settings["train_batch_tokens"]
-    return Result(
+    return MeanResult(
         tokenizer=tokenizer,
         lossless=bool(accounting["lossless"]) and "LOSSY" not in first.label,
         vocab_size=first.settings["vocab_size"],
@@ -96,7 +96,7 @@ def _summarize(tokenizer: str, accounting: dict, runs: list[RunSummary]) -> Resu
     )
 
 
-def _as_table(results: list[Result], several_presets: bool) -> Table:
+def _as_table(results: list[MeanResult], several_presets: bool) -> Table:
     header = ["tokenizer", "ids", "MLP width", "parameters", "bytes seen", "epochs", "seeds"]
     header += ["as floats", "val_bpb", "spread"]
     if not results[0].lossless:

@@ -14,14 +14,14 @@ MAX_TITLE_LINES = 50
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel takes the separator from such a first line.
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
     line: int  # the number of lines above it
     names: list[str]
     separator: str
     has_spaces: bool  # after its separators
 
 
-def find_header(name: str, head: bytes, field: str) -> Header:
+def find_header(name: str, head: bytes, field: str) -> CsvHeader:
     """Return the first row that names the text column, provided that all rows above it look like titles."""
     lines = [line.decode() for line in head.splitlines()[:MAX_TITLE_LINES]]
     hint = EXCEL_HINT.fullmatch(lines[0])
@@ -63,14 +63,14 @@ def _may_be_title(above: list[str], header: list[str]) -> bool:
     return count_filled(above) == 1 or len(above) < len(header) or has_gaps
 
 
-def _split_header(line: str, field: str, separators: str, number: int) -> Header:
+def _split_header(line: str, field: str, separators: str, number: int) -> CsvHeader:
     """Split a line by the separator that shows the text column, or else by the one that cuts it most."""
     splits = []
     for separator in separators:
         cells = line.split(separator)
         has_spaces = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
         names = next(csv.reader([line], delimiter=separator, skipinitialspace=has_spaces), [])
-        splits.append(Header(number, names, separator if len(names) > 1 else NO_SEPARATOR, has_spaces))
+        splits.append(CsvHeader(number, names, separator if len(names) > 1 else NO_SEPARATOR, has_spaces))
     return max(splits, key=lambda split: (bool(matching_columns(split.names, field)), len(split.names)))
 
 

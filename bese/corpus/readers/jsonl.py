@@ -33,15 +33,15 @@ def jsonl_chunks(content: DecodedFile, options: ReadOptions, chunk_bytes: int) -
         if whole:
             pending += memoryview(block)[:whole]
             lines, pending = pending, bytearray()
-            yield Lines(file.name, lines, lines_before, content.take_progress(), options)
+            yield LinesChunk(file.name, lines, lines_before, content.take_progress(), options)
             lines_before += int(np.count_nonzero(np.frombuffer(lines, np.uint8) == NEWLINE))
         pending += memoryview(block)[whole:]
         check_document_size(len(pending), f"{file.name}, line {lines_before + 1}")
-    yield Lines(file.name, pending, lines_before, content.take_progress(), options)
+    yield LinesChunk(file.name, pending, lines_before, content.take_progress(), options)
 
 
 @dataclass(frozen=True)
-class Lines:
+class LinesChunk:
     """This chunk holds whole lines that were read from a stream."""
 
     name: str

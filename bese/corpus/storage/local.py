@@ -38,7 +38,7 @@ class LocalVersion(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, inode, attributes)
 
 
-class Descriptor:
+class SharedDescriptor:
     """Threads share this open file. It is closed when the last reference to it is gone."""
 
     def __init__(self, path: str) -> None:
@@ -50,7 +50,7 @@ class Descriptor:
 class LocalFile(StoredFile):
     version: LocalVersion
     host: str = THIS_HOST
-    descriptor: Descriptor | None = field(default=None, compare=False)
+    descriptor: SharedDescriptor | None = field(default=None, compare=False)
 
     @property
     def identity(self) -> Hashable:
@@ -85,9 +85,9 @@ class LocalFile(StoredFile):
     def _open(self) -> AbstractContextManager[Any]:
         return _CheckedReader(self, self.descriptor or self._open_descriptor())
 
-    def _open_descriptor(self) -> Descriptor:
+    def _open_descriptor(self) -> SharedDescriptor:
         try:
-            return Descriptor(self.address)
+            return SharedDescriptor(self.address)
         except OSError as error:
             if self.host != THIS_HOST:
                 raise InputError(
@@ -108,7 +108,7 @@ class LocalFile(StoredFile):
 class _CheckedReader(io.RawIOBase):
     """This reader keeps its own position, since other threads read through the same descriptor."""
 
-    def __init__(self, file: LocalFile, descriptor: Descriptor) -> None:
+    def __init__(self, file: LocalFile, descriptor: SharedDescriptor) -> None:
         self._file, self._descriptor, self._position = file, descriptor, 0
 
     def readable(self) -> bool:
