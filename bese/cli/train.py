@@ -6,7 +6,7 @@ import click
 import bese
 from bese.cli.options import corpus_argument, output_option, reader_options
 from bese.cli.tokenizer_options import training_options
-from bese.corpus.selection.selector import local_inputs
+from bese.corpus.listing import local_inputs
 from bese.errors import visible
 from bese.formats.files import check_writable
 

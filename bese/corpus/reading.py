@@ -17,12 +17,11 @@ from bese import progress
 from bese.arguments import check_type
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, LoadedChunk, Notes, group_documents
 from bese.corpus.duplicate_warning import DuplicateWarner
+from bese.corpus.listing import Lister, local_name
 from bese.corpus.options import Location, ReadOptions
 from bese.corpus.python_inputs import TableColumn, as_document, check_texts, is_table, items_of
 from bese.corpus.readers.dispatch import file_chunks
 from bese.corpus.readers.text_field import record_chunks
-from bese.corpus.selection.listing import local_name
-from bese.corpus.selection.selector import Selector
 from bese.corpus.shards.as_corpus import ShardCorpus
 from bese.corpus.shards.folder import holds_shards
 from bese.corpus.storage.local import LocalFile
@@ -55,7 +54,7 @@ class Corpus:
         self.lossy_source = ""  # a lossy tokenizer that the text came through
         self.skipped = 0  # bad records that the last pass left out
         self._warned: set[str] = set()
-        self._selector = Selector(self.options)
+        self._lister = Lister(self.options)
         self._files: list[StoredFile] = []
         self._shard_folders: set[Path] = set()
         self._head: list[Chunk] = []  # what `peek` has read, and the next pass need not read again
@@ -166,7 +165,7 @@ class Corpus:
             self._shard_folders.add(real)
             return [shards]
         first = len(self._files)
-        for file in self._selector.select(name):
+        for file in self._lister.files_of(name):
             if isinstance(file, LocalFile) and len(self._files) < FILES_KEPT_OPEN:
                 file = file.kept_open()
             self._files.append(file)

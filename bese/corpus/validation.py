@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bese.corpus.listing import CHALLENGE_DOCUMENTS
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus
-from bese.corpus.selection.listing import CHALLENGE_DOCUMENTS
 from bese.corpus.shards.as_corpus import ShardCorpus
 from bese.corpus.storage.stored_file import StoredFile
 from bese.corpus.suffixes import format_by_suffix

@@ -21,7 +21,7 @@ import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers
 
 from bese import progress
-from bese.corpus.selection.listing import CHALLENGE_DOCUMENTS
+from bese.corpus.listing import CHALLENGE_DOCUMENTS
 from bese.corpus.storage.download import TEMPORARY_STATUSES, Download
 from bese.display import count_of
 from bese.errors import InputError, visible

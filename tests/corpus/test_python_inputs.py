@@ -159,11 +159,10 @@ def test_a_saved_dataset_gives_its_rows_once(tmp_path):
         read_corpus(folder)
 
 
-def test_a_saved_dataset_with_splits_says_that_all_are_read(tmp_path):
+def test_a_saved_dataset_with_splits_lists_them_all(tmp_path):
     held_out = datasets.Dataset.from_dict({"text": ["held out"]})
     datasets.DatasetDict(train=TABLES["dataset"](), test=held_out).save_to_disk(tmp_path)
-    with pytest.warns(bese.BeseWarning, match="every split is read"):
-        assert read_corpus(tmp_path) == [b"held out", *EXPECTED]
+    assert read_corpus(tmp_path) == [b"held out", *EXPECTED]
     assert read_corpus(tmp_path / "train") == EXPECTED
     assert read_corpus(tmp_path / "test") == [b"held out"]
 

@@ -1,42 +1,60 @@
-"""Decide which files of a folder or a glob are the corpus, and tell the user about the others.
-
-A file that the user names outright is always read.
-"""
+"""Decide which files a path, a folder, a glob or a URL adds to the corpus."""
 
 import contextlib
+import glob
 import itertools
 import logging
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from bese import progress
 from bese.corpus.chunks import CHUNK_BYTES, Notes
 from bese.corpus.options import Location, ReadOptions
 from bese.corpus.readers.dispatch import file_chunks
 from bese.corpus.readers.text_column import MissingColumn
-from bese.corpus.selection.listing import CHALLENGE_DOCUMENTS, Listing, find_files
-from bese.corpus.selection.metadata_files import (
-    describes_corpus,
-    is_dataset_cache,
-    own_output_test,
-    unused_dataset_files,
-)
-from bese.corpus.shards.folder import holds_shards
+from bese.corpus.shards.folder import export_folder_of, holds_shards
+from bese.corpus.storage.local import STDIN, Stdin, local_file
 from bese.corpus.storage.stored_file import StoredFile
-from bese.corpus.suffixes import format_by_suffix, path_without_format
+from bese.corpus.suffixes import format_by_suffix, path_without_format, uncompressed_path
 from bese.errors import InputError, visible, warn
+from bese.formats.files import parse_json_object, typed_field
+from bese.formats.shard import UNFINISHED_SUFFIX
 
+CHALLENGE_DOCUMENTS = "docs_selected.jsonl"
 NAMES_SHOWN = 5
-SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|dev|val|valid|validation)(?![a-z])", re.IGNORECASE)
 SIDE_TABLE_FORMATS = ("csv", "tsv", "arrow")  # Statistics and indexes beside a corpus often have these.
+METADATA_NAMES = r"""(?x)
+    (.*[^a-z])?read[-_]?me([^a-z].*)?\.(txt|text|md|rst|html)
+    | [\d_]*(read[-_ ]?me|licen[cs]e|copying|copyright|notice|changelog|citation|authors|contributing|credits
+        | terms[-_ ]of[-_ ]use|data(set)?[-_ ]?card|datasheet)
+        ([-_.][a-z]{2,3}([-_][a-z]{2})?|-apache)?(\.txt|\.text|\.md|\.rst|\.cff|\.html)?
+    | ((md5|sha\d+)(sums?)?|checksums?|manifest|requirements|robots)(\.txt)?
+    | .*\.(md5|sha\d+|crc)
+    | (dataset_infos?|dataset_dict|dataset-metadata|croissant|datapackage)\.json
+    | (_?metadata|(.*_)?manifest)\.json
+    | (config|stats|schema|tokenizer|tokenizer_config|special_tokens_map|vocab)\.json
+    | merges\.txt | _success | _metadata | _common_metadata
+"""
+BESIDE_SHARDS = re.compile(r"manifest\.json|tokenizer\..*|byte_table\.npz|.*\.bin")
+OUR_JSON = b'{\n  "format": "bese-'
+DATASET_CACHE = re.compile(r"cache-[0-9a-f]+.*\.arrow")
+LARGEST_STATE = 1 << 26
 
 logger = logging.getLogger(__name__)
 
 
-class Selector:
-    """A selector chooses the files of one corpus. It remembers them, so that none is read twice."""
+class Listing(NamedTuple):
+    named: list[StoredFile]  # the files that the path or glob matches
+    inside: list[StoredFile]  # the files in the folders that it matches
+    is_one_file: bool = False  # The user named this very file.
+    repeated_folders: tuple[tuple[str, str], ...] = ()  # Each pair is a link and the folder that it repeats.
+
+
+class Lister:
+    """A lister chooses the files of one corpus. It remembers them, so that none is read twice."""
 
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
@@ -44,7 +62,7 @@ class Selector:
         self._sources_with_repeats = 0
         self._named_metadata: list[str] = []  # that the user has not yet been warned of
 
-    def select(self, source: str) -> list[StoredFile]:
+    def files_of(self, source: str) -> list[StoredFile]:
         listing = find_files(source)
         files = listing.named if listing.is_one_file else self._choose(source, listing)
         repeats = [f"{folder} (the same folder as {earlier})" for folder, earlier in listing.repeated_folders]
@@ -84,7 +102,6 @@ class Selector:
         files, copies = self._without_copies(files)
         if copies:
             warn(f"{source}: left out what the corpus already has: {_list_first_few(copies)}.")
-        _warn_about_mixed_splits(source, [file.name for file in files])
         return files
 
     def _is_side_table(self, file: StoredFile) -> bool:
@@ -187,20 +204,6 @@ def local_inputs(corpus: Iterable[Location], options: ReadOptions) -> Iterator[P
             yield from (Path(file.address) for file in files)
 
 
-def _warn_about_mixed_splits(source: str, names: list[str]) -> None:
-    """Warn if files are named for different splits, since a model would then train on its test data."""
-    shared_folder = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071 (A name may be a URL.)
-    examples: dict[str, str] = {}  # the first file of each split
-    for name in names:
-        if found := SPLIT_WORD.search(name, len(shared_folder)):
-            examples.setdefault(found[0].lower(), name)
-    if len(examples) > 1:
-        warn(
-            f"{source}: every split is read, as in {_list_first_few(examples.values())}. To read one split, "
-            "give its folder or a glob."
-        )
-
-
 def _partition(
     files: list[StoredFile], is_unwanted: Callable[[StoredFile], bool]
 ) -> tuple[list[StoredFile], list[StoredFile]]:
@@ -215,3 +218,168 @@ def _list_first_few(names: Iterable[str]) -> str:
     names = list(names)
     more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
     return ", ".join(names[:NAMES_SHOWN]) + more
+
+
+def find_files(name: str) -> Listing:
+    name = local_name(name)
+    if name == STDIN:
+        return Listing([Stdin()], [], is_one_file=True)
+    if re.match("(?i)https?://", name):
+        from bese.corpus.storage.web import WebFile  # The network's libraries take a while to import.
+
+        return Listing([WebFile.at(name)], [], is_one_file=True)
+    return _find_objects(name) if "://" in name else _find_local(name)
+
+
+def local_name(name: str) -> str:
+    """Return the path of a `file://` URL, and any other name as it is."""
+    if not name.startswith(("file://", "local://")) or "::" in name:
+        return name
+    import fsspec
+
+    return fsspec.url_to_fs(name)[1]
+
+
+def _find_local(name: str) -> Listing:
+    is_folder = os.path.isdir(name)  # noqa: PTH112 (Path's methods may raise.)
+    if os.path.exists(name) and not is_folder:  # noqa: PTH110
+        return Listing([local_file(Path(name))], [], is_one_file=True)
+    matches = [Path(name)] if is_folder else sorted(set(map(Path, _match(name))))
+    if not matches:
+        is_url = re.match(r"\w\w+:/", name)  # Path("s3://bucket") has lost a slash.
+        remedy = "Pass a URL as bese.Location(url), not as a Path." if is_url else "Check the path."
+        raise InputError(f"{name}: no such file or folder. {remedy}")
+    walk = _FolderWalk()
+    named = [local_file(match) for match in matches if not match.is_dir()]
+    inside = [local_file(path) for match in matches if match.is_dir() for path in walk.files_in(match)]
+    return Listing(list(named), list(inside), repeated_folders=tuple(walk.repeats))
+
+
+def _match(pattern: str) -> Iterator[str]:
+    """Expand a glob. We walk `**` ourselves, because the `glob` module follows cycles of links."""
+    parts = pattern.split("/")
+    if "**" not in parts:
+        if "\0" not in pattern:
+            yield from glob.glob(pattern)  # noqa: PTH207 (Path.glob takes no absolute pattern.)
+        return
+    at = parts.index("**")
+    tops = _match("/".join(parts[:at]) + "/") if at else ["."]
+    if at == len(parts) - 1:  # `data/**` means the folder.
+        yield from tops if at else _match("*")
+        return
+    for top in tops:
+        for folder, _ in _FolderWalk().folders_in(Path(top)):
+            yield from _match("/".join([glob.escape(str(folder)), *parts[at + 1 :]]))
+
+
+class _FolderWalk:
+    """This walk follows links, and enters each folder once."""
+
+    def __init__(self) -> None:
+        self.repeats: list[tuple[str, str]] = []
+        self._entered: dict[Path, Path] = {}  # by real path
+
+    def files_in(self, top: Path) -> Iterator[Path]:
+        return (file for _, files in self.folders_in(top) for file in files)
+
+    def folders_in(self, top: Path) -> Iterator[tuple[Path, list[Path]]]:
+        waiting = [top]
+        while waiting:
+            folder = waiting.pop()
+            real = folder.resolve()
+            if real in self._entered:
+                if (earlier := self._entered[real]) != folder and earlier not in folder.parents:
+                    self.repeats.append((str(folder), str(earlier)))
+                continue
+            self._entered[real] = folder
+            try:
+                with os.scandir(folder) as entries:
+                    found = sorted(
+                        (entry.name, entry.is_dir()) for entry in entries if not _is_hidden(entry.name)
+                    )
+            except OSError as error:
+                raise InputError(f"{folder}: cannot list it: {error.strerror}. Mend or remove it.") from None
+            waiting += [folder / name for name, is_folder in reversed(found) if is_folder]
+            yield folder, [folder / name for name, is_folder in found if not is_folder]
+
+
+def _find_objects(url: str) -> Listing:
+    from bese.corpus.storage.object_store import list_objects
+
+    named, folders = list_objects(url)
+    inside = [
+        file
+        for folder, files in folders.items()
+        for file in files
+        if not any(map(_is_hidden, file.name.removeprefix(folder).split("/")))
+    ]
+    return Listing(named, inside, is_one_file="::" in url or not (folders or glob.has_magic(url)))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
+
+
+def describes_corpus(file: StoredFile) -> bool:
+    return bool(re.fullmatch(METADATA_NAMES, uncompressed_path(file.name).rpartition("/")[2]))
+
+
+def is_dataset_cache(file: StoredFile) -> bool:
+    """Return whether Hugging Face's `map` or `filter` gives this name to its results."""
+    return bool(DATASET_CACHE.fullmatch(_folder_and_name(file)[1]))
+
+
+def own_output_test(files: list[StoredFile]) -> Callable[[StoredFile], bool]:
+    """Return a test for exports and tokenizers, which may well have been saved into the corpus's folder."""
+    others = (file.address for file in files if not format_by_suffix(file.name))
+    exports = {address: folder for address in others if (folder := export_folder_of(address)) is not None}
+    shard_folders = set(exports.values())
+
+    def test(file: StoredFile) -> bool:
+        folder, name = _folder_and_name(file)
+        if file.address in exports or (folder in shard_folders and BESIDE_SHARDS.fullmatch(name)):
+            return True
+        if file.remote or file.one_shot or not name.endswith(".json"):
+            return False
+        with file.open() as stream:
+            return stream.read(len(OUR_JSON)) == OUR_JSON
+
+    return test
+
+
+def unused_dataset_files(files: list[StoredFile]) -> set[str]:
+    """Name the files of Hugging Face dataset folders that hold none of the dataset's rows.
+
+    `map` and `filter` leave their results in the folder, and a second save may leave the first one's files.
+    """
+    folders: dict[str, dict[str, StoredFile]] = {}
+    for file in files:
+        folder, name = _folder_and_name(file)
+        folders.setdefault(folder, {})[name] = file
+    unused: set[str] = set()
+    for by_name in folders.values():
+        tables = {name for name in by_name if name.endswith(".arrow")}
+        if tables and {"state.json", "dataset_info.json"} <= by_name.keys():
+            extras = {"state.json", *tables} - _saved_tables(by_name["state.json"], tables)
+        else:
+            caches = {name for name in tables if is_dataset_cache(by_name[name])}
+            extras = caches if caches != tables else set()
+        unused.update(by_name[name].name for name in extras)
+    return unused
+
+
+def _saved_tables(state: StoredFile, present: set[str]) -> set[str]:
+    with state.open() as stream:
+        content = stream.read(min(state.size or 0, LARGEST_STATE))
+        entries = typed_field(parse_json_object(content), "_data_files", list)
+        names = {typed_field(entry, "filename", str) for entry in entries}
+    if missing := names - present:
+        raise InputError(
+            f"{state.name}: it lists {min(missing)}, which is not there. Copy the dataset again."
+        )
+    return names
+
+
+def _folder_and_name(file: StoredFile) -> tuple[str, str]:
+    folder, _, name = file.address.removesuffix(UNFINISHED_SUFFIX).rpartition("/")
+    return folder, name

@@ -21,19 +21,6 @@ def file(tmp_path):
     return write_jsonl(tmp_path / "a.jsonl", DOCUMENTS)
 
 
-@pytest.mark.parametrize(
-    "names", [("dev/a.txt", "train/a.txt"), ("wiki.Test.txt", "wiki.train.txt"), ("test-0.txt", "val-0.txt")]
-)
-def test_a_folder_of_several_splits_gets_a_warning(tmp_path, names):
-    for name in names:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(name)
-    with pytest.warns(bese.BeseWarning, match=f"every split is read.*{names[0]}.*{names[1]}"):
-        assert read_corpus(tmp_path) == [name.encode() for name in names]
-    (tmp_path / names[0]).rename(tmp_path / "latest.txt")
-    assert len(read_corpus(tmp_path)) == 2
-
-
 def test_folders_and_globs_are_read_in_name_order(tmp_path, caplog):
     (tmp_path / "b").mkdir()
     for name in "c.txt", "a.txt", "b/a.TXT", ".hidden.txt", "README.md":
