@@ -3,11 +3,12 @@ from pathlib import Path
 import click
 
 import bese
-from bese.cli.options import PATH, output_option
+from bese.cli.options import PATH, output_option, overwrite_option
 from bese.cli.tokenizer_options import file_split_option, file_transform_option
 from bese.errors import visible
-from bese.formats.files import check_writable, write_atomically
+from bese.formats.files import check_replaceable, check_writable, write_atomically
 from bese.tokenizers.conversion import convert
+from bese.tokenizers.loading import check_tokenizer_output
 from bese.tokenizers.published.model_folder import files_of
 
 
@@ -22,14 +23,20 @@ from bese.tokenizers.published.model_folder import files_of
     "and sentencepiece a .model.",
 )
 @output_option("The file to write.")
+@overwrite_option
 @file_split_option
 @file_transform_option
 def command(
-    tokenizer_file: Path, target: str, output: Path, split: str | None, transform: str | None
+    tokenizer_file: Path, target: str, output: Path, overwrite: bool, split: str | None, transform: str | None
 ) -> None:
     """Write the tokenizer in another program's format, with the same ids."""
     tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
     check_writable(output, inputs=files_of(tokenizer_file))
-    write_atomically(output, convert(tokenizer, target, tokenizer_file.name))
+    content = convert(tokenizer, target, tokenizer_file.name)
+    if target != "lut":
+        check_tokenizer_output(output, content, overwrite)
+    elif not overwrite:
+        check_replaceable(output, content)
+    write_atomically(output, content)
     note = f"; the file does not name its split, which is {tokenizer.split}" if target == "tiktoken" else ""
     click.echo(f"{visible(output)}: {tokenizer.description}{note}")

@@ -54,6 +54,7 @@ threads_option = click.option(
     metavar="N",
     help="Use this many threads. Default: one for each core.",
 )
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
 scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Work on this Dask cluster.")
 val_docs_option = click.option(
     "--val-docs",

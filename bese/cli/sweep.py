@@ -22,12 +22,14 @@ from bese.workflows.sweep import run_sweep
     help="The numbers of ids to try, such as 512,1024,4096.",
 )
 @options.output_option("The folder for the tokenizers, the figures and the picture.")
+@options.overwrite_option
 @training_options
 @options.reader_options
 def command(
     corpus: list[bese.Location],
     vocab_sizes: list[int],
     output: Path,
+    overwrite: bool,
     cross_words_after: int | None,
     val_docs: int | None,
     max_bytes: int | None,
@@ -42,5 +44,5 @@ def command(
         if after and size < max(vocab_sizes):
             after = min(after, size)  # a smaller vocabulary may end before any merge crosses words
         all_settings.append(check_settings(vocab_size=size, cross_words_after=after, **training_flags))
-    rows = run_sweep(Corpus(corpus, read), all_settings, output, val_docs, max_bytes, threads)
+    rows = run_sweep(Corpus(corpus, read), all_settings, output, val_docs, max_bytes, threads, overwrite)
     click.echo(f"{as_table(rows).to_text()}\nThe picture is {visible(output / 'sweep.png')}.")

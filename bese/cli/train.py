@@ -4,11 +4,12 @@ from typing import Any
 import click
 
 import bese
-from bese.cli.options import corpus_argument, output_option, reader_options
+from bese.cli.options import corpus_argument, output_option, overwrite_option, reader_options
 from bese.cli.tokenizer_options import training_options
 from bese.corpus.listing import local_inputs
 from bese.errors import visible
 from bese.formats.files import check_writable
+from bese.tokenizers.loading import check_tokenizer_output
 
 
 @click.command("train")
@@ -19,13 +20,15 @@ from bese.formats.files import check_writable
     type=int,
     help="The number of ids, with control and special tokens. Default: 1024, or 288 for a BESE alphabet.",
 )
+@overwrite_option
 @training_options
 @reader_options
-def command(corpus: list[bese.Location], output: Path, **options: Any) -> None:
+def command(corpus: list[bese.Location], output: Path, overwrite: bool, **options: Any) -> None:
     """Train a tokenizer on files, folders, globs, URLs or - for stdin."""
     check_writable(output, inputs=local_inputs(corpus, options["read"]))
+    check_tokenizer_output(output, None, overwrite)
     tokenizer = bese.train(corpus, **options)
-    tokenizer.save(output)
+    tokenizer.save(output, overwrite=overwrite)
     click.echo(
         f"{visible(output)}: {tokenizer.description}, {'lossless' if tokenizer.lossless else 'LOSSY'}",
         err=output.parts[:2] == ("/", "dev"),  # the tokenizer itself may be going to stdout

@@ -86,6 +86,18 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise InputError(f"{path}: cannot write into {folder}. Give another file to write.")
 
 
+def check_replaceable(path: Path, content: bytes | None = None, what: str = "it exists") -> None:
+    """Refuse to replace a user's file, unless it is empty or holds `content` already.
+
+    Call it unless the user gave --overwrite. `content` is None if it is not known yet.
+    """
+    size = path.stat().st_size if path.is_file() else 0
+    if size and not (content and len(content) == size and read_file(path, "file") == content):
+        raise InputError(
+            f"{path}: {what}, and would be lost. Give another path, or --overwrite to replace it."
+        )
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     with atomic_writer(path) as stream:
         stream.write(content)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bese.arguments import as_path
+from bese.arguments import as_path, check_flag
 from bese.errors import InputError, check_choice, check_count, warn
 from bese.formats.byte_table import ByteTable
 from bese.formats.files import write_atomically
@@ -108,9 +108,17 @@ class Tokenizer:
         array = as_ids(ids, self.vocab_size)
         return self.decode_documents(array, np.array([0, len(array)])).text(0)
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Write the tokenizer's file. Another program's file is written unchanged."""
-        write_atomically(as_path("path", path), self.file_content)
+    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
+        """Write the tokenizer's file. Another program's file is written unchanged.
+
+        Without `overwrite`, only a tokenizer is replaced, and not one that a run, export or model needs.
+        """
+        from bese.tokenizers.loading import check_tokenizer_output  # That module imports this one.
+
+        check_flag("overwrite", overwrite)
+        path = as_path("path", path)
+        check_tokenizer_output(path, self.file_content, overwrite)
+        write_atomically(path, self.file_content)
 
     def encode_documents(self, batch: Batch, special_text: str = "text") -> Encoded:
         """Return flat ids and offsets, in which each document's tokens follow a BOS."""

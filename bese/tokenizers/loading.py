@@ -10,7 +10,7 @@ import numpy as np
 from bese.arguments import as_path
 from bese.errors import InputError, check_choice, warn
 from bese.formats.byte_table import load_byte_table
-from bese.formats.files import read_file
+from bese.formats.files import check_replaceable, check_writable, read_file
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.parsing import (
     DEFAULT_SPLIT,
@@ -34,6 +34,15 @@ from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import SPLITS
 
 MAX_FILE_BYTES = 2**28
+# A tokenizer that is named `tokenizer.*` belongs to whatever keeps one of these files beside it.
+OWNERS = {
+    "run.json": "a run",
+    "metrics.jsonl": "a run",
+    "manifest.json": "an export",
+    "manifest.json.partial": "an export",
+    "submission.json": "a record",
+    "tokenizer_config.json": "a model",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +101,30 @@ def load_with_options_that_apply(path: Path, split: str | None, transform: str |
             "which is slower"
         )
     return tokenizer
+
+
+def check_tokenizer_output(path: Path, content: bytes | None, overwrite: bool) -> None:
+    """Refuse to write a tokenizer over anything but a loose tokenizer, which nothing beside it needs.
+
+    Before training, `content` is None. Any tokenizer passes then, since training may give the same one.
+    """
+    check_writable(path)
+    if overwrite or not path.is_file():
+        return
+    if not _is_tokenizer(path):
+        check_replaceable(path, content, "it is not a tokenizer")
+    for file in path.absolute(), path.resolve():
+        for name, owner in OWNERS.items():
+            if content and file.name.startswith("tokenizer.") and file.with_name(name).exists():
+                check_replaceable(path, content, f"it is the tokenizer of {owner}")
+
+
+def _is_tokenizer(file: Path) -> bool:
+    with contextlib.suppress(ValueError):
+        return file.stat().st_size <= MAX_FILE_BYTES and bool(
+            parse_tokenizer(read_file(file, "tokenizer"), DEFAULT_SPLIT)
+        )
+    return False
 
 
 def _split_in_name(file: Path) -> str | None:

@@ -1,5 +1,6 @@
 """A sweep trains one kind of tokenizer at several sizes, and measures each on the validation documents."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -8,13 +9,20 @@ from pathlib import Path
 from bese.corpus.reading import Corpus
 from bese.corpus.validation import choose_validation
 from bese.extras import require
-from bese.formats.files import check_writable, write_atomically
+from bese.formats.files import (
+    check_replaceable,
+    check_writable,
+    parse_json_object,
+    read_file,
+    write_atomically,
+)
 from bese.reports.comparison import Measurement, measure, read_held_out
 from bese.reports.pictures import plot_sweep
 from bese.tokenizer_training.api import train_on
 from bese.tokenizer_training.merges import model_from_merges
 from bese.tokenizer_training.settings import Settings
 from bese.tokenizers import Tokenizer
+from bese.tokenizers.loading import check_tokenizer_output
 from bese.tokenizers.models.bpe import BpeModel
 
 
@@ -25,10 +33,16 @@ def run_sweep(
     val_docs: int | None,
     max_bytes: int | None,
     threads: int | None,
+    overwrite: bool = False,
 ) -> list[Measurement]:
     """Write each tokenizer, sweep.json and sweep.png. The settings differ only in their vocabulary size."""
     require("matplotlib", extra="plots")
     check_writable(folder / "sweep.json")
+    if not overwrite and not _holds_sweep(folder):
+        check_replaceable(folder / "sweep.json")
+        check_replaceable(folder / "sweep.png")
+    for settings in all_settings:
+        check_tokenizer_output(folder / f"tokenizer_{settings.vocab_size}.json", None, overwrite)
     val_docs = choose_validation(corpus, val_docs)
     corpus.allow_second_pass()
     text = read_held_out(corpus, val_docs)
@@ -36,7 +50,7 @@ def run_sweep(
     rows = {}
     for tokenizer in _train_each(corpus, largest_first, val_docs, max_bytes, threads):
         name = f"tokenizer_{tokenizer.vocab_size}.json"  # sizes that the corpus cannot fill become one
-        tokenizer.save(folder / name)
+        tokenizer.save(folder / name, overwrite=overwrite)
         rows[tokenizer.vocab_size] = measure(name, tokenizer, text)
     ordered = [rows[size] for size in sorted(rows)]
     record = {"tokenizers": [asdict(row) for row in ordered]}
@@ -44,6 +58,12 @@ def run_sweep(
     title, _, _size = ordered[0].description.rpartition(", ")
     plot_sweep(ordered, title, folder / "sweep.png")
     return ordered
+
+
+def _holds_sweep(folder: Path) -> bool:
+    with contextlib.suppress(ValueError):
+        return list(parse_json_object(read_file(folder / "sweep.json", "sweep"))) == ["tokenizers"]
+    return False
 
 
 def _train_each(
