@@ -1,6 +1,8 @@
-"""Define the project's exceptions and its warning. A message may quote outside text, which is escaped."""
+"""Define the project's exceptions and its warning. A message is escaped, and holds no secret."""
 
 import numbers
+import os
+import re
 import warnings
 from collections.abc import Collection
 
@@ -8,8 +10,8 @@ from collections.abc import Collection
 class InputError(ValueError):
     """The input or the usage is bad. The message names the place, the cause and the remedy."""
 
-    def __str__(self) -> str:
-        return visible(super().__str__())
+    def __init__(self, message: object) -> None:
+        super().__init__(visible(without_secrets(str(message))))
 
 
 class AccountingError(RuntimeError):
@@ -25,8 +27,24 @@ def visible(text: object) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(text))
 
 
+def without_secrets(text: str) -> str:
+    """Return the text without any URL's login or query, and with `~` for the home folder.
+
+    A Path turns the `//` of a URL into `/`, and a typed password may hold `/` or `?`.
+
+    >>> without_secrets("https://me:pass@host/c.jsonl?token=x: no such file")
+    'https://host/c.jsonl: no such file'
+    """
+    text = re.sub(
+        r"(?<=\w\w:/)(/?)(?:[^/\s?]*@|[^/\s:\[]*:(?!:|\d+(?!\w))[^\s@]*@(?:[^/\s?]*@)?)", r"\1", text
+    )
+    text = re.sub(r"(?i)(https?:/[^\s?#]*|\w:/[^\s?]*(?=\?\S*=))[?#]\S*?(?=[:,.'\")]*(\s|$))", r"\1", text)
+    home = os.path.expanduser("~").rstrip("/")  # noqa: PTH111 (Path.home may raise.)
+    return re.sub(rf"(?<![\w/.~-]){re.escape(home)}(?![\w.-])", "~", text) if home else text
+
+
 def warn(message: str) -> None:
-    warnings.warn(visible(message), BeseWarning, stacklevel=3)
+    warnings.warn(visible(without_secrets(message)), BeseWarning, stacklevel=3)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

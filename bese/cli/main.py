@@ -15,7 +15,7 @@ import click
 
 from bese import progress
 from bese.cli.bars import show_progress
-from bese.errors import BeseWarning, InputError, visible
+from bese.errors import BeseWarning, InputError, visible, without_secrets
 
 # Each name is a module of this package that defines `command`.
 COMMANDS = {
@@ -66,12 +66,12 @@ class LazyGroup(click.Group):
             ctx.exit(BAD_INPUT)
         except OSError as error:
             place = f"{error.filename}: " if error.filename else ""
-            cause = visible(f"{place}{error.strerror or error}")
+            cause = visible(without_secrets(f"{place}{error.strerror or error}"))
             click.echo(f"error: {cause}. Mend that and run the command again.", err=True)
             ctx.exit(BAD_INPUT)
         except click.UsageError as error:
             if not isinstance(error, click.exceptions.NoArgsIsHelpError):  # Its message is the help page.
-                error.message = visible(error.message)  # type: ignore[misc]
+                error.message = visible(without_secrets(error.message))  # type: ignore[misc]
             raise
         except MemoryError:
             click.echo(
@@ -88,7 +88,7 @@ class NoticeHandler(logging.Handler):
     """This handler looks `sys.stderr` up for each message, because a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(visible(record.getMessage()), file=sys.stderr, flush=True)
+        print(visible(without_secrets(record.getMessage())), file=sys.stderr, flush=True)
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

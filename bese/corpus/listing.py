@@ -17,7 +17,7 @@ from bese.corpus.readers.dispatch import file_chunks
 from bese.corpus.readers.text_column import MissingColumn
 from bese.corpus.shards.folder import export_folder_of, holds_shards
 from bese.corpus.storage.local import STDIN, Stdin, local_file
-from bese.corpus.storage.stored_file import StoredFile
+from bese.corpus.storage.stored_file import StoredFile, name_of
 from bese.corpus.suffixes import format_by_suffix, path_without_format, uncompressed_path
 from bese.errors import InputError, visible, warn
 from bese.formats.files import parse_json_object, typed_field
@@ -64,6 +64,7 @@ class Lister:
 
     def files_of(self, source: str) -> list[StoredFile]:
         listing = find_files(source)
+        source = name_of(source) if "://" in source else source
         files = listing.named if listing.is_one_file else self._choose(source, listing)
         repeats = [f"{folder} (the same folder as {earlier})" for folder, earlier in listing.repeated_folders]
         chosen = []
@@ -224,10 +225,11 @@ def find_files(name: str) -> Listing:
     name = local_name(name)
     if name == STDIN:
         return Listing([Stdin()], [], is_one_file=True)
-    if re.match("(?i)https?://", name):
-        from bese.corpus.storage.web import WebFile  # The network's libraries take a while to import.
+    if found := re.search("(?is)(^|::)(https?://.*)", name):
+        from bese.corpus.storage.web import WebArchiveMember, WebFile  # urllib3 takes a while to import.
 
-        return Listing([WebFile.at(name)], [], is_one_file=True)
+        file = WebFile.at(found[2])
+        return Listing([WebArchiveMember(name_of(name), name, None, file) if found[1] else file], [], True)
     return _find_objects(name) if "://" in name else _find_local(name)
 
 

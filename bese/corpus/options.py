@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from bese.errors import InputError, check_choice
+from bese.errors import InputError, check_choice, without_secrets
 
 FORMATS = ("auto", "txt", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet", "arrow")
 TXT_DOCUMENTS = ("file", "section", "paragraph", "line", "separator")
@@ -20,6 +20,9 @@ class Location:
     """A Location names a corpus as a command does: by a path, a glob, a URL, or "-" for stdin."""
 
     name: str
+
+    def __repr__(self) -> str:
+        return f"Location(name={without_secrets(self.name)!r})"
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str | os.PathLike):

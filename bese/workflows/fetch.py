@@ -10,8 +10,6 @@ import io
 import os
 import re
 import shutil
-import urllib.parse
-import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -107,9 +105,7 @@ class Fetcher:
         """Remove what an earlier download left and this one cannot use. Refuse if the rest does not fit."""
         usable = {}
         for file in wanted:
-            partial, unchecked = self._partial_path(file), self._folder / STAGING / ROOT / file.name
-            if unchecked.is_file():  # Release 0.1 kept a whole file there while it checked it.
-                unchecked.replace(partial)
+            partial = self._partial_path(file)
             # Without a checksum, nothing could show that the two parts belong together.
             if file.sha256s and partial.is_file() and partial.stat().st_size <= file.size:
                 usable[partial] = partial.stat().st_size
@@ -148,8 +144,7 @@ class Fetcher:
 
     def _download(self, file: RemoteFile, stream: BinaryIO) -> None:
         """Append the rest of the file. We avoid the Hub's downloader, which starts over after a kill."""
-        url = self._url(file.name)
-        download = Download(url, file.name, build_hf_headers(), _proxy_for(url))
+        download = Download(self._url(file.name), file.name, build_hf_headers())
         with (
             progress.task(f"fetching {file.base_name}", file.size) as advance,
             contextlib.closing(download.pieces(stream.tell(), file.size)) as pieces,
@@ -196,14 +191,6 @@ class Fetcher:
         return hub.hf_hub_url(
             self._repository, f"{ROOT}/{name}", repo_type="dataset", revision=self._revision
         )
-
-
-def _proxy_for(url: str) -> str | None:
-    """Return the proxy that the Hub's client uses. aiohttp's `trust_env` would also send .netrc."""
-    parts, proxies = urllib.parse.urlsplit(url), urllib.request.getproxies()
-    if urllib.request.proxy_bypass(parts.netloc):
-        return None
-    return proxies.get(parts.scheme, proxies.get("all"))
 
 
 def _explain(error: Exception) -> str:

@@ -169,3 +169,43 @@ def test_a_file_in_an_archive_on_a_server(server):
     server.statuses = dict.fromkeys(["HEAD", "GET"], itertools.repeat(403))
     with pytest.raises(bese.InputError, match="403"):
         read_corpus(bese.Location(f"zip://c.jsonl::{server.url}/other.zip"))
+
+
+def test_a_login_is_not_sent_on_to_another_server(server):
+    with serving({"/c.jsonl": JSONL}) as other:
+        server.redirects = {"/a": "/b", "/b": other.url + "/c.jsonl", "/loop": "/loop"}
+        assert read_corpus(bese.Location(server.url.replace("//", "//me:pass@") + "/a")) == EXPECTED
+    assert all(headers["Authorization"] for _, _, headers in server.requests)
+    assert not any(headers["Authorization"] for _, _, headers in other.requests)
+    with pytest.raises(bese.InputError, match="redirects too many times"):
+        read(server, "/loop")
+
+
+@pytest.mark.parametrize("login", ["me:SECRET", "SECRET", "me:SECRET@SECRET", "me:SECRET SECRET"])
+@pytest.mark.parametrize("path", ["/gone.jsonl", "/bad.jsonl", "/c.jsonl"])
+def test_no_message_log_or_file_holds_a_secret(server, command, tokenizer, tmp_path, caplog, login, path):
+    server.files = {"/c.jsonl?a=SECRET%20SECRET": JSONL, "/bad.jsonl?a=SECRET%20SECRET": JSONL + b"{"}
+    server.statuses["GET"], server.cuts = iter([503]), iter([50_000])
+    tokenizer.save(tmp_path / "t.json")
+    url = server.url.replace("//", f"//{login}@") + f"{path}?a=SECRET SECRET"
+    with caplog.at_level("DEBUG"):
+        status, out, err = command("export", url, "--tokenizer", tmp_path / "t.json", "-o", tmp_path / "out")
+    assert status == (0 if path == "/c.jsonl" else 2) and server.url + path in err
+    assert "SECRET" not in out + err + caplog.text
+    assert not any(b"SECRET" in file.read_bytes() for file in tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["train", "zip://c.jsonl::http://me:SECRET@{}/gone.zip?a=SECRET", "-o", "t.json"],
+        ["train", "memory://me:SECRET@bucket/gone.jsonl?a=SECRET", "-o", "t.json"],
+        ["inspect", "http://me:SECRET@{}/tokenizer.json?SECRET"],
+        ["inspect", "a", "http://me:SECRET/SECRET@{}/tokenizer.json#SECRET"],
+        ["inspect", "/home/SECRET/gone.json"],
+    ],
+)
+def test_an_address_in_any_argument_is_shown_without_its_secrets(server, command, monkeypatch, arguments):
+    monkeypatch.setenv("HOME", "/home/SECRET")
+    status, _, err = command(*(word.format(server.url.removeprefix("http://")) for word in arguments))
+    assert status == 2 and "SECRET" not in err and (".json" in err or ".zip" in err)

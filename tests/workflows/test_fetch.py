@@ -131,13 +131,6 @@ def test_a_damaged_start_is_fetched_again(hub, fetch, tmp_path):
     assert ranges_asked(hub) == ["bytes=21000-", None] and fetched(tmp_path) == [CONTENT]
 
 
-def test_a_whole_file_that_the_first_release_had_not_checked_is_kept(hub, fetch, tmp_path):
-    (tmp_path / "data/.download/datasets").mkdir(parents=True)
-    (tmp_path / "data/.download/datasets/docs_selected.jsonl").write_bytes(CONTENT)
-    assert fetch()[0] == 0
-    assert not ranges_asked(hub) and fetched(tmp_path) == [CONTENT]
-
-
 def test_only_a_usable_start_counts_as_progress(hub, fetch, tmp_path):
     break_off(hub, fetch, 21_000)
     stale = tmp_path / "data/.download/other.incomplete"

@@ -7,12 +7,12 @@ import contextlib
 import glob
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import fsspec
 
-from bese.corpus.storage.stored_file import PassEnd, StoredFile, cause_of
+from bese.corpus.storage.stored_file import PassEnd, StoredFile, cause_of, name_of
 from bese.errors import InputError
 
 # Stores have different names for what changes with an object's content.
@@ -24,7 +24,7 @@ MIN_READ_AHEAD = 1 << 16  # for a store that always reads ahead
 @dataclass(frozen=True)
 class StoredObject(StoredFile):
     version: tuple[str, ...]
-    source: str  # the URL whose listing had it
+    source: str = field(repr=False)  # the URL whose listing had it
 
     remote = True
 
@@ -39,7 +39,7 @@ class StoredObject(StoredFile):
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
-        filesystem, path = _connect(self.address)
+        filesystem, path = fsspec.url_to_fs(self.address)
         # The readers ask for large ranges, so reading ahead would only fetch bytes twice.
         unbuffered = {"block_size": MIN_READ_AHEAD, "cache_type": "none"}
         options = unbuffered if self.seekable else {"block_size": 0}
@@ -57,11 +57,11 @@ class ChainedObject(StoredObject):
 def list_objects(url: str) -> tuple[list[StoredFile], dict[str, list[StoredFile]]]:
     """Return the objects that the URL matches, and the objects in each folder that it matches."""
     try:
-        filesystem, path = _connect(url)
+        filesystem, path = fsspec.url_to_fs(url)
         filesystem.invalidate_cache()
         if "::" in url:
             entry = filesystem.info(path)
-            return [ChainedObject(url, url, entry["size"], _version_of(entry), url)], {}
+            return [ChainedObject(name_of(url), url, entry["size"], _version_of(entry), url)], {}
         is_pattern = glob.has_magic(path)
         matches = filesystem.glob(path, detail=True) if is_pattern else {path: filesystem.info(path)}
         if not matches:
@@ -70,7 +70,7 @@ def list_objects(url: str) -> tuple[list[StoredFile], dict[str, list[StoredFile]
         folders = {name: filesystem.find(name, detail=True) for name in sorted(matches.keys() - named.keys())}
     except Exception as error:  # Each store has its own exceptions.
         raise InputError(
-            f"{url}: cannot open it: {cause_of(error)}. Check the URL and your access."
+            f"{name_of(url)}: cannot open it: {cause_of(error)}. Check the URL and your access."
         ) from None
 
     def address_of(name: str) -> str:
@@ -80,22 +80,13 @@ def list_objects(url: str) -> tuple[list[StoredFile], dict[str, list[StoredFile]
 
     def as_files(entries: dict[str, Any]) -> list[StoredFile]:
         return [
-            StoredObject(address_of(name), address_of(name), entry["size"], _version_of(entry), url)
+            StoredObject(name_of(address_of(name)), address_of(name), entry["size"], _version_of(entry), url)
             for name, entry in entries.items()
         ]
 
-    return as_files(named), {address_of(name): as_files(entries) for name, entries in folders.items()}
-
-
-def _connect(url: str) -> tuple[Any, str]:
-    outer, _, inner = url.rpartition("::")
-    protocol = inner.partition("://")[0]
-    if not outer or protocol not in ("http", "https"):
-        return fsspec.url_to_fs(url)
-    from bese.corpus.storage.download import open_client, quote_url
-
-    options = {protocol: {"get_client": open_client, "encoded": True}}
-    return fsspec.url_to_fs(f"{outer}::{quote_url(inner)}", **options)
+    return as_files(named), {
+        name_of(address_of(name)): as_files(entries) for name, entries in folders.items()
+    }
 
 
 def _version_of(entry: dict[str, Any]) -> tuple[str, ...]:

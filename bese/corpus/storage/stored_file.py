@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, ClassVar
 
-from bese.errors import InputError
+from bese.errors import InputError, without_secrets
 
 
 @dataclass
@@ -22,7 +22,7 @@ class StoredFile:
     """This class names a file as it was when the corpus was listed. If the file changes, the pass fails."""
 
     name: str  # as messages show it
-    address: str  # an absolute path or a URL
+    address: str = field(repr=False)  # an absolute path, or a URL with any password
     size: int | None
 
     seekable: ClassVar[bool] = True
@@ -61,10 +61,13 @@ class StoredFile:
         raise NotImplementedError
 
 
+def name_of(url: str) -> str:
+    """Return a URL as messages and manifests show it, without its login and its query."""
+    return without_secrets(url.replace(" ", "\0")).replace("\0", " ")  # In a message, a space ends a URL.
+
+
 def cause_of(error: BaseException) -> str:
     """Return a library's message as part of a sentence."""
-    if isinstance(error, FileNotFoundError) and type(error.__cause__).__module__.startswith("aiohttp"):
-        error = error.__cause__ or error  # fsspec reports every HTTP failure as a missing file.
     if isinstance(error, FileNotFoundError):
         return "no such file"
     cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__

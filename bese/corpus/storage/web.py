@@ -7,14 +7,17 @@ after a dropped connection or in another pass, must give the same one.
 import contextlib
 import io
 import itertools
+import shutil
+import tempfile
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import fsspec
 from zlib_ng import zlib_ng
 
 from bese.corpus.storage.download import Download, HttpVersion
-from bese.corpus.storage.stored_file import PassEnd, StoredFile
+from bese.corpus.storage.stored_file import PassEnd, StoredFile, name_of
 from bese.errors import InputError
 
 BLOCK_BYTES = 1 << 20
@@ -39,8 +42,9 @@ class WebFile(StoredFile):
 
     @classmethod
     def at(cls, url: str) -> "WebFile":
-        version = Download(url, url).ask_version()
-        return cls(url, url, version.size, ReadHistory(version))
+        name = name_of(url)
+        version = Download(url, name).ask_version()
+        return cls(name, url, version.size, ReadHistory(version))
 
     def confirm_unchanged(self, end: PassEnd) -> None:
         """If the file may have been overwritten during the transfer, download it again and compare."""
@@ -85,7 +89,7 @@ class WebFile(StoredFile):
             for piece in pieces:
                 if piece.offset == 0:
                     number, pending, version = 0, bytearray(), piece.version
-                elif version and piece.version.differs_from(version):
+                elif version and any(a and b and a != b for a, b in zip(piece.version, version, strict=True)):
                     raise self.changed_error()
                 elif piece.is_range and not (version and version.tag and piece.version.tag):
                     self.history.resumed_without_tag = True
@@ -95,6 +99,31 @@ class WebFile(StoredFile):
                     del pending[:BLOCK_BYTES]
                     number += 1
         yield number, bytes(pending)
+
+
+@dataclass(frozen=True)
+class WebArchiveMember(StoredFile):
+    """This file lies inside another, as in `zip://a.jsonl::https://host/b.zip`, which is copied to disk."""
+
+    archive: WebFile
+
+    seekable = False
+    remote = True
+
+    def confirm_unchanged(self, end: PassEnd) -> None:
+        self.archive.confirm_unchanged(end)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
+        with tempfile.NamedTemporaryFile() as copy:
+            with self.archive.open() as stream:
+                shutil.copyfileobj(stream, copy)
+            copy.flush()
+            filesystem, path = fsspec.url_to_fs(
+                f"{self.address.removesuffix(self.archive.address)}file://{copy.name}"
+            )
+            with filesystem.open(path, "rb") as member:
+                yield member
 
 
 class _BlockReader(io.RawIOBase):
