@@ -35,10 +35,10 @@ def without_secrets(text: str) -> str:
     >>> without_secrets("https://me:pass@host/c.jsonl?token=x: no such file")
     'https://host/c.jsonl: no such file'
     """
-    text = re.sub(
-        r"(?<=\w\w:/)(/?)(?:[^/\s?]*@|[^/\s:\[]*:(?!:|\d+(?!\w))[^\s@]*@(?:[^/\s?]*@)?)", r"\1", text
-    )
-    text = re.sub(r"(?i)(https?:/[^\s?#]*|\w:/[^\s?]*(?=\?\S*=))[?#]\S*?(?=[:,.'\")]*(\s|$))", r"\1", text)
+    login = r"[^/\s?]*@|[^/\s:\[]*:(?!:|\d+\b)[^\s@]*@(?:[^/\s?]*@)?"
+    text = re.sub(rf"(\w\w://?)(?:{login})", r"\1", text)
+    before_query = r"(?i:https?):/[^\s?#]*|\w:/[^\s?]*(?=\?\S*=)"  # Outside the web, ? may be a glob's.
+    text = re.sub(rf"({before_query})[?#]\S*?(?=[:,.'\")]*(\s|$))", r"\1", text)
     home = os.path.expanduser("~").rstrip("/")  # noqa: PTH111 (Path.home may raise.)
     return re.sub(rf"(?<![\w/.~-]){re.escape(home)}(?![\w.-])", "~", text) if home else text
 

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from bese.cli.options import PATH
 from bese.display import count_of
-from bese.errors import visible, warn
+from bese.errors import visible
 from bese.workflows.fetch import REPOSITORY, Fetcher
 
 
@@ -41,7 +41,7 @@ def command(
     """Download the challenge's documents (48 GB), or its shards. Run it again to resume a download."""
     is_variant_given = click.get_current_context().get_parameter_source("variant") != ParameterSource.DEFAULT
     if is_variant_given and shards is None:
-        warn("--variant has no effect without --shards N, so the documents are fetched.")
+        raise click.UsageError("--variant chooses among shards. Add --shards N, or leave --variant out.")
     fetcher = Fetcher(output, repo, revision)
     files = fetcher.list_documents() if shards is None else fetcher.list_shards(variant, shards)
     size = sum(file.size for file in files)

@@ -83,8 +83,9 @@ def test_the_documents_are_sized_first_and_fetched_once(hub, fetch, tmp_path):
     assert ranges_asked(hub) == [None] and fetched(tmp_path) == [CONTENT]
 
 
-def test_a_variant_without_shards_gets_a_warning(fetch):
-    assert "--variant has no effect without --shards" in fetch("--dry-run", "--variant", "sp8192")[2]
+def test_a_variant_without_shards_is_a_usage_error(fetch):
+    status, _, message = fetch("--dry-run", "--variant", "sp8192")
+    assert status == 2 and "Add --shards" in message
     assert "--variant" not in fetch("--dry-run")[2]
 
 

@@ -4,6 +4,7 @@ A request that fails is repeated. If a body breaks off, we ask for the rest of i
 the server may send nothing, and never the total time.
 """
 
+import base64
 import contextlib
 import logging
 import string
@@ -64,13 +65,10 @@ class Download:
 
     def ask_version(self, attempts: int = FIRST_CONTACT_ATTEMPTS) -> HttpVersion:
         with self._explaining_failure():
-            with (
-                contextlib.suppress(exceptions.TimeoutError),
-                self._request("HEAD", {}, attempts) as response,
-            ):
-                if response.status < 400 or response.status in TEMPORARY_STATUSES:
-                    self._check_status(response)
-                    return HttpVersion.of(response)
+            with contextlib.suppress(exceptions.TimeoutError), self._request("HEAD", {}, attempts) as head:
+                if head.status < 400 or head.status in TEMPORARY_STATUSES:
+                    self._check_status(head)
+                    return HttpVersion.of(head)
             with self._request("GET", {}, attempts) as response:  # A signed URL allows only GET.
                 self._check_status(response)
                 return HttpVersion.of(response)
@@ -90,9 +88,7 @@ class Download:
                         is_range = response.status == 206
                         fits = response.headers.get("Content-Range", "").startswith(f"bytes {position}-")
                         if wanted and (response.status == 416 or (is_range and not fits)):
-                            may_resume = (
-                                False  # The server cannot send this range, so ask for the whole file.
-                            )
+                            may_resume = False  # The server cannot send this range, so ask for all of it.
                             continue
                         self._check_status(response)
                         position = position if wanted and is_range else 0
@@ -138,8 +134,8 @@ class Download:
     def _wait(self, cause: str, failures: int, asked_seconds: float = 0) -> None:
         if asked_seconds > LONGEST_WAIT_SECONDS:
             raise InputError(
-                f"{self._name}: {cause}, and asks for a wait of over {LONGEST_WAIT_SECONDS} s. Run the command "
-                "again later."
+                f"{self._name}: {cause}, and asks for a wait of over {LONGEST_WAIT_SECONDS} s. Run the "
+                "command again later."
             )
         seconds = max(FIRST_WAIT_SECONDS * 2 ** (failures - 1) if failures else 0, asked_seconds)
         logger.info(visible(f"{self._name}: {cause}; trying again in {round(seconds, 1):g} s"))
@@ -179,7 +175,7 @@ class Download:
 def _follow_redirects(method: str, url: str, headers: dict[str, str]) -> BaseHTTPResponse:
     for _ in range(MAX_REDIRECTS):
         parts = urllib.parse.urlsplit(url)
-        headers = headers | _basic_auth(parts, "basic_auth")
+        headers = headers | _basic_auth(parts, "Authorization")
         response = _send(method, parts, headers)
         if not (location := response.get_redirect_location()):
             return response
@@ -203,7 +199,9 @@ def _send(method: str, url: urllib.parse.SplitResult, headers: dict[str, str]) -
     proxy = proxies.get(url.scheme, proxies.get("all"))
     if proxy and not urllib.request.proxy_bypass(url.netloc.rpartition("@")[2]):
         parts = urllib.parse.urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        manager = urllib3.ProxyManager(_origin(parts), proxy_headers=_basic_auth(parts, "proxy_basic_auth"))
+        manager = urllib3.ProxyManager(
+            _origin(parts), proxy_headers=_basic_auth(parts, "Proxy-Authorization")
+        )
     target = (url.path or "/") + (f"?{url.query}" if url.query else "")
     target = urllib.parse.quote(target, safe=string.punctuation, errors="surrogateescape")
     pool: Any = manager.connection_from_url(_origin(url))
@@ -228,14 +226,12 @@ def _origin(url: urllib.parse.SplitResult) -> str:
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
 
 
-def _basic_auth(url: urllib.parse.SplitResult, kind: str) -> dict[str, str]:
+def _basic_auth(url: urllib.parse.SplitResult, header: str) -> dict[str, str]:
     """Return the header for a URL's user and password, if it has them."""
     if not url.username:
         return {}
-    login: Any = {
-        kind: urllib.parse.unquote_to_bytes(f"{url.username}:{url.password or ''}").decode("latin-1")
-    }
-    return {name.title(): value for name, value in urllib3.make_headers(**login).items()}
+    login = urllib.parse.unquote_to_bytes(f"{url.username}:{url.password or ''}")
+    return {header: f"Basic {base64.b64encode(login).decode()}"}
 
 
 def _read_body(response: Any) -> Iterator[bytes]:

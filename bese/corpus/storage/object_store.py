@@ -84,9 +84,8 @@ def list_objects(url: str) -> tuple[list[StoredFile], dict[str, list[StoredFile]
             for name, entry in entries.items()
         ]
 
-    return as_files(named), {
-        name_of(address_of(name)): as_files(entries) for name, entries in folders.items()
-    }
+    inside = {name_of(address_of(name)): as_files(entries) for name, entries in folders.items()}
+    return as_files(named), inside
 
 
 def _version_of(entry: dict[str, Any]) -> tuple[str, ...]:
