@@ -1,68 +1,96 @@
-"""Write and read the packed train_gpt.py: a compressed program in a few lines that unpack and run it."""
+"""Write and read the packed train_gpt.py: a compressed program in a few lines that unpack and run it.
+
+Packing blanks the comments and docstrings, and changes nothing else. Every statement keeps its line, so a
+traceback points into the readable source.
+"""
 
 import ast
+import base64
 import bz2
 import functools
+import importlib.util
+import io
 import re
+import tokenize
 import warnings
 
-from bese.bundler.minify import minify, write_program
 from bese.errors import InputError
+from bese.legacy import packed_script as format1
 
 SOURCE_NAME = "train_gpt_source.py"
-PACKED_VERSION = 1
+PACKED_VERSION = 2
 MAX_PROGRAM_BYTES = 1_000_000  # The trainer has about a fifth of this.
 FIRST_LINE = re.compile(rb"# Packed by bese, format (\d{1,9})\. ")
-# The compressed bytes are written as ASCII, so that the file is valid text. Base 85 would add 25% to their
-# size. Base 122 adds 16%: it uses every character but ESC and those that a string literal cannot hold.
-DIGITS = bytes(range(128)).translate(None, b"\0\n\r\33'\\")
-BLOCK_BYTES, BLOCK_DIGITS = 32, 37
-BEFORE_PAYLOAD = f"""# Packed by bese, format {PACKED_VERSION}. {SOURCE_NAME} is the same program, readable.
-import bz2,linecache
-_=b'""".encode()
+HEAD = f"""# Packed by bese, format {PACKED_VERSION}. {SOURCE_NAME} is the same program, readable.
+import base64,bz2,linecache
+_=bz2.decompress(base64.b85decode('""".encode()
 # Triton and torch.compile read a function's source with `inspect`, which finds it in `linecache`.
-AFTER_PAYLOAD = (
-    rb"""'
-D=bytes(range(128)).translate(None,b"\0\n\r\33'\\")
-_=bz2.decompress(b''.join(sum(D.index(c)*122**i for i,c in enumerate(_[j:j+37])).to_bytes(32)"""
-    rb"""for j in range(0,len(_),37))).decode()
-linecache.cache['<train_gpt>']=len(_),None,_.splitlines(True),'<train_gpt>'
-exec(compile(_,'<train_gpt>','exec'))
-"""
-)
+TAIL = f"""')).decode()
+linecache.cache[__file__]=linecache.cache['<{SOURCE_NAME}>']=0,None,[s+'\\n'for s in _.split('\\n')],__file__
+exec(compile(_,'<{SOURCE_NAME}>','exec'))
+""".encode()
+READS_DOCSTRINGS = re.compile(r"\b(__doc__|getdoc|doctest|pydoc)\b")
+NOT_PYTHON = (SyntaxError, ValueError, RecursionError, MemoryError, tokenize.TokenError)
 
 
 def pack_script(source: bytes) -> bytes:
     """Return a file that does what `source` does."""
-    program = _minify_source(source) + "\n"
-    return BEFORE_PAYLOAD + _to_digits(bz2.compress(program.encode())) + AFTER_PAYLOAD
+    return HEAD + base64.b85encode(bz2.compress(strip_source(source).encode())) + TAIL
+
+
+def strip_source(source: bytes) -> str:
+    r"""Return the program without its comments and, unless it reads them, with empty docstrings.
+
+    >>> strip_source(b"def double(x):\n    'Return 2x.'\n    return 2 * x  # twice\n")
+    "def double(x):\n    ''\n    return 2 * x\n"
+    """
+    if len(source) >= MAX_PROGRAM_BYTES:
+        raise InputError(f"the source has {MAX_PROGRAM_BYTES:,} bytes or more. Pack a smaller program.")
+    try:
+        # Under another declared encoding, a reader would see one program and Python another.
+        if tokenize.detect_encoding(io.BytesIO(source).readline)[0] not in ("utf-8", "utf-8-sig"):
+            raise ValueError("it declares another encoding")
+        program = importlib.util.decode_source(source)
+        _parse(program)
+        program = _drop_comments(program)
+        return program if READS_DOCSTRINGS.search(program) else _blank_docstrings(program)
+    except NOT_PYTHON as error:
+        raise InputError(f"the source is not a Python program in UTF-8 ({error}). Mend it.") from None
 
 
 def is_packed(script: bytes) -> bool:
     """Return whether a script has the first line or the last line that bese packs a program with."""
-    return FIRST_LINE.search(script) is not None or AFTER_PAYLOAD.splitlines()[-1] in script
+    last_lines = (tail.splitlines()[-1] for tail in (TAIL, format1.TAIL))
+    return FIRST_LINE.search(script) is not None or any(line in script for line in last_lines)
+
+
+def packed_version(script: bytes) -> int:
+    header = FIRST_LINE.match(script)
+    return int(header[1]) if header else PACKED_VERSION
 
 
 def unpack_script(script: bytes) -> str:
-    """Return the minified program that a packed script runs. Nothing is run."""
-    header = FIRST_LINE.match(script)
-    if header and int(header[1]) > PACKED_VERSION:
-        raise InputError(f"it is packed in format {int(header[1])}, which a newer bese wrote. Upgrade bese.")
+    """Return the program that a packed script runs. Nothing is run."""
+    version = packed_version(script)
+    if version > PACKED_VERSION:
+        raise InputError(f"it is packed in format {version}, which a newer bese wrote. Upgrade bese.")
+    head, tail = (format1.HEAD, format1.TAIL) if version == 1 else (HEAD, TAIL)
     script = script.replace(b"\r\n", b"\n")  # Git on Windows changes line ends.
-    if not (script.startswith(BEFORE_PAYLOAD) and script.endswith(AFTER_PAYLOAD)):
+    if not (script.startswith(head) and script.endswith(tail)):
         raise InputError("the lines that unpack it were changed. Pack it again.")
-    payload = script[len(BEFORE_PAYLOAD) : -len(AFTER_PAYLOAD)]
+    digits = script[len(head) : -len(tail)]
     too_large = InputError(f"it unpacks to {MAX_PROGRAM_BYTES:,} bytes or more. Pack a smaller program.")
-    if len(payload) >= MAX_PROGRAM_BYTES:
+    if len(digits) >= MAX_PROGRAM_BYTES:
         raise too_large
     decompressor = bz2.BZ2Decompressor()
     try:
-        program = decompressor.decompress(_from_digits(payload), max_length=MAX_PROGRAM_BYTES)
+        compressed = format1.decode_base122(digits) if version == 1 else base64.b85decode(digits)
+        program = decompressor.decompress(compressed, max_length=MAX_PROGRAM_BYTES)
     except (ValueError, OverflowError, OSError):
         program = b""
     if len(program) >= MAX_PROGRAM_BYTES:
         raise too_large
-    # Only the zeros that fill the last block may follow, because a second stream would be run as well.
+    # Only zeros may follow, because a second stream would be run as well.
     if not decompressor.eof or any(decompressor.unused_data):
         raise InputError("its compressed text is damaged. Pack it again.")
     return program.decode(errors="replace")
@@ -71,46 +99,50 @@ def unpack_script(script: bytes) -> str:
 @functools.lru_cache(maxsize=8)
 def is_source_of(source: bytes, script: bytes) -> bool:
     """Return whether the packed `script` runs the program that `source` shows. Neither is run."""
-    program = unpack_script(script)
-    if source.replace(b"\r\n", b"\n") == program.encode():
-        return True
-    expected = _minify_source(source)
-    if program == expected + "\n":
-        return True
-    # Another version of Python spells some expressions differently, so this one writes the program again.
+    program, shown = unpack_script(script), strip_source(source)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return write_program(ast.parse(program)) == expected
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return program == shown or _describe(program) == _describe(shown)
+    except NOT_PYTHON:
         return False
 
 
-def _minify_source(source: bytes) -> str:
-    if len(source) >= MAX_PROGRAM_BYTES:
-        raise InputError(f"the source has {MAX_PROGRAM_BYTES:,} bytes or more. Pack a smaller program.")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return minify(source.decode("utf-8-sig"))
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise InputError(f"the source is not a Python program in UTF-8 ({error}). Mend it.") from None
+def _parse(program: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(program)
 
 
-def _to_digits(content: bytes) -> bytes:
-    """Write each block of bytes as one number, with its lowest digit first."""
-    digits = bytearray()
-    for start in range(0, len(content), BLOCK_BYTES):
-        number = int.from_bytes(content[start : start + BLOCK_BYTES].ljust(BLOCK_BYTES, b"\0"))
-        for _ in range(BLOCK_DIGITS):
-            number, digit = divmod(number, len(DIGITS))
-            digits.append(DIGITS[digit])
-    return bytes(digits)
+def _find_docstrings(tree: ast.Module) -> list[ast.Constant]:
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            match node.body:
+                case [ast.Expr(value=ast.Constant(value=str()) as docstring), *_]:
+                    found.append(docstring)
+    return found
 
 
-def _from_digits(digits: bytes) -> bytes:
-    content = bytearray()
-    for start in range(0, len(digits), BLOCK_DIGITS):
-        number = 0
-        for digit in reversed(digits[start : start + BLOCK_DIGITS]):
-            number = number * len(DIGITS) + DIGITS.index(digit)
-        content += number.to_bytes(BLOCK_BYTES)
-    return bytes(content)
+def _drop_comments(program: str) -> str:
+    lines = program.split("\n")
+    for token in tokenize.generate_tokens(io.StringIO(program).readline):
+        if token.type == tokenize.COMMENT:
+            row = token.start[0] - 1
+            lines[row] = lines[row].removesuffix(token.string).rstrip(" \t")
+    return "\n".join(lines)
+
+
+def _blank_docstrings(program: str) -> str:
+    lines = program.encode().split(b"\n")  # The tree counts columns in bytes.
+    for node in _find_docstrings(_parse(program)):
+        first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+        blank = b"'''" + b"\n" * (last - first) + b"'''" if last > first else b"''"
+        joined = lines[first][: node.col_offset] + blank + lines[last][node.end_col_offset :]
+        lines[first : last + 1] = joined.split(b"\n")
+    return b"\n".join(lines).decode()
+
+
+def _describe(program: str) -> str:
+    """Return the syntax tree as text, which is the same whatever the layout and the unread docstrings."""
+    tree = _parse(program)
+    for docstring in [] if READS_DOCSTRINGS.search(program) else _find_docstrings(tree):
+        docstring.value = ""
+    return ast.dump(tree)

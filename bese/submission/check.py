@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bese.arguments import as_path, check_type
-from bese.bundler.packed import SOURCE_NAME, is_packed, is_source_of
+from bese.bundler.packed import SOURCE_NAME, is_packed, is_source_of, packed_version
 from bese.bundler.source import OPENING
 from bese.display import count_of
 from bese.errors import InputError, check_count
@@ -150,6 +150,9 @@ def _check_source(record: RecordFolder, report: RecordReport) -> None:
         try:
             if is_source_of(source, script):
                 report.add("ok", "source", f"{name} unpacks to the program that {SOURCE_NAME} shows")
+            elif packed_version(script) == 1:
+                cause = f"{name} is in packed format 1, whose shortened names cannot be compared"
+                report.add("unchecked", "source", f"{cause} with {SOURCE_NAME}")
             else:
                 report.add("failed", "source", f"{name} unpacks to another program than {SOURCE_NAME} shows")
         except InputError as error:

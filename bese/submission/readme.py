@@ -69,8 +69,7 @@ def _describe_code(run: RunSummary) -> list[str]:
     model = " It holds the model's own file as `MODEL_SOURCE`." if run.model_file else ""
     return [
         f"`train_gpt.py` is the file that runs and is counted: {run.code_bytes:,} bytes, packed. "
-        f"`{SOURCE_NAME}` is the same program, readable.{model} "
-        "`bese record check` confirms that the two agree, and runs neither."
+        f"`{SOURCE_NAME}` is the same program, readable.{model}"
     ]
 
 

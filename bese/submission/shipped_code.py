@@ -1,34 +1,45 @@
 """Collect the code that a record ships: the script that ran, its readable source, and its requirements."""
 
-import importlib.metadata
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from bese.bundler.packed import SOURCE_NAME, is_packed, is_source_of, pack_script, unpack_script
-from bese.bundler.source import LIBRARIES, build_source, find_libraries, find_model_source
-from bese.errors import InputError, warn
+from bese.bundler.packed import (
+    SOURCE_NAME,
+    is_packed,
+    is_source_of,
+    pack_script,
+    packed_version,
+    unpack_script,
+)
+from bese.bundler.requirements import find_requirements
+from bese.bundler.source import build_source, find_model_source
+from bese.errors import InputError
 from bese.formats.files import read_file, write_atomically
 from bese.formats.run import RUN_NAME, SCRIPT_NAME, RunSummary
 
-PIN = re.compile(r"\w[\w.-]*==\w[\w.!-]*", re.ASCII)
+PIN = re.compile(r"\w[\w.-]*==\w[\w.!+-]*", re.ASCII)
+OLDEST_TORCH = "2.9"
 
 
 def collect_code(folder: Path, run: RunSummary) -> dict[str, bytes]:
     """Return the files by their names in the record. A script that is not packed is its own source."""
-    script = read_file(folder / SCRIPT_NAME, "script")
-    files, versions = {SCRIPT_NAME: script}, dict(run.versions)
+    path = folder / SCRIPT_NAME
+    script = read_file(path, "script")
+    files = {SCRIPT_NAME: script}
+    try:
+        program = unpack_script(script) if is_packed(script) else script.decode("utf-8-sig")
+        model_source = find_model_source(program)
+    except (ValueError, SyntaxError) as error:
+        raise InputError(f"{path}: it was changed after the run: {error}") from None
     if is_packed(script):
-        try:
-            model_source = find_model_source(unpack_script(script))
-        except (ValueError, SyntaxError) as error:
-            raise InputError(f"{folder / SCRIPT_NAME}: it was changed after the run: {error}") from None
         files[SOURCE_NAME] = _find_source(folder, script, model_source)
-        versions = _installed_versions(find_libraries(model_source)) | versions
-    # A local version such as "+cpu" names a build that not every index has.
-    pins = [f"{library}=={str(version).partition('+')[0]}" for library, version in versions.items()]
-    if not all(PIN.fullmatch(pin) for pin in pins):
+    versions = (
+        find_requirements(program, str(path)) | find_requirements(model_source, str(path)) | run.versions
+    )
+    if not all(PIN.fullmatch(f"{library}=={version}") for library, version in versions.items()):
         raise InputError(f"{folder / RUN_NAME}: its library versions are damaged. Copy the run again.")
-    return files | {"requirements.txt": "".join(f"{pin}\n" for pin in pins).encode()}
+    return files | {"requirements.txt": _write_requirements(versions)}
 
 
 def repack_script(folder: Path) -> Path:
@@ -53,32 +64,30 @@ def repack_script(folder: Path) -> Path:
 
 
 def _find_source(folder: Path, script: bytes, model_source: str) -> bytes:
-    """Return the run's readable source. A run started from the packed file alone has none, so build it."""
+    """Return the script's source: the run's copy, else today's trainer, else the text without comments."""
     path = folder / SOURCE_NAME
     if path.exists():
         source = read_file(path, "source")
-        try:
+        if packed_version(script) == 1:  # Its names were shortened, so the two cannot be compared.
+            return source
+        with suppress(InputError):
             if is_source_of(source, script):
                 return source
-        except InputError:
-            pass
-        warn(f"{path}: it is not the source of the {SCRIPT_NAME} that ran, so it is not shipped.")
-    source = build_source(model_source)
-    if is_source_of(source, script):
-        return source
-    warn(
-        f"{folder / SCRIPT_NAME}: another version of bese packed it, so the record's {SOURCE_NAME} is its "
-        f"minified text. To ship the commented source, put that in {folder} and pack again."
-    )
+        raise InputError(f"{path}: it is not the source of the {SCRIPT_NAME} that ran. Restore or delete it.")
+    with suppress(InputError):
+        if is_source_of(source := build_source(model_source), script):
+            return source
     return unpack_script(script).encode()
 
 
-def _installed_versions(libraries: set[str]) -> dict[str, str]:
-    """Return the versions of what a user's model imports, beyond the libraries that a run records."""
-    others = sorted(libraries - LIBRARIES)
-    providers = importlib.metadata.packages_distributions() if others else {}
-    if missing := [library for library in others if library not in providers]:
-        raise InputError(
-            f"the runs' model imports {missing[0]}, which is not installed. Install it to pack them."
-        )
-    return {name: importlib.metadata.version(name) for library in others for name in providers[library]}
+def _write_requirements(versions: dict[str, str]) -> bytes:
+    """Pin each library but torch, whose build must suit the machine's driver, and Triton, which it brings."""
+    lines = []
+    for library, version in versions.items():
+        if library == "torch":
+            lines.append(f"torch>={OLDEST_TORCH}  # An installed torch is kept. The runs used {version}.")
+        elif library == "triton":
+            lines.append(f"# Triton comes with torch. The runs used {version}.")
+        else:  # A local version such as "+cu128" names a build that not every index has.
+            lines.append(f"{library}=={str(version).partition('+')[0]}")
+    return "".join(f"{line}\n" for line in lines).encode()

@@ -1,3 +1,4 @@
+import base64
 import bz2
 import random
 import subprocess
@@ -26,17 +27,38 @@ print(kernel, __name__)
 
 
 def wrap(compressed):
-    return packed.BEFORE_PAYLOAD + packed._to_digits(compressed) + packed.AFTER_PAYLOAD
+    return packed.HEAD + base64.b85encode(compressed) + packed.TAIL
 
 
-def test_the_packed_file_is_text_that_runs_and_shows_its_functions(tmp_path):
-    script = pack_script(SOURCE)
-    assert script.isascii() and not set(script) & set(b"\0\r\x1b")
-    (tmp_path / "train_gpt.py").write_bytes(script)
-    done = subprocess.run(
-        [sys.executable, "-I", "train_gpt.py"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.stdout == "@jit\ndef kernel(pointer, BLOCK: int):\n return pointer + BLOCK\n __main__\n"
+PROBES = {
+    "keywords": "def schedule(warmup=1, decay=2): print(warmup, decay)\nschedule(**{'de' + 'cay': 5})",
+    "names": "def a_b(width): return locals()\nprint(globals()['a' + '_b'](1), a_b.__name__, eval('a_b(2)'))",
+    "annotations": "def f(x: int) -> 'str': pass\nprint(f.__annotations__)",
+    "docstrings that are read": "'Usage.'\ndef f():\n    'Of f.'\nprint(__doc__, f.__doc__)",
+    "docs": "'''é\n'''\nfrom __future__ import annotations\ndef é(): ('é'  # c\n 'x'); return 1\nprint(é())",
+    "text like a comment": "x = 1; print(f'{x=:#x} # a', '''\n  # b \n\f\u2028''')  # c",
+    "line numbers": "# one\n'''two\nthree'''\nimport sys\nprint(sys._getframe().f_lineno, __name__)",
+    "source": "import inspect\n\f\nclass A:\n    def f(s): pass\nprint(*map(inspect.getsource, (A, A.f)))",
+    "as Windows saves it": "\ufeffprint('''a\r\nb''')  # c\r\n",
+}
+
+
+def run_script(content, folder):
+    (folder / "train_gpt.py").write_bytes(content)
+    command = [sys.executable, "-I", "-S", "train_gpt.py"]
+    return subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
+
+
+@pytest.mark.parametrize("probe", PROBES)
+def test_the_packed_file_does_what_its_source_does(tmp_path, probe):
+    source = PROBES[probe].encode()
+    script = pack_script(source)
+    assert script.replace(b"\n", b"").decode("ascii").isprintable() and is_source_of(source, script)
+    assert run_script(script, tmp_path) == run_script(source, tmp_path) != b""
+
+
+def test_a_docstring_that_the_program_reads_is_compared():
+    assert not is_source_of(b"'One.'\nprint(__doc__)", pack_script(b"'Two.'\nprint(__doc__)"))
 
 
 def test_only_comments_and_layout_may_differ():
@@ -47,14 +69,12 @@ def test_only_comments_and_layout_may_differ():
         assert not is_source_of(edited, script)
 
 
-def test_another_spelling_of_the_same_program_agrees():
-    """Versions of Python put parentheses and quotes in different places."""
-    assert is_source_of(b"a, b = 1, 'x'", wrap(bz2.compress(b'(a, b) = 1, "x"\n')))
-
-
-def test_a_file_of_format_1_still_agrees_with_its_source():
-    """Python 3.11, 3.12 and 3.14 all packed the source into these bytes."""
-    assert is_source_of((FROZEN / "source.txt").read_bytes(), (FROZEN / "format1.txt").read_bytes())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_format_still_runs_and_unpacks(tmp_path, version):
+    source, script = (FROZEN / "source.txt").read_bytes(), (FROZEN / f"format{version}.txt").read_bytes()
+    printed = run_script(source, tmp_path)
+    assert run_script(script, tmp_path) == run_script(unpack_script(script).encode(), tmp_path) == printed
+    assert is_source_of(source, script) == (version == 2)
 
 
 @pytest.mark.parametrize(
@@ -62,8 +82,8 @@ def test_a_file_of_format_1_still_agrees_with_its_source():
     [
         (b"import os\n" + pack_script(SOURCE), "lines that unpack it were changed"),
         (pack_script(SOURCE) + b"print()\n", "lines that unpack it were changed"),
-        (pack_script(SOURCE).replace(b"'\nD=", b"';print();b'\nD="), "damaged"),
-        (pack_script(SOURCE).replace(b"format 1", b"format 2"), "a newer bese"),
+        (pack_script(SOURCE).replace(b"')).decode", b"'+str(print())+'')).decode"), "damaged"),
+        (pack_script(SOURCE).replace(b"format 2", b"format 3"), "a newer bese"),
         (wrap(bz2.compress(b"pass\n") + bz2.compress(b"print()\n")), "damaged"),
         (wrap(bz2.compress(SOURCE)[:-40]), "damaged"),
         (wrap(bz2.compress(b"#" * 5_000_000)), "unpacks to 1,000,000 bytes or more"),
@@ -77,7 +97,9 @@ def test_code_cannot_hide_in_a_packed_file(script, message):
 
 
 @pytest.mark.parametrize(
-    "program", [b"(" * 5000, b"1" + b"+1" * 100_000, b"x" + b".y" * 100_000, b"\0", b"\xff"], ids=range(5)
+    "program",
+    [b"(" * 5000, b"1" + b"+1" * 100_000, b"x" + b".y" * 100_000, b"\0", b"\xff", b"# coding: utf-7\n"],
+    ids=range(6),
 )
 def test_a_program_that_python_cannot_read_agrees_with_nothing(program):
     assert not is_source_of(SOURCE, wrap(bz2.compress(program)))

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from bese.bundler.packed import is_source_of, unpack_script
-from bese.bundler.source import build_source, find_libraries, find_model_source
+from bese.bundler.requirements import find_requirements
+from bese.bundler.source import build_source, find_model_source
 from bese.errors import InputError
 from bese.gpt.script import build_script
 
@@ -16,7 +17,7 @@ PACKAGE = {
 from typing import TYPE_CHECKING
 
 from bese.gpt.parts import Box, speed
-from bese.tools import unused
+from bese.tools import shout
 
 if TYPE_CHECKING:
     from bese.tools import Heavy
@@ -25,11 +26,15 @@ if TYPE_CHECKING:
 def main(script, model_source, readable, extra: "Heavy | None" = None):
     from bese.gpt.parts.late import LATE
 
-    print(Box().used(), speed, LATE)
+    print(getattr(Box(), 'us' + 'ed')(), shout(speed), LATE)
     exec(model_source, {})
+
+
+if __name__ == "__main__":
+    print("started alone")
 ''',
     "gpt/parts/__init__.py": "from bese.gpt.parts.box import Box, speed\n",
-    "gpt/parts/late.py": "LATE = []\nLATE.append('appended')\n",
+    "gpt/parts/late.py": "LATE = []\nUNREAD = LATE.append('appended')\n",
     "gpt/parts/box.py": """try:
     import triton.missing
 
@@ -45,13 +50,29 @@ class Box:
     def helper(self):
         return "box"
 
-    # This comment goes with its method.
     def spare(self):
         import json
 
         return json.dumps("spare")
 """,
-    "tools.py": "import numba\n\nHeavy = numba.njit\n\ndef unused(): return 'unused'\n\ndef Box(): pass\n",
+    "tools.py": """import numba
+
+
+def shout(text):
+    return text.upper()
+
+
+# This comment goes with its function.
+def unused():
+    return "unused"
+
+
+Heavy = numba.njit
+
+
+def Box():
+    pass
+""",
 }
 
 
@@ -68,11 +89,11 @@ def run_alone(source, folder):
     return subprocess.run([sys.executable, "-I", "-S", folder / "alone.py"], capture_output=True, text=True)
 
 
-def test_only_what_the_entry_point_reaches_is_kept(package, tmp_path):
+def test_the_trainers_files_go_in_whole_and_others_as_far_as_they_are_used(package, tmp_path):
     source = build_source("", package)
-    assert run_alone(source, tmp_path).stdout == "box plain ['appended']\n"
+    assert run_alone(source, tmp_path).stdout == "box PLAIN ['appended']\n"
     assert b"This comment stays" in source and b"# Start here." in source
-    for dropped in b"unused", b"numba", b"spare", b"goes with its method", b"TYPE_CHECKING":
+    for dropped in b"unused", b"numba", b"goes with its function", b"if TYPE_CHECKING":
         assert dropped not in source
 
 
@@ -84,18 +105,52 @@ def test_a_model_brings_what_it_uses(package, tmp_path):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ("import my_helpers", "my_helpers is not an installed library"),
+        ("import my_helpers", "my_helpers, which is not an installed library"),
+        ("import sys\nsys.path += ['x']\ndef f():\n import mine", "mine, which is not an installed"),
+        ("def f():\n import tests.support", "tests, which is not an installed"),
+        ("import bpe_fast", "bpe_fast, which is not an installed"),
         ("from . import helpers", "from bese.x import y"),
         ("import bese.tools", "from bese.x import y"),
-        ("from bese.tools import missing", "defines no `missing`"),
+        ("from bese.tools import missing", "has no `missing`"),
         ("from bese.nowhere import thing", "no module bese.nowhere"),
-        ("from bese.tools import Heavy", "cannot hold `import numba`"),
-        ("from bese.tools import Box", "`Box` means one thing in bese.tools and another in"),
+        (
+            "from bese.tools import Box",
+            "`Box` means one thing in bese/tools.py and another in bese/gpt/parts/box.py",
+        ),
     ],
 )
 def test_a_model_that_cannot_be_counted_is_refused(package, model, message):
     with pytest.raises(InputError, match=message):
         build_source(model, package)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ("def shout(): pass", "`shout` means one thing in .*. Rename"),
+        ("def print(): pass", "`print` means one thing in .*builtins"),
+        ("from json import dumps as speed", "`speed` means one thing in"),
+        ("from .box import Box", "late.py, line 1: .* Write it as"),
+        ("from __future__ import annotations", "late.py, line 1: .* every file"),
+        ("import my_helpers", "late.py: it imports my_helpers"),
+    ],
+)
+def test_an_edit_that_one_file_cannot_hold_is_refused_by_its_place(package, edit, message):
+    (package / "gpt/parts/late.py").write_text(f"{edit}\nLATE = 1\n")
+    with pytest.raises(InputError, match=message):
+        build_source("", package)
+
+
+def test_any_installed_library_may_be_imported_and_becomes_a_requirement(package, tmp_path, monkeypatch):
+    """FlashAttention 3 installs the module flash_attn_interface under another name."""
+    metadata = tmp_path / "site/flash_attn_3-3.0.0.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: flash_attn_3\nVersion: 3.0.0\n")
+    (metadata / "top_level.txt").write_text("flash_attn_interface\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    edit = "import flash_attn_interface\ntry:\n    import absent\nexcept ImportError:\n    pass\nLATE = 1\n"
+    (package / "gpt/parts/late.py").write_text(edit)
+    assert find_requirements(build_source("", package).decode(), "") == {"flash_attn_3": "3.0.0"}
 
 
 def test_a_models_text_is_held_exactly(package):
@@ -106,10 +161,9 @@ def test_a_models_text_is_held_exactly(package):
 
 
 def test_the_trainer_fits_its_budget_and_agrees_with_its_source():
-    assert len(build_script()) <= 40_000
+    assert len(build_script()) <= 60_000
     assert is_source_of(build_source(), build_script())
-    allowed = {"torch", "numpy", "sentencepiece", "constriction", "triton", "safetensors"}
-    assert {"torch"} < find_libraries(unpack_script(build_script())) <= allowed
+    assert find_requirements(unpack_script(build_script()), "") == {}
 
 
 def test_the_packed_trainer_defines_every_name_that_it_reads():

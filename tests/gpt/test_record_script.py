@@ -27,7 +27,7 @@ def test_the_commands_end_in_a_checked_three_seed_record(tmp_path):
         assert 49_500 <= run.artifact_bytes <= 50_000
     submission = json.loads((tmp_path / "record/submission.json").read_text())
     assert abs(submission["val_bpb"] - sum(run.score.val_bpb for run in runs) / 3) < 1e-4
-    assert (tmp_path / "record/train_gpt.py").stat().st_size <= 40_000
+    assert (tmp_path / "record/train_gpt.py").stat().st_size <= 60_000
 
     other = subprocess.run(command, env=env | {"VAL_DOCS": "4"}, capture_output=True, text=True)
     assert other.returncode == 2 and "made with other flags" in other.stderr

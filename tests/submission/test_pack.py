@@ -199,8 +199,24 @@ def test_a_run_with_no_readable_source_gets_it_back(entry, tmp_path, monkeypatch
         entry.record / "train_gpt_source.py"
     ).read_bytes()
     monkeypatch.setattr("bese.submission.shipped_code.build_source", lambda model: b"another = 'version'")
-    with pytest.warns(bese.BeseWarning, match="minified text"):
-        assert check_record(pack_record([run], tmp_path / "other", author="A")).has("ok", "source")
+    assert check_record(pack_record([run], tmp_path / "other", author="A")).has("ok", "source")
+    (run / "train_gpt_source.py").write_text("edited = True")
+    with pytest.raises(InputError, match="is not the source of"):
+        pack_record([run], tmp_path / "refused", author="A")
+
+
+def test_a_script_of_packed_format_1_is_measured_and_its_source_is_unchecked(entry, tmp_path):
+    record, frozen = shutil.copytree(entry.record, tmp_path / "record"), ROOT / "tests/fixtures/packed_script"
+    shutil.copy(frozen / "format1.txt", record / "train_gpt.py")
+    shutil.copy(frozen / "source.txt", record / "train_gpt_source.py")
+    report, model_bytes = check_record(record), max(run.summary.artifact_bytes for run in entry.runs)
+    assert report.ok and report.has("unchecked", "source") and not report.has("ok", "source")
+    assert report.bytes_total == (frozen / "format1.txt").stat().st_size + model_bytes
+
+
+def test_the_requirements_keep_the_torch_that_is_installed(entry):
+    lines = (entry.record / "requirements.txt").read_text().splitlines()
+    assert lines[0].startswith("torch>=2.9  #") and f"numpy=={np.__version__}" in lines
 
 
 @pytest.mark.parametrize(
