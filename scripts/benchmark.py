@@ -23,6 +23,7 @@ from huggingface_hub import hf_hub_download
 
 import bese
 from bese.alphabets import ALPHABETS
+from bese.corpus.chunks import Notes
 from bese.corpus.reading import Corpus
 from bese.display import Table
 from bese.tokenizers.models.bpe import BpeModel
@@ -115,7 +116,8 @@ JOBS = {
 
 
 def write_inputs(corpus: str, bese_file: Path, gpt2_file: str | None, folder: Path) -> None:
-    texts = [text.decode() for batch in Corpus(bese.Location(corpus)).peek() for text in batch.to_list()]
+    chunks = Corpus(bese.Location(corpus)).chunks()
+    texts = [text.decode() for chunk in chunks for text in chunk.load(Notes()).to_list()]
     for name, part in ("corpus", texts), ("first", texts[:FIRST_DOCUMENTS]):
         lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in part)
         (folder / f"{name}.jsonl").write_bytes("".join(lines).encode())

@@ -4,7 +4,9 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import operator
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,11 +41,19 @@ class Cluster(concurrent.futures.Executor):
             time.sleep(POLL_SECONDS)
         return threads
 
+    def send(self, function: Callable[..., Any]) -> Any:
+        """Return a stand-in for `submit`. It is a task's result, so Dask can make it again if it is lost."""
+        import cloudpickle
+
+        with self._explaining_failure(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self._client.submit(cloudpickle.loads, cloudpickle.dumps(function), pure=False)
+
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         if self._client.status != "running":
             raise self._lost_scheduler()
         with self._explaining_failure():
-            future = self._client.submit(function, *arguments, **keywords, pure=False)
+            future = self._client.submit(operator.call, function, *arguments, **keywords, pure=False)
             # The result is fetched as soon as it is ready, not when its turn comes.
             fetching = asyncio.run_coroutine_threadsafe(_await(future), self._client.loop.asyncio_loop)
         return _Task(self, fetching)

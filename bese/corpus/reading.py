@@ -1,6 +1,7 @@
 """`Corpus` turns whatever the user gave into chunks of documents, in a fixed order."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import logging
@@ -25,7 +26,7 @@ from bese.corpus.readers.text_field import record_chunks
 from bese.corpus.shards.as_corpus import ShardCorpus
 from bese.corpus.shards.folder import holds_shards
 from bese.corpus.storage.local import LocalFile
-from bese.corpus.storage.stored_file import PassEnd, StoredFile
+from bese.corpus.storage.stored_file import PassEnd, StoredFile, name_of
 from bese.corpus.workers import Workers
 from bese.display import count_of
 from bese.errors import InputError, visible, warn
@@ -35,11 +36,84 @@ from bpe_fast.threads import Result
 
 CorpusItem = str | bytes | os.PathLike | Location | Mapping[str, Any]
 CorpusLike = CorpusItem | Iterable[CorpusItem]
-Source = str | bytes | dict[str, Any] | StoredFile | ShardCorpus | TableColumn
+Part = str | bytes | dict[str, Any] | StoredFile | ShardCorpus | TableColumn
 
 FILES_KEPT_OPEN = 32  # These may be moved or replaced meanwhile. For any other file, that is an error.
 
 logger = logging.getLogger(__name__)
+
+
+class Source:
+    """A source is one corpus argument, such as a file or a folder. Texts in a row are one source."""
+
+    def __init__(self, name: str, parts: list[Part] | Iterator[Part], options: ReadOptions) -> None:
+        self.name, self.options = name, options
+        self.parts = parts if isinstance(parts, list) else []  # An iterator's parts are not known yet.
+        self.files = [part for part in self.parts if isinstance(part, StoredFile)]
+        self.one_shot = parts is not self.parts or any(file.one_shot for file in self.files)
+        self.in_memory = parts is not self.parts or not all(
+            isinstance(part, StoredFile | ShardCorpus) for part in self.parts
+        )
+        sizes = [_size_of(part) for part in self.parts]
+        self.stored_bytes = None if self.one_shot or None in sizes else sum(filter(None, sizes))
+        self._every_part = parts
+        self._head: list[Chunk] = []  # what `peek` has read, and the next pass need not read again
+        self._rest: Iterator[Chunk] | None = None  # the chunks after those
+        self._spool: IO[bytes] | None = None  # the temporary copy of a stream
+
+    def chunks(self, chunk_bytes: int = CHUNK_BYTES) -> Generator[Chunk, None, None]:
+        head, rest = self._head, self._rest
+        self._head, self._rest = [], None
+        while head:
+            yield head.pop(0)
+        if rest is not None:
+            yield from rest
+        elif self._spool:
+            yield from self._replay(self._spool)
+        else:
+            yield from self._read(chunk_bytes)
+
+    def peek(self) -> Iterator[Chunk]:
+        """Yield the first chunks, without using up a stream or downloading them twice."""
+        if self._spool or not (self.one_shot or any(file.remote for file in self.files)):
+            yield from self.chunks()
+            return
+        self._rest = self._rest or self._read(CHUNK_BYTES)
+        yield from list(self._head)
+        for chunk in self._rest:
+            notes = Notes()
+            self._head.append(LoadedChunk(chunk.load(notes).copy(), chunk.stored_bytes, notes))
+            yield self._head[-1]
+
+    def allow_second_pass(self) -> None:
+        """Copy a stream to a temporary file, which is deleted with this object."""
+        if self.one_shot:
+            spool = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, spool.close)
+            for chunk in self.chunks():
+                pickle.dump(chunk, spool)
+            self._spool, self.one_shot = spool, False
+
+    def _read(self, chunk_bytes: int) -> Iterator[Chunk]:
+        every_part: Iterable[Any] = self._every_part
+        for kind, parts in itertools.groupby(every_part, _kind_of):
+            if kind is StoredFile:
+                yield from file_chunks(parts, self.options, chunk_bytes)
+            elif kind is dict:
+                yield from record_chunks(parts, self.options, chunk_bytes)
+            elif kind is bytes:
+                batches = group_documents(map(as_bytes, parts), chunk_bytes)
+                yield from (LoadedChunk(batch, batch.size) for batch in batches)
+            else:
+                for part in parts:
+                    yield from part.chunks(chunk_bytes)
+
+    @staticmethod
+    def _replay(spool: IO[bytes]) -> Iterator[Chunk]:
+        at, end = 0, spool.seek(0, os.SEEK_END)
+        while spool.seek(at) < end:
+            chunk, at = pickle.load(spool), spool.tell()
+            yield chunk
 
 
 class Corpus:
@@ -57,58 +131,23 @@ class Corpus:
         self._lister = Lister(self.options)
         self._files: list[StoredFile] = []
         self._shard_folders: set[Path] = set()
-        self._head: list[Chunk] = []  # what `peek` has read, and the next pass need not read again
-        self._rest: Iterator[Chunk] | None = None  # the chunks after those
-        self._spool: IO[bytes] | None = None  # the temporary copy of a stream
         items = items_of(corpus, self.options)
-        parts = self._resolve(check_texts(items, self.options))
-        # A list is resolved now, so that a missing file is found before any work.
-        self.parts = list(parts) if isinstance(items, list | tuple) else None
-        self._unlisted = parts if self.parts is None else ()
-        self.one_shot = self.parts is None or any(file.one_shot for file in self._files)
-        sizes = [_size_of(part) for part in self.parts or []]
-        self.stored_bytes = None if self.one_shot or None in sizes else sum(filter(None, sizes))
+        self.sources = self._find_sources(check_texts(items, self.options), isinstance(items, list | tuple))
 
     def chunks(self, chunk_bytes: int = CHUNK_BYTES) -> Generator[Chunk, None, None]:
-        head, rest = self._head, self._rest
-        self._head, self._rest = [], None
-        yield from head
-        if rest is not None:
-            yield from rest
-        elif self._spool:
-            yield from self._replay(self._spool)
-        else:
-            yield from self._read(chunk_bytes)
-
-    def peek(self) -> Iterator[Batch]:
-        """Yield the first documents, without using up a stream or downloading them twice."""
-        if self._spool or not (self.one_shot or any(file.remote for file in self._files)):
-            yield from (chunk.load(Notes()) for chunk in self.chunks())
-            return
-        self._rest = self._rest or self._read(CHUNK_BYTES)
-        yield from (chunk.load(Notes()) for chunk in list(self._head))
-        with self._reporting_changes(on_cluster=False):
-            for chunk in self._rest:
-                notes = Notes()
-                self._head.append(LoadedChunk(chunk.load(notes).copy(), chunk.stored_bytes, notes))
-                yield self._head[-1].load(Notes())
-
-    def allow_second_pass(self) -> None:
-        """Copy a stream to a temporary file, which is deleted with this object."""
-        if self.one_shot:
-            spool = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, spool.close)
-            for chunk in self.chunks():
-                pickle.dump(chunk, spool)
-            self._spool, self.one_shot = spool, False
+        for source in self.sources:
+            yield from source.chunks(chunk_bytes)
 
     @contextlib.contextmanager
-    def start_pass(self, workers: Workers, label: str | None) -> Iterator["CorpusPass"]:
-        """Read the corpus once. When the block ends, check that no file has changed, and give the counts."""
+    def start_pass(
+        self, workers: Workers, label: str | None, chunks: Generator[Chunk, None, None] | None = None
+    ) -> Iterator["CorpusPass"]:
+        """Read the corpus, or these chunks of it. When the block ends, check that no file has changed."""
+        sizes = [source.stored_bytes for source in self.sources]
         with (
-            progress.task(label, self.stored_bytes) as advance,
-            contextlib.closing(self.chunks(workers.chunk_bytes)) as chunks,
-            self._reporting_changes(workers.is_cluster),
+            progress.task(label, None if None in sizes else sum(filter(None, sizes))) as advance,
+            contextlib.closing(chunks or self.chunks(workers.chunk_bytes)) as chunks,
+            self.reporting_changes(workers.is_cluster),
         ):
             reading = CorpusPass(chunks, workers, advance, self._warn_once)
             yield reading
@@ -120,7 +159,7 @@ class Corpus:
             self._warn_once("skipped", f"skipped {records}. The first: {reading.notes.messages['skipped']}")
 
     @contextlib.contextmanager
-    def _reporting_changes(self, on_cluster: bool) -> Iterator[None]:
+    def reporting_changes(self, on_cluster: bool = False) -> Iterator[None]:
         """If an error ends the block and a file has changed, report the change, which may have caused it."""
         try:
             yield
@@ -138,7 +177,22 @@ class Corpus:
             self._warned.add(kind)
             warn(message)
 
-    def _resolve(self, items: Iterable[Any]) -> Iterator[Source]:
+    def _find_sources(self, items: Iterator[Any], is_list: bool) -> list[Source]:
+        """Resolve a list or an iterator of names now, so that a missing file is found before any work."""
+        if not is_list:
+            first = list(itertools.islice(items, 1))
+            items = itertools.chain(first, items)
+            if not (first and isinstance(first[0], Location | os.PathLike)):
+                return [Source("the texts", self._resolve(items), self.options)]
+        sources = []
+        for are_texts, run in itertools.groupby(items, _is_text):
+            if are_texts:
+                sources.append(Source("the texts", list(self._resolve(run)), self.options))
+            else:
+                sources += [Source(_name_of(item), list(self._resolve([item])), self.options) for item in run]
+        return sources or [Source("the texts", [], self.options)]
+
+    def _resolve(self, items: Iterable[Any]) -> Iterator[Part]:
         for item in items:
             if isinstance(item, str | bytes):
                 yield item
@@ -152,7 +206,7 @@ class Corpus:
             else:
                 yield TableColumn(item, self.options) if is_table(item) else as_document(item)
 
-    def _open(self, name: str) -> Sequence[Source]:
+    def _open(self, name: str) -> Sequence[Part]:
         is_folder = os.path.isdir(name)  # noqa: PTH112 (Path.is_dir may raise.)
         if is_folder and self._shard_dir and Path(name).resolve() == self._shard_dir.resolve():
             raise InputError(f"{name}: the shards' folder is also the corpus. Keep them in two folders.")
@@ -171,27 +225,6 @@ class Corpus:
             self._files.append(file)
         return self._files[first:]
 
-    def _read(self, chunk_bytes: int) -> Iterator[Chunk]:
-        every_part: Iterable[Any] = self._unlisted if self.parts is None else self.parts
-        for kind, parts in itertools.groupby(every_part, _kind_of):
-            if kind is StoredFile:
-                yield from file_chunks(parts, self.options, chunk_bytes)
-            elif kind is dict:
-                yield from record_chunks(parts, self.options, chunk_bytes)
-            elif kind is bytes:
-                batches = group_documents(map(as_bytes, parts), chunk_bytes)
-                yield from (LoadedChunk(batch, batch.size) for batch in batches)
-            else:
-                for part in parts:
-                    yield from part.chunks(chunk_bytes)
-
-    @staticmethod
-    def _replay(spool: IO[bytes]) -> Iterator[Chunk]:
-        end = spool.seek(0, os.SEEK_END)
-        spool.seek(0)
-        while spool.tell() < end:
-            yield pickle.load(spool)
-
 
 class CorpusPass:
     """A pass reads a corpus once. Each call of `map` continues with the first chunk not yet yielded."""
@@ -206,15 +239,24 @@ class CorpusPass:
         self.notes, self.duplicates = Notes(), DuplicateWarner(warn_once)
         self._chunks, self._workers, self._advance, self._warn_once = chunks, workers, advance, warn_once
         self._in_flight: deque[Chunk] = deque()
-        self._done = 0
+        self._done = [0]  # the stored bytes that this pass and those beside it have read
+
+    def beside(self, chunks: Iterator[Chunk], workers: Workers, repeats: bool = False) -> "CorpusPass":
+        """Return a pass over other chunks that adds to this one's counts, unless it `repeats` some."""
+        other = copy.copy(self)
+        other._chunks, other._workers, other._in_flight = chunks, workers, deque()
+        if repeats:
+            other.notes, other._done, other._advance = Notes(), [0], lambda _: None
+            other.duplicates = DuplicateWarner(lambda *_: None)
+        return other
 
     def map(self, work: Callable[[Batch], Result]) -> Iterator[tuple[Chunk, Result]]:
         for notes, result in self._workers.map(
             functools.partial(_load_and_work, work), self._submitted_chunks()
         ):
             chunk = self._in_flight.popleft()
-            self._done += chunk.stored_bytes
-            self._advance(self._done)
+            self._done[0] += chunk.stored_bytes
+            self._advance(self._done[0])
             for name, start_hash in notes.start_hashes:
                 self.duplicates.add(name, start_hash)
             self.notes.add(Notes(notes.skipped, notes.messages))
@@ -236,13 +278,23 @@ def _load_and_work(work: Callable[[Batch], Result], chunk: Chunk) -> tuple[Notes
     return notes, work(chunk.load(notes))
 
 
-def _kind_of(part: Source) -> type:
+def _is_text(item: Any) -> bool:
+    return not (isinstance(item, Location | os.PathLike) or is_table(item))
+
+
+def _name_of(item: Any) -> str:
+    if is_table(item):
+        return "the table"
+    return name_of(item.name if isinstance(item, Location) else os.fsdecode(item))
+
+
+def _kind_of(part: Part) -> type:
     if isinstance(part, str | bytes):
         return bytes
     return StoredFile if isinstance(part, StoredFile) else type(part)
 
 
-def _size_of(part: Source) -> int | None:
+def _size_of(part: Part) -> int | None:
     if isinstance(part, str | bytes):
         return len(part)
     return None if isinstance(part, dict) else part.size

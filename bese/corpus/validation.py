@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bese.corpus.chunks import Notes
 from bese.corpus.listing import CHALLENGE_DOCUMENTS
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus
@@ -27,7 +28,7 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
     A lone text file would be a single document, so in that case the corpus is set to cut it into sections.
     """
     check_count("val_docs", val_docs)
-    first = corpus.parts[0] if corpus.parts else None
+    first = next(iter(corpus.sources[0].parts), None)
     own = predefined_validation(corpus)
     if own is not None and (val_docs is None or (val_docs == 0 and isinstance(first, ShardCorpus))):
         logger.info(f"validation: the first {count_of(own, 'document')}, which is this corpus's own split")
@@ -36,8 +37,14 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
         if own not in (None, val_docs):
             warn(f"this corpus's own validation set is its first {own:,} documents, not {val_docs:,}.")
         return int(val_docs)
-    if isinstance(first, StoredFile) and corpus.parts == [first] and _may_be_one_text(first, corpus.options):
-        corpus.options = dataclasses.replace(corpus.options, txt_documents="section")
+    if (
+        isinstance(first, StoredFile)
+        and len(corpus.sources) == len(corpus.sources[0].parts) == 1
+        and _may_be_one_text(first, corpus.options)
+    ):
+        corpus.options = corpus.sources[0].options = dataclasses.replace(
+            corpus.options, txt_documents="section"
+        )
     ends = np.cumsum(_first_lengths(corpus))
     if len(ends) < 2:
         logger.info("validation: none, since the corpus is too small to spare a document")
@@ -51,7 +58,7 @@ def choose_validation(corpus: Corpus, val_docs: int | None) -> int:
 
 def predefined_validation(corpus: Corpus) -> int | None:
     """Return the size of the split that shards, or the challenge's documents, come with."""
-    first = corpus.parts[0] if corpus.parts else None
+    first = next(iter(corpus.sources[0].parts), None)
     if isinstance(first, StoredFile) and Path(first.name).name.startswith(CHALLENGE_DOCUMENTS):
         return CHALLENGE_VALIDATION_DOCUMENTS
     return first.count_validation_documents() if isinstance(first, ShardCorpus) else None
@@ -60,7 +67,7 @@ def predefined_validation(corpus: Corpus) -> int | None:
 def _first_lengths(corpus: Corpus) -> np.ndarray:
     """Return the lengths of enough documents to settle the share."""
     lengths, total, documents = [np.zeros(0, np.int64)], 0, 0
-    for batch in corpus.peek():
+    for batch in (chunk.load(Notes()) for source in corpus.sources for chunk in source.peek()):
         lengths.append(np.diff(batch.offsets))
         total, documents = total + batch.size, documents + batch.texts
         if total >= SHARE * MAX_BYTES and documents > 1:

@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from bese.arguments import as_path, check_flag, check_type
+from bese.corpus.chunks import Notes
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike, CorpusPass
 from bese.corpus.shards.tokenizer import open_tokenizer
@@ -101,8 +102,10 @@ def _resume_or_start_over(
     corpus: Corpus, folder: ExportFolder, workers: Workers, overwrite: bool
 ) -> Manifest:
     if folder.earlier and overwrite:
-        next(corpus.peek(), None)  # A wrong reader flag must fail before anything is removed.
-    if folder.earlier and not (overwrite and corpus.one_shot):  # A stream cannot be read a second time.
+        next(corpus.sources[0].peek()).load(
+            Notes()
+        )  # A wrong reader flag must fail before anything is removed.
+    if folder.earlier and not (overwrite and any(s.one_shot for s in corpus.sources)):
         try:
             return _export(corpus, folder, workers, folder.earlier)
         except ExportMismatch as difference:

@@ -61,7 +61,8 @@ class TrainingText:
         specials = [AddedToken(text, 0) for text in settings.special_tokens]
         self._specials = TokenMatcher(specials) if specials else None
         self._announced_limit = 0
-        corpus.allow_second_pass()
+        for source in corpus.sources:
+            source.allow_second_pass()
 
     def collect(self, make: Callable[[], AnyCollector], default_max_bytes: int) -> AnyCollector:
         """Return a collector from `make` that has been given the text, or a sample if there is too much."""

@@ -44,7 +44,8 @@ def run_sweep(
     for settings in all_settings:
         check_tokenizer_output(folder / f"tokenizer_{settings.vocab_size}.json", None, overwrite)
     val_docs = choose_validation(corpus, val_docs)
-    corpus.allow_second_pass()
+    for source in corpus.sources:
+        source.allow_second_pass()
     text = read_held_out(corpus, val_docs)
     largest_first = sorted(all_settings, key=lambda settings: -settings.vocab_size)
     rows = {}

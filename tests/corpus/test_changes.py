@@ -59,7 +59,7 @@ def file(request, tmp_path):
 def read_around(change, file, between_passes):
     corpus, documents = Corpus(file), []
     if between_passes:
-        list(corpus.peek())
+        [chunk.load(Notes()) for chunk in corpus.chunks()]
     for number, chunk in enumerate(corpus.chunks(60_000)):
         if number == (0 if between_passes else 1):
             change(file)
@@ -99,7 +99,7 @@ def test_a_file_that_is_not_kept_open_is_refused_if_replaced(file, change, cause
     corpus = Corpus(file)
     change(file)
     with pytest.raises(bese.InputError, match=f"it {cause} while"):
-        list(corpus.peek())
+        [chunk.load(Notes()) for chunk in corpus.chunks()]
 
 
 def test_a_worker_on_another_host_may_have_its_own_copy(tmp_path):
@@ -114,7 +114,7 @@ def test_a_worker_on_another_host_may_have_its_own_copy(tmp_path):
     with pytest.raises(bese.InputError, match="it changed"):
         chunk.load(Notes())
     with pytest.raises(bese.InputError, match="it changed"):  # The client does notice, after the pass.
-        corpus.parts[0].confirm_unchanged(PassEnd(read_by_cluster=True))
+        corpus.sources[0].parts[0].confirm_unchanged(PassEnd(read_by_cluster=True))
 
 
 def test_few_files_are_open_at_once(tmp_path):

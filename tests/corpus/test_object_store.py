@@ -72,7 +72,7 @@ def test_an_object_that_is_replaced_is_refused(store, suffix, replacement, whole
     name, kind = f"bucket/c{suffix}", suffix.removeprefix(".json")
     store.objects[name] = saved(kind)
     corpus = Corpus(bese.Location("store://bucket" if whole_folder else f"store://{name}"))
-    next(corpus.peek())
+    next(corpus.sources[0].peek())
     store.objects[name] = saved(kind, [text.replace("peace", replacement) for text in DOCUMENTS])
     with (
         pytest.raises(bese.InputError, match=f"c{suffix}: it changed while it was being read"),
