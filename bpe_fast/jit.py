@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import hashlib
-import inspect
 import logging
+import os
+import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,7 +14,9 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy.ma  # noqa: F401 (Numba would import it in the first call, while other threads wait)
 from llvmlite import binding
+from numba.core import serialize
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 
 from bpe_fast.intrinsics import CHECKS_BOUNDS
 
@@ -20,6 +24,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 njit: Any = numba.njit  # its declared type lacks the options used here
 logger = logging.getLogger(__name__)
+
+# A fork waits until no other thread compiles or loads a kernel, since the child would never get these locks.
+for _lock in binding.ffi.lib._lock._lock, global_compiler_lock._lock:  # the last is taken first
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def kernel(function: Function) -> Function:
@@ -65,38 +73,67 @@ class _LazyBitcodeSerializer(CompileResultCacheImpl):
 
 
 class _KernelCache(FunctionCache):
-    """Unlike Numba's own cache, this one notices edits to a callee's file, and survives a damaged file."""
+    """This cache keeps each compiled kernel in one file, named by a hash of all that the code depends on.
+
+    Numba's own cache misses an edit to a callee's file. It also writes its index before the code, so after a
+    failed write the index points to older code.
+    """
 
     _impl_class = _LazyBitcodeSerializer
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._folder = Path(inspect.getfile(function)).parent
-
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
-        sources = _digest_sources(Path(__file__).parent), _digest_sources(self._folder)
-        return sig, codegen.magic_tuple(), sources, CHECKS_BOUNDS
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba's own method first imports its whole compiler, which cached code does not need.
         try:
-            loaded = self._load_overload(sig, target_context)
+            payload = pickle.loads(self._file(sig, target_context.codegen()).read_bytes())
+            return self._impl.rebuild(target_context, payload)
         except Exception:  # a damaged file fails in any way that unpickling can
-            loaded = None
-            with contextlib.suppress(OSError):
-                self.flush()
-        if loaded is None:
             _announce_compilation()
-        return loaded
+            return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
+        file = self._file(sig, data.codegen)
+        name, sources, _ = file.stem.rsplit("-", 2)
+        unfinished = file.with_suffix(f".{os.getpid()}.tmp")
         with contextlib.suppress(OSError):  # if the disk is full, the next run compiles again
-            super().save_overload(sig, data)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            for other in file.parent.glob(f"{name}-*.nbc"):
+                if sources not in other.name:
+                    other.unlink()
+            try:
+                unfinished.write_bytes(serialize.dumps(self._impl.reduce(data)))
+                unfinished.replace(file)
+            finally:
+                unfinished.unlink(missing_ok=True)
+
+    def _file(self, sig: Any, codegen: Any) -> Path:
+        sources = _digest_sources(self._py_func.__module__)
+        variant = _digest(str(sig), codegen.magic_tuple(), CHECKS_BOUNDS)
+        name = f"{self._py_func.__module__}.{self._py_func.__qualname__}.{sys.implementation.cache_tag}"
+        return Path(self.cache_path) / f"{name}-{sources}-{variant}.nbc"
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 @functools.cache
-def _digest_sources(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
+def _digest_sources(name: str) -> str:
+    """Hash a module and those of ours that it draws on, with the numbers that Numba freezes into the code."""
+    packages, modules, parts = {"bpe_fast", name.partition(".")[0]}, [name], []
+    for module in modules:  # the list grows
+        digest, origins = _read_module(module)
+        parts.append(digest)
+        modules += [new for new in origins if new.partition(".")[0] in packages and new not in modules]
+    return _digest(numba.__version__, parts)
+
+
+@functools.cache
+def _read_module(name: str) -> tuple[str, list[str]]:
+    """Return a module's hash, and the modules that its functions and classes come from."""
+    values = vars(sys.modules[name])
+    numbers = [(key, value) for key, value in values.items() if type(value) is int]
+    origins = {getattr(value, "__module__", None) or name for value in values.values() if callable(value)}
+    return _digest(hashlib.sha256(Path(values["__file__"]).read_bytes()).digest(), numbers), sorted(origins)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """A `Model` is a trained BPE. The encoder and the decoder derive all their tables from it."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from bpe_fast.jit import kernel
 from bpe_fast.spelling import Spelling
 from bpe_fast.split import check_split
+from bpe_fast.threads import lazy
 
 ID_BITS = 21  # three ids share one int64 of the merge table
 MAX_TOKENS = 2**ID_BITS - 1
@@ -82,7 +82,7 @@ class Model:
         _add_up(self.merges, totals)
         return totals
 
-    @functools.cached_property
+    @lazy
     def joinable_bytes(self) -> np.ndarray:
         """Return for each two bytes whether a merge joins them. If none does, a text can be cut there."""
         by_symbol = np.zeros((self.spelling.size, self.spelling.size), np.bool_)

@@ -1,11 +1,11 @@
 """A `Spelling` says how bytes become the symbols that merges start from."""
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from bpe_fast.batch import Batch
+from bpe_fast.threads import lazy
 
 LONGEST_CODE = 3
 MAX_BASE_SIZE = 1024
@@ -43,11 +43,11 @@ class Spelling:
             if highest >= len(self.codes):
                 raise ValueError(f"{highest} is outside this alphabet of {len(self.codes)}")
 
-    @functools.cached_property
+    @lazy
     def longest(self) -> int:
         return max(map(len, self.codes))
 
-    @functools.cached_property
+    @lazy
     def table(self) -> np.ndarray:
         """Return the codes for kernels, as a flat uint16 array with a CODE_ROW for each byte."""
         rows = [[*code, *[0] * (LONGEST_CODE - len(code)), len(code)] for code in self.codes]

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -74,6 +74,30 @@ def run_on_threads(task: Callable[[Item], object], items: Sequence[Item], thread
         work()
     for other in others:
         other.result()
+
+
+class lazy(Generic[Result]):
+    """This property is built on first use, by one thread while the others wait.
+
+    `functools.cached_property` has no lock from Python 3.12 on. In 3.11 a forked child may find it locked.
+    """
+
+    def __init__(self, build: Callable[[Any], Result]) -> None:
+        self._build, self.__doc__ = build, build.__doc__
+        self._unlock()
+        os.register_at_fork(after_in_child=self._unlock)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Result:
+        if instance is None:
+            return cast(Result, self)
+        values, name = instance.__dict__, self._build.__name__
+        with self._lock:
+            if name not in values:
+                values[name] = self._build(instance)
+        return values[name]
+
+    def _unlock(self) -> None:
+        self._lock = threading.RLock()
 
 
 class ObjectPool(Generic[Item]):

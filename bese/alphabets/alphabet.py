@@ -1,10 +1,10 @@
 """An alphabet is a table that gives each of the 256 bytes a short code of symbols."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from bpe_fast import Spelling
+from bpe_fast.threads import lazy
 
 Code = tuple[int, ...]
 
@@ -21,7 +21,7 @@ class Alphabet:
     readings: dict[Code, bytes]  # the byte that each code decodes to
     labels: dict[int, str] = field(default_factory=dict)  # how to show symbols that are not a whole code
 
-    @functools.cached_property
+    @lazy
     def kept_bytes(self) -> bytes:
         """Return the byte that each input byte decodes to."""
         return b"".join(self.readings[code] for code in self.spelling.codes)

@@ -22,7 +22,7 @@ from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded
 from bese.tokenizers.stages import TokenModel, Transform
 from bpe_fast.batch import Batch
 from bpe_fast.model import id_dtype
-from bpe_fast.threads import run_on_threads
+from bpe_fast.threads import lazy, run_on_threads
 
 FILE_FORMAT = "bese-tokenizer"
 FILE_VERSION = 2
@@ -61,7 +61,7 @@ class Tokenizer:
         """Return the id of each control and special token, by its text."""
         return self.specials.ids
 
-    @functools.cached_property
+    @lazy
     def vocab(self) -> list[str]:
         """Return a readable piece for each id."""
         pieces = self.model.readable_tokens()
@@ -175,7 +175,7 @@ class Tokenizer:
         """Return the true byte count of each id after the first, even where a byte table miscounts."""
         return self.model.true_lengths(ids, self.byte_table().target_bytes(ids[:-1], ids[1:]))
 
-    @functools.cached_property
+    @lazy
     def file_content(self) -> bytes:
         if self.foreign_file is not None:
             return self.foreign_file
@@ -193,21 +193,21 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"<Tokenizer: {self.description}>"
 
-    @functools.cached_property
+    @lazy
     def _byte_table(self) -> ByteTable:
         stages = [stage for stage in self.transforms if stage.table_counts_source]
         markers = "".join(marker for stage in stages for marker in stage.markers)
         return self.model.byte_table(markers.encode())
 
-    @functools.cached_property
+    @lazy
     def _plain(self) -> Pipeline:
         return Pipeline(self.model, self.transforms, {})
 
-    @functools.cached_property
+    @lazy
     def _with_counted_specials(self) -> Pipeline:
         return Pipeline(self.model, self.transforms, self.model.matchable(self.specials.counted))
 
-    @functools.cached_property
+    @lazy
     def _with_all_specials(self) -> Pipeline:
         return Pipeline(self.model, self.transforms, self.model.matchable(self.special_tokens))
 

@@ -3,7 +3,6 @@
 source bytes -> transforms -> splitter -> model -> ids
 """
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
@@ -15,6 +14,7 @@ from bese.tokenizers.added_tokens import NO_TOKEN, AddedToken
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.specials import Encoded, Specials
 from bpe_fast.batch import Batch, Scratch
+from bpe_fast.threads import lazy
 
 
 class Transform(ABC):
@@ -98,7 +98,7 @@ class TokenModel(ABC):
         """Return how many bytes of `batch` each of its ids covers. Each text's ids start with BOS."""
         return self._length_of_id.take(ids)
 
-    @functools.cached_property
+    @lazy
     def _length_of_id(self) -> np.ndarray:
         return self.byte_table().base_bytes
 

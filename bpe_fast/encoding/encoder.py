@@ -4,10 +4,8 @@ Pieces go through the piece cache. A text that has no split, and few other place
 automaton. Either method may apply only the early merges, and late_merges.py then applies the rest.
 """
 
-import functools
 import itertools
 import math
-import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -24,7 +22,7 @@ from bpe_fast.encoding.piece_encoding import SPARE_IDS, encode_pieces
 from bpe_fast.encoding.piece_store import make_store
 from bpe_fast.model import Model, id_dtype
 from bpe_fast.split import split_batch
-from bpe_fast.threads import ObjectPool
+from bpe_fast.threads import ObjectPool, lazy
 
 SMALLEST_AUTOMATON_BATCH = 256  # for fewer bytes, setting up the lanes costs more than they save
 SHORT_FRAGMENT_BYTES = 6  # the piece cache is the quicker method while fragments average no more than this
@@ -65,7 +63,6 @@ class Encoder:
         self._cache_plan = _Plan(model, None if self._unsplit else model.cross_words_after, self.dtype)
         self._automaton_plan = self._cache_plan
         self._automaton: Automaton | None = None
-        self._automaton_lock = threading.Lock()
         self._bytes_until_automaton = math.inf
         if self._unsplit and model.ranks is None:
             plan = self._automaton_plan = _Plan(model, tokens_that_fit(model), self.dtype)
@@ -109,11 +106,9 @@ class Encoder:
         are_short = fragments.size <= SHORT_FRAGMENT_BYTES * fragments.texts
         if are_short and self._automaton_plan.has_late_merges:
             return None
-        with self._automaton_lock:
-            self._bytes_until_automaton -= fragments.size
-            if self._bytes_until_automaton <= 0:
-                self._automaton = build_automaton(self._automaton_plan.early_model)
-                self._bytes_until_automaton = math.inf
+        self._bytes_until_automaton -= fragments.size  # a race between threads only delays the building
+        if self._bytes_until_automaton <= 0:
+            self._automaton = self._automaton_plan.automaton
         return self._automaton
 
     def _run_cache(self, memory: "_ThreadMemory", batch: Batch, pieces: Batch, bos: int) -> Encoded:
@@ -159,16 +154,20 @@ class _Plan:
         self.has_late_merges = early_size < model.size
         self.early_model = model.first_tokens(early_size) if self.has_late_merges else model
 
-    @functools.cached_property
+    @lazy
     def table(self) -> MergeTable:
         dtype = id_dtype(self.early_model.size) if self.has_late_merges else self._dtype
         return make_table(self.early_model, dtype)
 
-    @functools.cached_property
+    @lazy
     def cuts(self) -> np.ndarray:
         return cut_table(self.early_model.joinable_bytes)
 
-    @functools.cached_property
+    @lazy
+    def automaton(self) -> Automaton | None:
+        return build_automaton(self.early_model)
+
+    @lazy
     def late_merges(self) -> LateMerges:
         return make_late_merges(self._model, self.early_model.size, self._dtype)
 

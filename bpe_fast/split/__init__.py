@@ -19,8 +19,11 @@ __all__ = ["SPLITS", "check_split", "split_batch"]
 
 
 def check_split(split: str) -> None:
+    """Also import its kernel now. A child that was forked during that import could never finish it."""
     if split not in SPLITS:
         raise ValueError(f"there is no split {split!r}; choose from {', '.join(SPLITS)}")
+    if kernel := SPLITS[split].kernel:
+        importlib.import_module(f"{__name__}.{kernel}")
 
 
 def split_batch(batch: "Batch", split: str, scratch: "Scratch") -> "Batch":

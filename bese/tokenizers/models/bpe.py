@@ -1,6 +1,5 @@
 """`BpeModel` runs a BPE over any alphabet, with our own ids or a foreign file's."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ from bese.tokenizers.stages import TokenModel
 from bpe_fast import Batch, Decoder, Encoder, Model, Spelling
 from bpe_fast.encoding.fallback import Fallback
 from bpe_fast.model import MAX_TOKENS
+from bpe_fast.threads import lazy
 
 MAX_TOKEN_SYMBOLS = 2**26  # Only 26 merges can make a token this long, so a small file needs the limit.
 MAX_DECODED_SYMBOLS = 2**30
@@ -142,18 +142,18 @@ class BpeModel(TokenModel):
             record["whole_characters"] = True
         return record | {"merges": self.merges}
 
-    @functools.cached_property
+    @lazy
     def _encoder(self) -> Encoder:
         return Encoder(self.bpe, self.vocab_size)
 
-    @functools.cached_property
+    @lazy
     def _decoder(self) -> Decoder:
         literals = self.specials.literals | {
             token: text.encode() for token, text in self._added_texts.items()
         }
         return Decoder(self.bpe, self.vocab_size, self.alphabet.readings, literals)
 
-    @functools.cached_property
+    @lazy
     def _steps_as_bytes(self) -> Fallback:
         spellings = {
             token: self.alphabet.spelling.spell(text) for token, text in self.character_steps().items()

@@ -1,12 +1,11 @@
 """Our WordPiece has a byte-level BPE's vocabulary, but encodes by the longest match instead of by merging."""
 
-import functools
-
 from bese.alphabets import Alphabet
 from bese.tokenizers.models.bpe import BpeModel
 from bese.tokenizers.models.longest_match import LongestMatcher
 from bese.tokenizers.specials import Encoded, Specials, with_bos
 from bpe_fast import Batch, Model
+from bpe_fast.threads import lazy
 
 MAX_PIECE_BYTES = 128  # A failed match costs this much at most, so encoding stays linear.
 
@@ -26,6 +25,6 @@ class WordPieceModel(BpeModel):
     def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
         return with_bos(*self._matcher.encode(batch, pieces), bos)
 
-    @functools.cached_property
+    @lazy
     def _matcher(self) -> LongestMatcher:
         return LongestMatcher(self.token_bytes(), 0, self.vocab_size)  # Every byte is a token.

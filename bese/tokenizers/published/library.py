@@ -34,6 +34,7 @@ from bese.tokenizers.specials import Encoded, with_bos
 from bese.tokenizers.stages import TokenModel
 from bpe_fast import Batch
 from bpe_fast.model import id_dtype
+from bpe_fast.threads import lazy
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 SPLITTING_STEPS = ("ByteLevel", "Split", "Digits", "Punctuation")  # These drop no text by default.
@@ -138,7 +139,7 @@ class LibraryModel(TokenModel):
     def record(self) -> dict[str, Any]:
         raise AssertionError("a foreign file is saved as it came")
 
-    @functools.cached_property
+    @lazy
     def _texts(self) -> tuple[TokenTexts, ByteTable]:
         """Return the texts of the ids, and their byte table.
 

@@ -1,7 +1,6 @@
 """`SentencePieceModel` is the model stage of a SentencePiece file. It counts bytes and chooses an engine."""
 
 import base64
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +25,7 @@ from bese.tokenizers.specials import Encoded, Specials, check_special_texts
 from bese.tokenizers.stages import TokenModel
 from bpe_fast import Batch
 from bpe_fast.model import id_dtype
+from bpe_fast.threads import lazy
 
 
 class SentencePieceModel(TokenModel):
@@ -81,7 +81,7 @@ class SentencePieceModel(TokenModel):
         table.is_boundary_token[self.specials.bos] = self.byte_table().is_boundary_token[self.specials.bos]
         return table
 
-    @functools.cached_property
+    @lazy
     def challenge_miscount(self) -> str:  # type: ignore[override]
         names = self.vocabulary.names_of(NORMAL, USER_DEFINED).values()
         wrong = [name for name in names if SENTENCEPIECE_SPACE in name[1:] and self.vocabulary.escapes]
@@ -115,7 +115,7 @@ class SentencePieceModel(TokenModel):
         proto = base64.b64encode(self.vocabulary.content).decode()
         return {"model": "sentencepiece", "exact": self.exact, "proto": proto}
 
-    @functools.cached_property
+    @lazy
     def _engine(self) -> KernelEngine | LibraryEngine:
         vocabulary, dtype = self.vocabulary, id_dtype(self.vocab_size)
         # An unused piece merges and is then split again, which only the library does.
@@ -123,11 +123,11 @@ class SentencePieceModel(TokenModel):
             return KernelEngine(vocabulary, self.specials.bos, dtype)
         return self._library
 
-    @functools.cached_property
+    @lazy
     def _library(self) -> LibraryEngine:
         return LibraryEngine(self.vocabulary, id_dtype(self.vocab_size))
 
-    @functools.cached_property
+    @lazy
     def _texts(self) -> TokenTexts:
         texts = self.vocabulary.texts + [b""] * (self.vocab_size - len(self.vocabulary.names))
         for token, text in self.specials.literals.items():

@@ -1,6 +1,5 @@
 """`PieceVocabulary` holds the pieces of a .model file, and the bytes that each stands for."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
+from bpe_fast.threads import lazy
 
 ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the types of a piece
@@ -49,7 +49,7 @@ class PieceVocabulary:
         names, pieces, escapes = self.names, self.pieces, self.escapes
         return {token: pieces[token] for token in self.ids_of(kind) if not (escapes and " " in names[token])}
 
-    @functools.cached_property
+    @lazy
     def texts(self) -> list[bytes]:
         """Return the normalized bytes of each id. A control or unknown id has none."""
         texts = list(map(str.encode, self.pieces))
