@@ -6,7 +6,7 @@ import numpy as np
 
 from bpe_fast.batch import Batch
 from bpe_fast.intrinsics import folded_multiply, get, load_word, put
-from bpe_fast.jit import kernel
+from bpe_fast.jit import helper, kernel
 
 Keys = tuple[int, int, int, int]
 
@@ -40,6 +40,41 @@ class OverlapCounter:
     @property
     def seen(self) -> int:
         return int(self._copies[self._seen].sum())
+
+
+def hash_trimmed(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """Return each document's hash and length, without the white space at its ends."""
+    bounds = np.zeros(2 * batch.texts + 1, np.int64)  # The stretches between documents count as texts too.
+    _trim(batch, bounds[1:])
+    return hash_documents(Batch(batch.data, bounds))[1::2], np.diff(bounds)[1::2]
+
+
+@helper
+def _is_space(word: int, size: int) -> bool:
+    """Return True if the first `size` bytes are the UTF-8 of a character that `str.strip` removes."""
+    code = word & (1 << 8 * size) - 1
+    if size == 1:
+        return 9 <= code <= 13 or 28 <= code <= 32
+    if size == 2:
+        return code in (0x85C2, 0xA0C2)
+    is_typographic = code & 0xFFFF == 0x80E2 and 0x80 <= code >> 16 <= 0x8A
+    return is_typographic or code in (0x809AE1, 0xA880E2, 0xA980E2, 0xAF80E2, 0x9F81E2, 0x8080E3)
+
+
+@kernel
+def _trim(batch: Batch, bounds: np.ndarray) -> None:
+    """Write where each text starts and stops, without the white space at its ends."""
+    data, offsets = batch
+    for text in range(len(offsets) - 1):
+        start, stop, size = get(offsets, text), get(offsets, text + 1), 1
+        while size <= min(3, stop - start):
+            if _is_space(load_word(data, start), size):
+                start, size = start + size, 1
+            elif _is_space(load_word(data, stop - size), size):
+                stop, size = stop - size, 1
+            else:
+                size += 1
+        bounds[2 * text], bounds[2 * text + 1] = start, stop
 
 
 @kernel

@@ -1,0 +1,202 @@
+"""Find the training documents that leak validation text, so that `train` and `export` can drop them.
+
+A leak equals a validation document, apart from white space at its ends. If both have MIN_DOCUMENT bytes, a
+leak also is one that shares half of the shorter's text with it, in runs of at least MIN_RUN bytes.
+
+Runs are found without looking at every byte. The index holds the gram at every 3rd place of the validation
+text, and a scan looks up the gram at every 13th place of a document. The two steps have no common factor, so
+they meet once in any 39 places, and a run of 64 bytes has 41 grams. A match is then followed both ways to the
+ends of its run. The steps come from Grabowski and Bieniecki's copMEM (2019).
+
+The verifier finds leaks by other code, in `bese/verifier/leaks.py`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bese.corpus.hashing import hash_trimmed
+from bpe_fast import Batch
+from bpe_fast.intrinsics import folded_multiply, get, load_word, put, shift_right
+from bpe_fast.jit import helper, kernel
+
+MIN_DOCUMENT, MIN_RUN, GRAM = 200, 64, 24  # bytes
+REACH = MIN_RUN - GRAM  # A shortest run goes at most this far beyond a gram in it.
+# Each pair is the index's step and the scan's. A sparser index makes for a slower scan.
+STEPS = (3, 13), (8, 5), (13, 3), (41, 1)
+MAX_ENTRIES = 12_000_000
+# Boilerplate must not make a scan quadratic, so a gram is indexed this often, in the shortest documents.
+MAX_PLACES = 32
+PLACE_BITS = 32
+MAX_VALIDATION_BYTES = 2**31 - 1
+
+
+class Index(NamedTuple):
+    text: Batch  # the validation documents
+    slots: np.ndarray  # a hash table, with part of a gram's hash above PLACE_BITS and its place + 1 below
+    screen: np.ndarray  # a Bloom filter over the grams, which fits the cache where the table does not
+    repeated: np.ndarray  # for each document, the bytes left out since it has the same text earlier
+    step: int  # the scan's
+
+
+class Overlap(NamedTuple):
+    """For each validation document, this holds what it shares with the document being scanned."""
+
+    owner: np.ndarray  # the number + 1 of the scanned document that the other entries are for
+    reached: np.ndarray  # where the last run ended in that document
+    scanned_bytes: np.ndarray  # of that document, in runs
+    validation_bytes: np.ndarray  # of the validation document, in runs
+    is_shared: np.ndarray  # for each byte of the validation text
+
+
+class LeakFinder:
+    """Any thread may call a finder on a batch.
+
+    >>> LeakFinder(Batch.of([b"held out", b""]))(Batch.of([b"held out\\n", b"held", b""])).tolist()
+    [True, False, False]
+    """
+
+    def __init__(self, validation: Batch) -> None:
+        hashes, lengths = hash_trimmed(validation)
+        self._hashes = np.unique(hashes[lengths > 0])
+        lengths = np.diff(validation.offsets)
+        shortest_first = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths < MIN_DOCUMENT) :]
+        size = int(lengths[shortest_first].sum())
+        index_step, step = next((pair for pair in STEPS if size <= pair[0] * MAX_ENTRIES), STEPS[-1])
+        entries = size // index_step + len(shortest_first)
+        slots, screen = np.zeros(entries * 3 // 2 + 1, np.int64), np.zeros(entries // 4 + 1, np.int64)
+        self._index = Index(validation, slots, screen, np.zeros(validation.texts, np.int64), step)
+        if size:
+            _build_index(self._index, shortest_first, index_step)
+        self._has_runs = size > 0
+
+    def __call__(self, batch: Batch) -> np.ndarray:
+        """Return which of the documents are leaks."""
+        if len(self._hashes) == 0:
+            return np.zeros(batch.texts, bool)
+        hashes, _ = hash_trimmed(batch)
+        is_leak = self._hashes[np.searchsorted(self._hashes, hashes) % len(self._hashes)] == hashes
+        if self._has_runs:
+            text = self._index.text
+            owner, reached, scanned, shared = np.zeros((4, text.texts), np.int64)
+            overlap = Overlap(owner, reached, scanned, shared, np.empty(text.size, np.uint8))
+            _scan(self._index, batch, overlap, is_leak)
+        return is_leak
+
+
+@helper
+def _hash_gram(data: np.ndarray, at: int) -> int:
+    first = folded_multiply(
+        load_word(data, at) ^ 0x243F6A8885A308D3, load_word(data, at + 8) ^ 0x13198A2E03707344
+    )
+    return folded_multiply(first ^ load_word(data, at + 16), 0x452821E638D01377)
+
+
+@helper
+def _place_in(table: np.ndarray, code: int) -> int:
+    """Scale the hash's low half to an index of the table."""
+    return shift_right((code & 0x7FFFFFFF) * len(table), 31)
+
+
+@helper
+def _screen_bits(code: int) -> int:
+    return 1 << shift_right(code, 58) | 1 << (code >> 52 & 63) | 1 << (code >> 46 & 63)
+
+
+@helper
+def _agree(first: np.ndarray, at: int, second: np.ndarray, other: int, most: int, direction: int) -> int:
+    """Count the equal bytes from these two places on, in one direction, up to `most`."""
+    done = 0
+    while done < most and get(first, at + direction * done) == get(second, other + direction * done):
+        done += 1
+    return done
+
+
+@kernel
+def _build_index(index: Index, documents: np.ndarray, step: int) -> None:
+    """Enter the gram at every `step`th place of these documents, by linear probing."""
+    (data, offsets), slots, screen = index.text, index.slots, index.screen
+    for document in documents:
+        start, stop = get(offsets, document), get(offsets, document + 1)
+        for at in range(start, stop - GRAM + 1, step):
+            code = _hash_gram(data, at)
+            slot, places, is_repeat = _place_in(slots, code), 0, False
+            while get(slots, slot):
+                entry = get(slots, slot)
+                if (entry ^ code) >> PLACE_BITS == 0:
+                    places, earlier = places + 1, (entry & 0xFFFFFFFF) - 1
+                    if start + REACH <= earlier < at:  # With equal surroundings, it finds the same runs.
+                        most = min(MIN_RUN + REACH, stop - at + REACH)
+                        is_repeat |= _agree(data, at - REACH, data, earlier - REACH, most, 1) == most
+                slot = slot + 1 if slot + 1 < len(slots) else 0
+            if is_repeat:
+                index.repeated[document] += step
+            elif places < MAX_PLACES:
+                put(slots, slot, code >> PLACE_BITS << PLACE_BITS | at + 1)
+                screen[_place_in(screen, code)] |= _screen_bits(code)
+
+
+@kernel
+def _scan(index: Index, batch: Batch, overlap: Overlap, is_leak: np.ndarray) -> None:
+    """Set `is_leak` for each document of the batch that shares enough runs with one validation document."""
+    (data, offsets), slots, screen = batch, index.slots, index.screen
+    for document in range(len(is_leak)):
+        start, stop = get(offsets, document), get(offsets, document + 1)
+        if stop - start < MIN_DOCUMENT or is_leak[document]:
+            continue
+        for at in range(start, stop - GRAM + 1, index.step):
+            code = _hash_gram(data, at)
+            if ~get(screen, _place_in(screen, code)) & _screen_bits(code):
+                continue
+            slot = _place_in(slots, code)
+            while get(slots, slot):
+                entry = get(slots, slot)
+                if (entry ^ code) >> PLACE_BITS == 0:
+                    place = (entry & 0xFFFFFFFF) - 1
+                    is_leak[document] |= _add_run(index, overlap, batch, document, at, place)
+                slot = slot + 1 if slot + 1 < len(slots) else 0
+            if is_leak[document]:
+                break
+
+
+@helper
+def _add_run(index: Index, overlap: Overlap, batch: Batch, document: int, at: int, place: int) -> bool:
+    """Count the run through `at` and the validation text's `place`. Return True if that makes a leak."""
+    text, start, stop = index.text, get(batch.offsets, document), get(batch.offsets, document + 1)
+    # Most matches are common phrases. A run goes on for 16 bytes before the gram, or for 20 after it.
+    before = (
+        at - 16 >= start
+        and place >= 16
+        and load_word(batch.data, at - 16) == load_word(text.data, place - 16)
+    )
+    if not before and load_word(batch.data, at + 36) != load_word(text.data, place + 36):
+        return False
+    other, above = 0, len(text.offsets) - 1
+    while above - other > 1:
+        middle = (other + above) >> 1
+        other, above = (middle, above) if get(text.offsets, middle) <= place else (other, middle)
+    other_start, other_stop = get(text.offsets, other), get(text.offsets, other + 1)
+    is_new = overlap.owner[other] != document + 1
+    reached = start if is_new else overlap.reached[other]
+    if at + MIN_RUN <= reached:  # If this run goes further, a later gram finds it too.
+        return False
+    floor = max(start, min(reached, at) - MIN_RUN)
+    back = _agree(batch.data, at - 1, text.data, place - 1, min(at - floor, place - other_start), -1)
+    ahead = _agree(batch.data, at, text.data, place, min(stop - at, other_stop - place), 1)
+    if back + ahead < MIN_RUN:
+        return False
+    is_other_shorter = other_stop - other_start <= stop - start
+    if is_new:
+        overlap.owner[other], overlap.scanned_bytes[other] = document + 1, 0
+        overlap.validation_bytes[other] = index.repeated[other]
+        for byte in range(other_start, other_stop if is_other_shorter else other_start):
+            put(overlap.is_shared, byte, 0)
+    overlap.scanned_bytes[other] += max(at + ahead - max(at - back, reached), 0)
+    overlap.reached[other] = max(at + ahead, reached)
+    if not is_other_shorter:
+        return 2 * overlap.scanned_bytes[other] >= stop - start
+    # A line that the document has many times, such as a rule of dashes, is still only one line of the other.
+    for byte in range(place - back, place + ahead):
+        overlap.validation_bytes[other] += 1 - get(overlap.is_shared, byte)
+        put(overlap.is_shared, byte, 1)
+    return 2 * min(overlap.scanned_bytes[other], overlap.validation_bytes[other]) >= other_stop - other_start
