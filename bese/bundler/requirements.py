@@ -19,7 +19,7 @@ def find_requirements(program: str, name: str) -> dict[str, str]:
     tree = ast.parse(program)
     libraries = sorted(imported_libraries(*ast.walk(tree)) - TRAINER_LIBRARIES - {"bese"})
     providers = importlib.metadata.packages_distributions() if libraries else {}
-    versions = {}
+    versions: dict[str, str] = {}
     for library in libraries:
         distributions = [provider for provider in providers.get(library, []) if provider != "bese"]
         may_load = library in imported_libraries(*tree.body) or "sys.path" in program

@@ -4,37 +4,35 @@ A check fails when the claim is wrong or a rule is broken. Sloppy bookkeeping is
 gives no evidence for is unchecked, and is never listed as passed.
 """
 
-import math
-import numbers
 import os
 import re
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
 
-from bese.arguments import as_path, check_type
+from bese.arguments import as_path
 from bese.bundler.packed import SOURCE_NAME, is_packed, is_source_of, packed_version
 from bese.bundler.source import OPENING
 from bese.display import count_of
 from bese.errors import InputError, check_count
 from bese.formats.files import read_file
 from bese.formats.run import SCRIPT_NAME
-from bese.submission.check_bytes import check_bytes, check_same_text, find_implied_sizes
-from bese.submission.check_claims import check_claims, check_significance
+from bese.submission.check_bytes import check_bytes
+from bese.submission.check_claims import check_claims
+from bese.submission.check_leaks import check_leaks
 from bese.submission.check_limits import check_size, check_time
 from bese.submission.claims import SUBMISSION_NAME
-from bese.submission.folder import LOG_SUFFIXES, RecordFolder, holds_records, read_record_folder
-from bese.submission.matching import Evidence, find_evidence
-from bese.submission.report import RecordReport
+from bese.submission.folder import (
+    LOG_SUFFIXES,
+    RecordFolder,
+    as_paths,
+    find_records,
+    holds_records,
+    read_record_folder,
+)
+from bese.submission.matching import find_evidence
+from bese.submission.report import Leaderboard, RecordReport
+from bese.submission.significance import Rival, check_significance, read_rival
 
 SELF_UNPACKING = re.compile(rb"\b(b85decode|a85decode|b64decode)\b")
-
-
-@dataclass(frozen=True)
-class Rival:
-    """The record to beat."""
-
-    scores: list[float]  # one for each seed
-    record: RecordFolder | None = None  # None for a bare score
 
 
 def check_record(
@@ -55,54 +53,51 @@ def check_record(
     return check_folder(read_record_folder(path), read_rival(against), val_bytes)
 
 
-def read_rival(against: str | os.PathLike | float | None) -> Rival | None:
-    if against is None:
-        return None
-    check_type("against", against, str | os.PathLike | numbers.Real, "a record's folder or a val_bpb")
-    path = Path(against if isinstance(against, os.PathLike) else str(against))
-    if not path.is_dir() and (score := _parse_score(str(against))):
-        return Rival([score])
-    if not path.is_dir() or holds_records(path):
-        raise InputError(
-            f"{path}: this is neither one record's folder nor a score such as 1.0611. "
-            "Give one of those to compare against."
-        )
-    record = read_record_folder(path)
-    evidence = find_evidence(record)
-    if evidence.results:
-        return Rival(evidence.scores_by_seed(), record)
-    if evidence.claim:
-        return Rival([evidence.claim.value], record)
-    raise InputError(f"{path}: neither a log nor {SUBMISSION_NAME} gives a score. Give its val_bpb.")
-
-
-def _parse_score(text: str) -> float | None:
-    try:
-        score = float(text)
-    except ValueError:
-        return None
-    return score if 0 < score < math.inf else None
+def check_records(
+    paths: Iterable[str | os.PathLike] | str | os.PathLike,
+    *,
+    against: str | os.PathLike | float | None = None,
+    val_bytes: int | None = None,
+) -> Leaderboard:
+    """Check each record that `paths` name or hold, as `check_record` does. An unreadable one fails alone."""
+    check_count("val_bytes", val_bytes, least=1)
+    listed = as_paths("paths", paths)
+    if not listed:
+        raise InputError("there is no record to check. Give a record's folder, or a folder of them.")
+    rival, reports = read_rival(against), {}
+    for folder in find_records(listed):
+        is_rival = rival and rival.record and rival.record.path.resolve() == folder.resolve()
+        try:
+            reports[folder] = check_folder(read_record_folder(folder), None if is_rival else rival, val_bytes)
+        except (InputError, OSError) as error:
+            reports[folder] = RecordReport()
+            reports[folder].add("failed", "files", str(error))
+    return Leaderboard(dict(sorted(reports.items(), key=lambda item: item[1].rank())))
 
 
 def check_folder(record: RecordFolder, rival: Rival | None, val_bytes: int | None) -> RecordReport:
     """Run every check on a folder that has been read."""
     evidence = find_evidence(record)
     runs = [result.run for result in evidence.results]
-    report = RecordReport(runs=len(runs), seeds=len(evidence.scores_by_seed()))
+    report = RecordReport(runs=len(runs), seeds=len(evidence.scores_by_seed()), has_rival=rival is not None)
     report.claimed_bpb = evidence.claim.value if evidence.claim else None
     _check_files(record, report)
     _check_source(record, report)
     check_size(record, runs or record.runs, report)
     if not runs:
         check_claims(record, evidence, report)
-        for code in "time", "bytes", "significance":
+        for code in "time", "bytes", "leak", "significance":
             report.add("unchecked", code, "there is no finished log")
         return report
     report.val_bpb = evidence.val_bpb
     check_time(record, runs, report)
     check_claims(record, evidence, report)
     check_bytes(record, evidence, val_bytes, report)
-    _check_against_rival(record, evidence, rival, report)
+    check_leaks(record, runs, report)
+    if rival:
+        check_significance(record, evidence, rival, val_bytes, report)
+    else:
+        report.add("unchecked", "significance", "name the record to beat with --against")
     return report
 
 
@@ -157,20 +152,3 @@ def _check_source(record: RecordFolder, report: RecordReport) -> None:
                 report.add("failed", "source", f"{name} unpacks to another program than {SOURCE_NAME} shows")
         except InputError as error:
             report.add("failed", "source", f"{name} cannot be compared with {SOURCE_NAME}: {error}")
-
-
-def _check_against_rival(
-    record: RecordFolder, evidence: Evidence, rival: Rival | None, report: RecordReport
-) -> None:
-    if rival is None:
-        report.add("unchecked", "significance", "name the record to beat with --against")
-        return
-    is_comparable = True
-    if rival.record:
-        rival_sizes = find_implied_sizes(rival.record, find_evidence(rival.record))
-        sizes = find_implied_sizes(record, evidence)
-        is_comparable = check_same_text(sizes, rival.record, rival_sizes, report)
-    if is_comparable and not report.has("failed", "bytes"):
-        check_significance(evidence, rival.scores, report)
-    else:
-        report.add("unchecked", "significance", "scores that divide by different sizes cannot be compared")

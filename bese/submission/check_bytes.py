@@ -11,9 +11,12 @@ from statistics import fmean
 from bese.display import count_of
 from bese.formats.official import OFFICIAL_SET, OFFICIAL_TOLERANCE, OLDER_SET
 from bese.submission.folder import NON_RECORD_TRACK, RecordFolder
-from bese.submission.log_lines import LoggedScore
+from bese.submission.logs import LoggedScore
 from bese.submission.matching import Evidence, ScoredRun, runs_of_same_seed
 from bese.submission.report import RecordReport
+
+# No known miscount loses a larger share of the bytes. Beyond it, only part of the text was scored.
+MAX_SHORTFALL = 0.05
 
 
 @dataclass(frozen=True)
@@ -87,55 +90,23 @@ def check_bytes(
             )
 
 
-def check_same_text(
-    sizes: list[ImpliedSize], rival: RecordFolder, rival_sizes: list[ImpliedSize], report: RecordReport
-) -> bool:
-    """Return False, and say which record is the odd one, if the two scores divide by different sizes."""
-    if not (sizes and rival_sizes):
-        return True
-    ours, theirs = fmean(size.bytes for size in sizes), fmean(size.bytes for size in rival_sizes)
-    both_official = OFFICIAL_SET.has_bytes(ours) and OFFICIAL_SET.has_bytes(theirs)
-    if both_official or all(size.is_near(theirs) for size in sizes):
-        return True
-    figures = f"this record's logs imply {ours:,.0f} bytes, and the other record's logs {theirs:,.0f}"
-    # A record can be on the official set and still be unchecked, if only some of its logs give a loss.
-    is_right = not report.has("failed", "bytes") and (
-        report.has("ok", "bytes") or OFFICIAL_SET.has_bytes(ours)
-    )
-    if is_right:
-        odd_one = f"the other record, {rival.path.resolve().name}, {_describe_mismatch(rival_sizes, ours)}"
-    elif OFFICIAL_SET.has_bytes(theirs):
-        odd_one = f"this record {_describe_mismatch(sizes, theirs)}"
-    else:
-        odd_one = "neither record is on the official validation set"
-    is_honest = is_right or all(size.is_older_set() for size in sizes)
-    report.add("warning" if is_honest else "failed", "bytes", f"{odd_one}: {figures}")
-    return False
-
-
-def _describe_mismatch(sizes: list[ImpliedSize], expected: float) -> str:
-    if all(size.is_older_set() for size in sizes):
-        return f"is on {OLDER_SET.name}"
-    excess = fmean(size.bytes for size in sizes) / expected - 1
-    return f"is on another validation set, or miscounts its bytes ({excess:+.1%})"
-
-
 def _report_miscount(
     evidence: Evidence, wrong: list[ImpliedSize], source: str, expected: int, report: RecordReport
 ) -> None:
     implied = fmean(size.bytes for size in wrong)
     correction = sum(size.result.score.bpb.value * (size.bytes / expected - 1) for size in wrong)
     correction /= len(evidence.results)
-    report.corrected_bpb = evidence.val_bpb + correction
     logs = "the logs imply" if len(wrong) == len(evidence.results) else f"{len(wrong)} of the logs imply"
-    message = (
-        f"{logs} {implied:,.0f} bytes; {source} is {expected:,} ({implied / expected - 1:+.1%}). "
-        f"If the text is the same, the score is really {report.corrected_bpb:.4f}"
-    )
-    if correction > 0:
-        message += f", so the logged {evidence.val_bpb:.4f} is flattered by {correction:.4f}"
+    message = f"{logs} {implied:,.0f} bytes; {source} is {expected:,} ({implied / expected - 1:+.1%}). "
+    if min(size.bytes for size in wrong) < (1 - MAX_SHORTFALL) * expected:
+        message += "That is a part of the text or another text, so the score cannot be corrected"
     else:
-        message += "; too few bytes more likely mean another validation set"
+        report.corrected_bpb = evidence.val_bpb + correction
+        message += f"If the text is the same, the score is really {report.corrected_bpb:.4f}"
+        if correction > 0:
+            message += f", so the logged {evidence.val_bpb:.4f} is flattered by {correction:.4f}"
+        else:
+            message += "; too few bytes more likely mean another validation set"
     report.add("failed", "bytes", message)
 
 

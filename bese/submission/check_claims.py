@@ -1,4 +1,4 @@
-"""Check a record's claims against its logs, and its score against the record to beat."""
+"""Check a record's claims against its logs."""
 
 from collections import Counter
 from statistics import fmean, pstdev, stdev
@@ -6,13 +6,9 @@ from statistics import fmean, pstdev, stdev
 from bese.display import count_of
 from bese.submission.claims import SUBMISSION_NAME
 from bese.submission.folder import RecordFolder
-from bese.submission.log_lines import Figure
-from bese.submission.matching import LARGEST_UNIT, Evidence, agrees
+from bese.submission.logs import Figure
+from bese.submission.matching import MAX_SLIP, MAX_UNIT, Evidence, agrees
 from bese.submission.report import RecordReport, Status
-from bese.submission.significance import p_value_of_win
-
-WINNING_MARGIN_NATS = 0.005
-WINNING_P_VALUE = 0.01
 
 
 def check_claims(record: RecordFolder, evidence: Evidence, report: RecordReport) -> None:
@@ -35,17 +31,24 @@ def _check_score(record: RecordFolder, evidence: Evidence, report: RecordReport)
     if evidence.results:
         logged = f"the mean of {count_of(len(evidence.results), 'log')} is {evidence.val_bpb:.6f}"
     if claim is None:
-        report.add("failed", "claims", f"no val_bpb is stated as a number; {logged}")
+        report.add("unchecked", "claims", f"no val_bpb was found in {record.claims.file_name}; {logged}")
     elif evidence.agrees:
-        if not report.has("failed", "claims"):
+        if evidence.slips:
+            report.add("warning", "claims", f"val_bpb is {_describe_slip(claim, evidence.val_bpb)}")
+        elif not report.has("failed", "claims"):
             report.add("ok", "claims", f"val_bpb is {claim.value}, and {logged}")
-        if record.claims.figure("val_bpb") is None:
-            report.add("warning", "claims", "the val_bpb is stated under the key val_loss")
+        if evidence.key != "val_bpb":
+            report.add("warning", "claims", f"the val_bpb is stated under the key {evidence.key}")
     elif _is_from_before_quantization(record, claim):
         report.add("failed", "claims", f"val_bpb {claim.value} is from before quantization; {logged}")
     else:
         status: Status = "failed" if evidence.results else "unchecked"
         report.add(status, "claims", f"val_bpb is {claim.value}, but {logged}")
+
+
+def _describe_slip(claim: Figure, logged: float) -> str:
+    gap = claim.value - logged
+    return f"{claim.value:.8f}, but the logs give {logged:.8f}: a slip of {gap:+.8f}"
 
 
 def _is_from_before_quantization(record: RecordFolder, claim: Figure) -> bool:
@@ -59,20 +62,25 @@ def _is_from_before_quantization(record: RecordFolder, claim: Figure) -> bool:
 def _check_listed_seeds(record: RecordFolder, evidence: Evidence, report: RecordReport) -> None:
     runs = record.finished_runs
     figures = {score.bpb for run in runs for score in run.final_scores.values()}
-    matched = {result.listed: result.run for result in evidence.results}
+    matched = {result.listed: result for result in evidence.results}
     for entry in record.claims.listed_seeds:
         own = [run for run in runs if entry.seed is not None and entry.seed in (run.seed, run.named_seed)]
         if entry in matched:
-            run = matched[entry]
+            run, score, _ = matched[entry]
+            if entry.val_bpb and not agrees(entry.val_bpb, [score.bpb]):
+                report.add(
+                    "warning", "claims", f"{entry} claims {_describe_slip(entry.val_bpb, score.bpb.value)}"
+                )
             if None not in (entry.seed, run.seed) and entry.seed != run.seed:
                 report.add(
                     "warning", "claims", f"the run listed as {entry} logs seed {run.seed} ({run.name})"
                 )
         elif not own:
             report.add("warning", "claims", f"{entry} is listed, but no finished log names it")
-        elif entry.val_bpb and not any(agrees(entry.val_bpb, [figure]) for figure in figures):
+        elif entry.val_bpb and not any(agrees(entry.val_bpb, [figure], MAX_SLIP) for figure in figures):
             claimed, logged = entry.val_bpb.value, own[0].last_score.bpb.value
-            report.add("failed", "claims", f"{entry} claims {claimed}, but its log ends with {logged}")
+            status: Status = "failed" if entry.is_sure else "warning"
+            report.add(status, "claims", f"{entry} claims {claimed}, but its log ends with {logged}")
 
 
 def _check_choice_of_runs(record: RecordFolder, evidence: Evidence, report: RecordReport) -> None:
@@ -91,9 +99,10 @@ def _check_choice_of_runs(record: RecordFolder, evidence: Evidence, report: Reco
                 "warning", "claims", f"{count} runs have seed {seed}, and count as one for significance"
             )
     last = [run.last_score.bpb for run in chosen]
-    if last != [result.score.bpb for result in evidence.results]:
+    is_evaluation = all(run.last_score.loss for run in chosen)  # A closing summary repeats scores alone.
+    if is_evaluation and last != [result.score.bpb for result in evidence.results]:
         mean = fmean(figure.value for figure in last)
-        if evidence.claim and not agrees(evidence.claim, last):
+        if evidence.claim and not agrees(evidence.claim, last, MAX_SLIP):
             message = f"val_bpb is taken from an earlier line; the logs' last lines give {mean:.6f}"
             report.add("warning", "claims", message)
 
@@ -106,28 +115,7 @@ def _check_loss_and_spread(record: RecordFolder, evidence: Evidence, report: Rec
         report.add("warning", "claims", f"val_loss is {stated.value}, but the logs give {mean:.6f}")
     spread, values = record.claims.figure("val_bpb_std"), [score.bpb.value for score in scores]
     if spread and len(values) > 1:
-        tolerance = min(spread.unit, LARGEST_UNIT) + max(score.bpb.unit for score in scores)
+        tolerance = min(spread.unit, MAX_UNIT) + max(score.bpb.unit for score in scores)
         if min(abs(spread.value - measure(values)) for measure in (stdev, pstdev)) > tolerance:
             message = f"val_bpb_std is {spread.value}, but the logs give {stdev(values):.6f}"
             report.add("warning", "claims", message)
-
-
-def check_significance(evidence: Evidence, to_beat: list[float], report: RecordReport) -> None:
-    """Test whether the runs beat the scores `to_beat` by the challenge's margin."""
-    values = evidence.scores_by_seed()
-    ratios = [score.bpb.value / score.loss.value for _, score, _ in evidence.results if score.loss]
-    if not ratios:
-        report.add("unchecked", "significance", "the margin is in nats, and no log gives a val_loss")
-        return
-    # Nats per token differ between tokenizers, so compare bits per byte, at this entry's bytes per token.
-    margin = WINNING_MARGIN_NATS * fmean(ratios)
-    message = (
-        f"the score is {fmean(values):.5f} against {fmean(to_beat):.5f}, "
-        f"and a win takes {margin:.5f} bits per byte ({WINNING_MARGIN_NATS} nats)"
-    )
-    if len(values) < 2:
-        report.add("failed", "significance", f"{message}; one run cannot show significance")
-        return
-    report.p_value = p_value_of_win(values, to_beat, margin)
-    message += f"; p = {report.p_value:.2g} over {len(values)} runs, and it must be below {WINNING_P_VALUE}"
-    report.add("ok" if report.p_value < WINNING_P_VALUE else "failed", "significance", message)

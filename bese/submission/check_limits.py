@@ -144,6 +144,10 @@ def check_time(record: RecordFolder, runs: list[LoggedRun], report: RecordReport
             gaps.append("evaluation time is not in every log")
         if on_fewer_gpus:
             gaps.append(f"a run on fewer GPUs does not show the time on {RECORD_GPUS}")
+        if any(run.counts.get("ranks", 0) > RECORD_GPUS for run in [*runs, *training]):
+            gaps.append(f"a run on more GPUs does not show the time on {RECORD_GPUS}")
+        if any(run.starts_trained for run in training):
+            gaps.append("a run started from trained weights, and its clock leaves out that training")
         report.add("unchecked" if gaps else "ok", "time", "; ".join(gaps + facts))
     for run in runs:
         if max(run.eval_seconds.values(), default=0) <= TIME_CAP_SECONDS < _summed_evaluations(run):

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bese.errors import InputError
 from bese.formats.files import read_file, text_encoding
-from bese.submission.log_lines import Figure
+from bese.submission.logs import BEFORE_QUANTIZATION, NOT_OWN_SCORE, Figure
 
 SUBMISSION_NAME = "submission.json"
 MAX_LISTED_SEEDS = 200
@@ -24,6 +25,19 @@ SPELLINGS = {
     "bytes_total": ("bytes_total", "total_artifact_bytes", "artifact_bytes_max"),
     "bytes_code": ("bytes_code", "code_bytes"),
 }
+# A key such as results.ttt_val_bpb surely states the entry's score if it is made of these words.
+SCORE_WORD = re.compile(
+    r"val|validation|bpb|mean|avg|average|final|results?|metrics|scores?|summary|eval|exact|legal|ttt|phased"
+    r"|sliding|window|post|quant|quantized|roundtrip|int\d|zlib|\d?seeds?"
+)
+SEED_KEY = re.compile(r"(?:seed[-_ ]?)?\d{1,18}")
+MAX_DEPTH = 4
+
+
+class StatedScore(NamedTuple):
+    key: str
+    figure: Figure
+    is_sure: bool  # If the key may mean something else, its figure can pass a record but not fail it.
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,7 @@ class ListedSeed:
 
     seed: int | None
     val_bpb: Figure | None
+    is_sure: bool = True
 
     def __str__(self) -> str:
         return "a run" if self.seed is None else f"seed {self.seed}"
@@ -52,6 +67,15 @@ class Claims:
     def number(self, key: str) -> float | None:
         figure = self.figure(key)
         return figure.value if figure else None
+
+    def stated_scores(self) -> list[StatedScore]:
+        """Return the entry's score or, if no key surely states it, each figure that may be it."""
+        if figure := self.figure("val_bpb"):
+            return [StatedScore("val_bpb", figure, True)]
+        scores = _find_scores(self.fields)
+        if loss := self.figure("val_loss"):  # One real entry states its val_bpb under this key.
+            scores.append(StatedScore("val_loss", loss, False))
+        return scores[:1] if scores and scores[0].is_sure else scores
 
 
 def read_claims(path: Path) -> Claims:
@@ -86,7 +110,7 @@ def as_figure(value: object) -> Figure | None:
 
 def _read_listed_seeds(fields: dict[str, Any]) -> list[ListedSeed]:
     """Return each run that `seed_results` or `seeds` lists, with its score where one is given."""
-    seeds, results = fields.get("seeds"), fields.get("seed_results")
+    seeds, results = fields.get("seeds"), fields.get("seed_results") or _find_seed_results(fields)
     named = _read_listing(seeds)
     if isinstance(results, list):
         # A result that names no seed belongs to the seed at the same place in `seeds`.
@@ -111,8 +135,43 @@ def _read_listing(listing: object) -> list[ListedSeed]:
 
 
 def _read_entry(name: object, result: object) -> ListedSeed:
+    is_sure, score = True, as_figure(result)
     if isinstance(result, dict):
-        name, result = result.get("seed", name), result.get("val_bpb", result.get("bpb"))
+        name, score = result.get("seed", name), as_figure(result.get("val_bpb"))
+        if not score and (found := _find_scores(result)):
+            _, score, is_sure = found[0]
     digits = SEED_NAME.fullmatch(str(name)) if isinstance(name, str | int) else None
-    score = as_figure(result)
-    return ListedSeed(int(digits[1]) if digits else None, score if score and score.value else None)
+    return ListedSeed(int(digits[1]) if digits else None, score if score and score.value else None, is_sure)
+
+
+def _walk(fields: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, object]]:
+    """Yield each value with its dotted key, apart from single seeds' results and other entries' figures."""
+    for name, value in fields.items():
+        if not (SEED_KEY.fullmatch(name) or NOT_OWN_SCORE.search(name) or BEFORE_QUANTIZATION.search(name)):
+            yield ".".join((*path, name)), value
+            if isinstance(value, dict) and len(path) < MAX_DEPTH:
+                yield from _walk(value, (*path, name))
+
+
+def _find_scores(fields: dict[str, Any]) -> list[StatedScore]:
+    """Return the figures whose keys name bits per byte. The sure ones come first, and of those the best."""
+    scores = []
+    for key, value in _walk(fields):
+        if ("bpb" in key or key.endswith("score")) and (figure := as_figure(value)) and figure.value:
+            is_sure = "bpb" in key and all(map(SCORE_WORD.fullmatch, re.split(r"[-_. ]+", key)))
+            scores.append(StatedScore(key, figure, is_sure))
+    return sorted(scores, key=lambda score: (not score.is_sure, score.figure.value))[:MAX_LISTED_SEEDS]
+
+
+def _find_seed_results(fields: dict[str, Any]) -> object:
+    """Return the first value that lists results by seed, under whatever key."""
+    for key, value in _walk(fields):
+        if not re.search("seed|result|runs", key) or "ablat" in key:
+            continue
+        if isinstance(value, list) and any(isinstance(item, dict) and "seed" in item for item in value):
+            return value
+        if isinstance(value, dict):
+            by_seed = {name: result for name, result in value.items() if SEED_KEY.fullmatch(name)}
+            if by_seed and ("bpb" in key or all(isinstance(result, dict) for result in by_seed.values())):
+                return by_seed
+    return None

@@ -4,6 +4,7 @@ A folder may also hold reruns, ablations, a rival's log and later evaluations, a
 mislabelled. So runs are chosen by their scores, never by their names.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ from typing import NamedTuple
 
 from bese.submission.claims import ListedSeed
 from bese.submission.folder import RecordFolder
-from bese.submission.log_lines import Figure, LoggedScore
-from bese.submission.logs import LoggedRun
+from bese.submission.logs import Figure, LoggedRun, LoggedScore
 
-LARGEST_UNIT = 0.001  # A figure with fewer than three decimals gets no more tolerance than one with three.
+MAX_UNIT = 0.001  # A figure with fewer than three decimals gets no more tolerance than one with three.
+MAX_SLIP = 0.00005  # A claim that is off by less than this is sloppy, but not wrong.
 
 
 class ScoredRun(NamedTuple):
@@ -33,6 +34,8 @@ class Evidence:
     results: list[ScoredRun]
     claim: Figure | None  # the val_bpb that submission.json states
     agrees: bool
+    key: str = "val_bpb"  # where it states that
+    slips: bool = False  # True if it agrees only within MAX_SLIP
 
     @property
     def val_bpb(self) -> float:
@@ -46,22 +49,25 @@ class Evidence:
         return [fmean(scores) for scores in by_seed.values()]
 
 
-def agrees(claim: Figure, logged: Sequence[Figure]) -> bool:
+def agrees(claim: Figure, logged: Sequence[Figure], slip: float = 0.0) -> bool:
     """Return whether `claim` is the mean of `logged`, allowing for rounding or truncation on both sides."""
-    tolerance = min(claim.unit, LARGEST_UNIT) + min(max(figure.unit for figure in logged), LARGEST_UNIT) / 2
+    rounding = min(max(figure.unit for figure in logged), MAX_UNIT) / 2
+    tolerance = max(min(claim.unit, MAX_UNIT), slip) + rounding
     return abs(claim.value - fmean(figure.value for figure in logged)) <= tolerance + 1e-12
 
 
 def find_evidence(record: RecordFolder) -> Evidence:
-    claim = record.claims.figure("val_bpb")
-    # Some entries state their val_bpb under the key val_loss.
-    if stated := claim or record.claims.figure("val_loss"):
-        for candidates in _candidate_sets(record):
-            if agreeing := [results for results in candidates if _agrees_with_claim(results, stated, record)]:
-                return Evidence(
-                    min(agreeing, key=lambda results: _distance_from_claim(results, stated)), stated, True
-                )
-    return Evidence([ScoredRun(run, run.last_score) for run in record.finished_runs], claim, False)
+    stated, groups = record.claims.stated_scores(), list(_candidate_sets(record))
+    for (key, claim, _), candidates, slip in itertools.product(stated, groups, (0.0, MAX_SLIP)):
+        if agreeing := [
+            results for results in candidates if _agrees_with_claim(results, claim, record, slip)
+        ]:
+            nearest = min(agreeing, key=lambda results: _distance_from_claim(results, claim))
+            return Evidence(nearest, claim, True, key, slips=slip > 0)
+    results = [ScoredRun(run, run.last_score) for run in record.finished_runs]
+    if stated and stated[0].is_sure:
+        return Evidence(results, stated[0].figure, False, stated[0].key)
+    return Evidence(results, None, False)
 
 
 def runs_of_same_seed(run: LoggedRun, record: RecordFolder) -> list[LoggedRun]:
@@ -111,7 +117,7 @@ def _match_listed(listed: list[ListedSeed], group: list[ScoredRun]) -> list[Scor
         for result in group:
             gap = abs(entry.val_bpb.value - result.score.bpb.value)
             # The first test only saves time: no figures that far apart agree.
-            if gap <= 2 * LARGEST_UNIT and agrees(entry.val_bpb, [result.score.bpb]):
+            if gap <= 2 * MAX_UNIT and agrees(entry.val_bpb, [result.score.bpb], MAX_SLIP):
                 pairs.append((gap, result.run.seed != entry.seed, place, result))
     matched: dict[int, ScoredRun] = {}
     used: set[LoggedRun] = set()
@@ -122,15 +128,19 @@ def _match_listed(listed: list[ListedSeed], group: list[ScoredRun]) -> list[Scor
     return [matched[place] for place in sorted(matched)]
 
 
-def _agrees_with_claim(results: list[ScoredRun], claim: Figure, record: RecordFolder) -> bool:
+def _agrees_with_claim(results: list[ScoredRun], claim: Figure, record: RecordFolder, slip: float) -> bool:
     if not results:
         return False
-    if agrees(claim, [result.score.bpb for result in results]):
+    if agrees(claim, [result.score.bpb for result in results], slip):
         return True
     # A claim with many decimals may be the exact mean of listed scores that have fewer.
-    listed = [result.listed.val_bpb for result in results if result.listed and result.listed.val_bpb]
+    listed = [
+        entry.val_bpb
+        for _, score, entry in results
+        if entry and entry.val_bpb and agrees(entry.val_bpb, [score.bpb], slip)
+    ]
     is_complete = len(listed) == len(record.claims.listed_seeds) > 1
-    return is_complete and agrees(claim, [Figure(figure.value, 0) for figure in listed])
+    return is_complete and agrees(claim, [Figure(figure.value, 0) for figure in listed], slip)
 
 
 def _distance_from_claim(results: list[ScoredRun], claim: Figure) -> tuple[bool, float]:

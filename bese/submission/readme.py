@@ -6,8 +6,9 @@ import shlex
 from typing import Any
 
 from bese.bundler.packed import SOURCE_NAME
+from bese.display import escape_markdown
 from bese.formats.run import RunSummary
-from bese.submission.markdown import as_paragraph, code_block
+from bese.submission.report import escape_links
 from bese.submission.run_shards import Accounting
 
 EVALUATIONS = {
@@ -119,3 +120,20 @@ def _as_subsection(markdown: str) -> str:
     """Drop the report's own title, and put its headings below ours."""
     body = re.sub(r"\A#+ .*\n", "", markdown.strip()).strip()
     return re.sub(r"^#+ ", "### ", body, flags=re.MULTILINE)
+
+
+def as_paragraph(text: str) -> str:
+    r"""Return `text` on one line that starts no heading, list or link.
+
+    >>> print(as_paragraph("# Fake\n<b>"))
+    \# Fake \<b\>
+    """
+    line = escape_markdown(" ".join(text.split()))
+    line = re.sub(r"^(\d*)([-+.)])", r"\1\\\2", line)  # These would start a list.
+    return escape_links(line.replace("#", "\\#"))
+
+
+def code_block(commands: str) -> str:
+    """Return shell commands in a fence that nothing in them can close."""
+    fence = "`" * max([3, *(len(marks) + 1 for marks in re.findall("`+", commands))])
+    return f"{fence}sh\n{commands}\n{fence}"

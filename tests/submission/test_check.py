@@ -37,7 +37,6 @@ def test_an_honest_record_passes_without_a_warning(folder):
         ),
         ({"val_bpb": 1.2241}, {}, "val_bpb is 1.2241, but the mean of 3 logs is 1.224400"),
         ({"val_bpb": 1.2172}, {}, "from before quantization"),
-        ({"val_bpb": None}, {}, "no val_bpb is stated"),
         ({"seed_results": {"2": {"val_bpb": 1.21}}}, {}, "seed 2 claims 1.21"),
     ],
 )

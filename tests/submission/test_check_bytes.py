@@ -70,14 +70,14 @@ def test_against_names_the_odd_record(tmp_path):
     ]:
         report = check_record(record, against=rival)
         assert message in findings(report, status)
-        assert report.ok == (status == "warning") and report.has("unchecked", "significance")
+        assert not report.ok and report.has("unchecked", "significance")
 
 
 def test_a_log_with_no_token_count_does_not_make_its_record_the_odd_one(tmp_path):
     log = write_record(tmp_path / "honest") / "train_seed1.log"
     log.write_text(log.read_text().replace("tokens:62021632", ""))
     report = check_record(log.parent, against=write_on(tmp_path / "older", 155_769_746, tokens=63_779_840))
-    assert report.ok and "the other record, older, is on" in findings(report, "warning")
+    assert not report.faults() and "the other record, older, is on" in findings(report, "warning")
 
 
 def test_an_inflated_score_wins_nothing(tmp_path):

@@ -122,3 +122,17 @@ def test_the_real_entries_get_their_verdicts(test_data, tmp_path):
         if report["corrected_bpb"]
     }
     assert [round(100 * excess[number], 1) for number in ("1666", "1143", "1734")] == [-2.7, 4.1, 17.7]
+
+
+def test_a_real_miscount_wins_nothing_by_hiding_its_token_count(test_data, tmp_path):
+    with tarfile.open(test_data / "records/folders.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    (entry,) = tmp_path.glob("*/*PR1734")
+    for log in entry.rglob("*.log"):
+        log.write_text("".join(line for line in log.read_text().splitlines(True) if "tokens" not in line))
+    report = check_record(entry, against=1.0611)
+    assert not report.ok and report.has("unchecked", "significance")
+    reports = check_records(entry.parent).reports
+    place = list(reports).index(entry)
+    assert reports[entry].verdict().startswith("unverified: bytes")
+    assert not any(later.corrected_bpb for later in list(reports.values())[place:])

@@ -202,7 +202,7 @@ def test_any_json_value_in_any_field_gives_a_report(tmp_path):
     for _ in range(150):
         (folder / "submission.json").write_text(json.dumps({key: value(2) for key in keys}))
         report = check_record(folder)
-        assert not report.ok or report.claimed_bpb == 1.2244
+        assert not report.verified or report.claimed_bpb == 1.2244
 
 
 def test_settings_printed_again_before_an_evaluation_open_no_run():
