@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -11,7 +12,16 @@ from typing import Any
 
 import click
 
-from bese.corpus.options import FORMATS, NEWLINES, ON_ERROR, TXT_DOCUMENTS, Location, ReadOptions
+from bese.corpus.options import (
+    FORMATS,
+    NEWLINES,
+    ON_ERROR,
+    OPTION_FORMATS,
+    TXT_DOCUMENTS,
+    Location,
+    ReadOptions,
+)
+from bese.corpus.suffixes import format_by_suffix
 
 Command = Callable[..., Any]
 
@@ -79,15 +89,14 @@ def reader_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_read_options(**arguments: Any) -> Any:
-        given = {field.name: arguments.pop(field.name) for field in dataclasses.fields(ReadOptions)}
+        given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(ReadOptions)}
         if given["separator"]:
             given["separator"] = re.sub(
                 r"\\[nrt\\]", lambda escape: codecs.decode(escape[0], "unicode_escape"), given["separator"]
             )
-        return command(
-            **arguments,
-            read=ReadOptions(**{name: value for name, value in given.items() if value is not None}),
-        )
+        read = ReadOptions(**{name: value for name, value in given.items() if value is not None})
+        _refuse_unused_flags(read, [*arguments.get("corpus", ()), *(arguments.get("val_corpus") or ())])
+        return command(**arguments, read=read)
 
     return add_options(
         with_read_options,
@@ -122,6 +131,19 @@ def reader_options(command: Command) -> Command:
             help="Decode a corpus of shards that has no manifest with this tokenizer.",
         ),
     )
+
+
+def _refuse_unused_flags(read: ReadOptions, corpus: list[Location]) -> None:
+    kinds = [format_by_suffix(location.name) or "" for location in corpus]
+    if not (kinds and all(kinds)) or any(os.path.isdir(place.name) for place in corpus):  # noqa: PTH112
+        return  # Only the listing or the content shows the format.
+    kinds = kinds if read.format == "auto" else [read.format]
+    for name, formats in OPTION_FORMATS.items():
+        is_given = getattr(read, name) != getattr(ReadOptions, name)
+        if is_given and not any(kind.startswith(formats) for kind in kinds):
+            raise click.UsageError(
+                f"--{name.replace('_', '-')} does not apply to {kinds[0]} files. Leave it out."
+            )
 
 
 def add_options(command: Command, *options: Callable[[Command], Command]) -> Command:

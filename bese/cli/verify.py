@@ -59,7 +59,7 @@ def command(
         raise bese.InputError("--json and --markdown exclude each other. Give one.")
     manifest = find_manifest(shard_dir)
     flags = click.get_current_context().params
-    given = {name: value for name, value in vars(read).items() if flags[name] is not None}
+    given = {name: value for name, value in vars(read).items() if flags.get(name) is not None}
     read = bese.ReadOptions.from_record((manifest.reader if manifest else {}) | given)
     named = bese.load(tokenizer, split=split) if tokenizer and split else tokenizer
     report = bese.verify(shard_dir, corpus or None, tokenizer=named, read=read, **rest)

@@ -18,11 +18,10 @@ _thread = threading.local()
 
 @dataclass
 class Notes:
-    """A worker collects its warnings about a chunk here, and the main thread shows them."""
+    """A worker collects what it left out of a chunk here, and the main thread shows them."""
 
     skipped: int = 0  # the number of bad records that were left out
-    messages: dict[str, str] = field(default_factory=dict)  # Each key is a kind of warning, shown once.
-    start_hashes: list[tuple[str, int]] = field(default_factory=list)  # see duplicate_warning.py
+    messages: dict[str, str] = field(default_factory=dict)  # Each key is a kind of notice, shown once.
 
     def report_bad_record(self, message: str, options: ReadOptions) -> None:
         """Raise an error, or with `--on-error skip` count the record."""
@@ -34,7 +33,6 @@ class Notes:
     def add(self, other: "Notes") -> None:
         self.skipped += other.skipped
         self.messages = other.messages | self.messages
-        self.start_hashes += other.start_hashes
 
     def take(self) -> "Notes":
         """Return the notes so far, and start the count again for the next chunk."""

@@ -2,19 +2,17 @@
 
 import contextlib
 import glob
-import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bese import progress
-from bese.corpus.chunks import CHUNK_BYTES, Notes
+from bese.corpus.copies import CopyFinder
 from bese.corpus.options import Location, ReadOptions
 from bese.corpus.readers.dispatch import file_chunks
-from bese.corpus.readers.text_column import MissingColumn
+from bese.corpus.readers.fields import MissingColumn
 from bese.corpus.shards.folder import export_folder_of, holds_shards
 from bese.corpus.storage.local import STDIN, Stdin, local_file
 from bese.corpus.storage.stored_file import StoredFile, name_of
@@ -50,59 +48,82 @@ class Listing(NamedTuple):
     named: list[StoredFile]  # the files that the path or glob matches
     inside: list[StoredFile]  # the files in the folders that it matches
     is_one_file: bool = False  # The user named this very file.
-    repeated_folders: tuple[tuple[str, str], ...] = ()  # Each pair is a link and the folder that it repeats.
 
 
 class Lister:
-    """A lister chooses the files of one corpus. It remembers them, so that none is read twice."""
+    """A lister chooses the files of one corpus, source by source."""
 
     def __init__(self, options: ReadOptions) -> None:
-        self._options = options
-        self._taken: dict[Hashable, tuple[str, bool]] = {}  # each file's name, and if it was named outright
-        self._sources_with_repeats = 0
-        self._named_metadata: list[str] = []  # that the user has not yet been warned of
+        self._options, self._copy_finder = options, CopyFinder(options)
+        self._named: dict[str, list[StoredFile]] = {}  # the files named outright, by folder
+        self._named_outright: set[str] = set()  # their addresses
+        self._parents: set[str] = set()  # of the folders that were named
+        self._left_out: dict[str, list[str]] = {}  # the files' names, by reason
+        self._read_again: list[str] = []
 
     def files_of(self, source: str) -> list[StoredFile]:
         listing = find_files(source)
         source = name_of(source) if "://" in source else source
-        files = listing.named if listing.is_one_file else self._choose(source, listing)
-        repeats = [f"{folder} (the same folder as {earlier})" for folder, earlier in listing.repeated_folders]
-        chosen = []
-        for file in files:
-            earlier, was_named = self._taken.get(file.identity, ("", False))
-            if earlier and not (was_named and listing.is_one_file):  # Naming a file twice may be on purpose.
-                repeats.append(
-                    file.name if earlier == file.name else f"{file.name} (the same file as {earlier})"
-                )
-            else:
-                self._taken[file.identity] = file.name, listing.is_one_file
-                chosen.append(file)
-        if repeats:
-            self._sources_with_repeats += 1
-            if self._sources_with_repeats <= NAMES_SHOWN:
-                warn(f"{source}: left out what the corpus already has: {_list_first_few(repeats)}.")
-            elif self._sources_with_repeats == NAMES_SHOWN + 1:
-                warn("more sources overlap. Each of their files is read once.")
-        self._warn_about_named_metadata(chosen if listing.is_one_file else [])
-        return chosen
+        if not listing.is_one_file:
+            self._parents.add(str(Path(source).absolute().parent))
+            return [file for file in self._choose(source, listing) if not self._is_copy(file, source, False)]
+        file = listing.named[0]
+        if self._is_copy(file, source, True):
+            return []
+        self._named.setdefault(_folder_and_name(file)[0], []).append(file)
+        self._named_outright.add(file.address)
+        return [file]
+
+    def finish(self) -> set[str]:
+        """Report what was left out. Return the addresses of named files that are no corpus files after all.
+
+        A shell turns `data/*` into names, so what lies beside a corpus is left out of those too.
+        """
+        unwanted: list[StoredFile] = []
+        if self._options.format != "txt" and not self._options.legacy:
+            for folder, named in self._named.items():
+                if len(named) > 1 or folder in self._parents:
+                    others = _files_beside_corpus(named)
+                    unwanted += others if len(others) < len(named) or folder in self._parents else []
+        self._leave_out("files that describe the corpus or were made from it", unwanted)
+        for reason, names in self._left_out.items():
+            if names:
+                logger.info(visible(f"left out {reason}: {_list_first_few(names)}"))
+        if self._read_again:
+            warn(f"reading the same documents again, as named: {_list_first_few(self._read_again)}.")
+        self._left_out, self._read_again, self._named = {}, [], {}
+        return {file.address for file in unwanted}
+
+    def _leave_out(self, reason: str, files: list[StoredFile]) -> None:
+        self._left_out.setdefault(reason, []).extend(file.name for file in files)
+
+    def _is_copy(self, file: StoredFile, source: str, is_named: bool) -> bool:
+        """Return whether to leave out a repeat. Two names that were both typed may repeat on purpose."""
+        if not (original := self._copy_finder.original_of(file, source)):
+            return False
+        name = file.name if file.name == original.name else f"{file.name} (the same as {original.name})"
+        is_converted = name != file.name and len({path_without_format(f.name) for f in (file, original)}) == 1
+        if (
+            is_named
+            and original.address in self._named_outright
+            and (self._options.legacy or not is_converted)
+        ):
+            self._read_again.append(name)
+            return False
+        self._left_out.setdefault("what the corpus already has", []).append(name)
+        return True
 
     def _choose(self, source: str, listing: Listing) -> list[StoredFile]:
         files, left_out = corpus_files(source, listing, self._options)
         if any(format_by_suffix(file.name) not in SIDE_TABLE_FORMATS for file in files):
             files, left_out["tables without the text column"] = _partition(files, self._is_side_table)
         for reason, others in left_out.items():
-            if others:
-                logger.info(
-                    visible(f"{source}: left out {reason}: {_list_first_few(file.name for file in others)}")
-                )
+            self._leave_out(reason, others)
         texts = [file.name for file in files if format_by_suffix(file.name) == "txt"]
         if self._options.format == "auto" and 0 < len(texts) < len(files):  # These may be notes.
             logger.info(
                 visible(f"{source}: beside its other files, reading as text: {_list_first_few(texts)}")
             )
-        files, copies = self._without_copies(files)
-        if copies:
-            warn(f"{source}: left out what the corpus already has: {_list_first_few(copies)}.")
         return files
 
     def _is_side_table(self, file: StoredFile) -> bool:
@@ -117,48 +138,10 @@ class Lister:
             return True
         return False
 
-    def _without_copies(self, files: list[StoredFile]) -> tuple[list[StoredFile], list[str]]:
-        """Leave out `a.jsonl.gz` or `a.parquet` beside `a.jsonl`, if it holds exactly the same documents."""
-        kept, copies = [], []
-        by_stem: dict[str, list[StoredFile]] = {}
-        for file in files:
-            siblings = by_stem.setdefault(path_without_format(file.name), [])
-            if original := next(
-                (other for other in siblings if self._have_same_documents(other, file)), None
-            ):
-                copies.append(f"{file.name} (the same documents as {original.name})")
-            else:
-                kept.append(file)
-                siblings.append(file)
-        return kept, copies
 
-    def _have_same_documents(self, first: StoredFile, second: StoredFile) -> bool:
-        if first.one_shot or second.one_shot:
-            return False
-        try:
-            with progress.task(f"comparing {second.name} with {first.name}", second.size) as advance:
-                pairs = itertools.zip_longest(self._documents(first), self._documents(second, advance))
-                return all(one == other for one, other in pairs)
-        except InputError:  # The pass that reads the file will report it.
-            return False
-
-    def _documents(self, file: StoredFile, advance: progress.Advance | None = None) -> Iterator[bytes]:
-        done = 0
-        for chunk in file_chunks([file], self._options, CHUNK_BYTES):
-            yield from chunk.load(Notes()).to_list()
-            done += chunk.stored_bytes
-            if advance:
-                advance(done)
-
-    def _warn_about_named_metadata(self, named: list[StoredFile]) -> None:
-        """Warn about a README or a cache that is named outright, as when a shell expands `data/*`."""
-        self._named_metadata += [
-            file.name for file in named if describes_corpus(file) or is_dataset_cache(file)
-        ]
-        if len(self._taken) > len(self._named_metadata) > 0 and self._options.format != "txt":
-            names = _list_first_few(self._named_metadata)
-            warn(f"the corpus includes {names}. If that is a mistake, leave it out, or give the folder.")
-            self._named_metadata = []
+def _files_beside_corpus(files: list[StoredFile]) -> list[StoredFile]:
+    is_ours, unused = own_output_test(files), unused_dataset_files(files)
+    return [file for file in files if describes_corpus(file) or is_ours(file) or file.name in unused]
 
 
 def corpus_files(
@@ -229,7 +212,9 @@ def find_files(name: str) -> Listing:
         from bese.corpus.storage.web import WebArchiveMember, WebFile  # urllib3 takes a while to import.
 
         file = WebFile.at(found[2])
-        return Listing([WebArchiveMember(name_of(name), name, None, file) if found[1] else file], [], True)
+        return Listing(
+            [WebArchiveMember(name_of(name), name, None, None, file) if found[1] else file], [], True
+        )
     return _find_objects(name) if "://" in name else _find_local(name)
 
 
@@ -254,7 +239,7 @@ def _find_local(name: str) -> Listing:
     walk = _FolderWalk()
     named = [local_file(match) for match in matches if not match.is_dir()]
     inside = [local_file(path) for match in matches if match.is_dir() for path in walk.files_in(match)]
-    return Listing(list(named), list(inside), repeated_folders=tuple(walk.repeats))
+    return Listing(list(named), list(inside))
 
 
 def _match(pattern: str) -> Iterator[str]:
@@ -278,8 +263,7 @@ class _FolderWalk:
     """This walk follows links, and enters each folder once."""
 
     def __init__(self) -> None:
-        self.repeats: list[tuple[str, str]] = []
-        self._entered: dict[Path, Path] = {}  # by real path
+        self._entered: set[Path] = set()  # by real path
 
     def files_in(self, top: Path) -> Iterator[Path]:
         return (file for _, files in self.folders_in(top) for file in files)
@@ -290,10 +274,8 @@ class _FolderWalk:
             folder = waiting.pop()
             real = folder.resolve()
             if real in self._entered:
-                if (earlier := self._entered[real]) != folder and earlier not in folder.parents:
-                    self.repeats.append((str(folder), str(earlier)))
                 continue
-            self._entered[real] = folder
+            self._entered.add(real)
             try:
                 with os.scandir(folder) as entries:
                     found = sorted(
@@ -324,11 +306,6 @@ def _is_hidden(name: str) -> bool:
 
 def describes_corpus(file: StoredFile) -> bool:
     return bool(re.fullmatch(METADATA_NAMES, uncompressed_path(file.name).rpartition("/")[2]))
-
-
-def is_dataset_cache(file: StoredFile) -> bool:
-    """Return whether Hugging Face's `map` or `filter` gives this name to its results."""
-    return bool(DATASET_CACHE.fullmatch(_folder_and_name(file)[1]))
 
 
 def own_output_test(files: list[StoredFile]) -> Callable[[StoredFile], bool]:
@@ -364,7 +341,7 @@ def unused_dataset_files(files: list[StoredFile]) -> set[str]:
         if tables and {"state.json", "dataset_info.json"} <= by_name.keys():
             extras = {"state.json", *tables} - _saved_tables(by_name["state.json"], tables)
         else:
-            caches = {name for name in tables if is_dataset_cache(by_name[name])}
+            caches = {name for name in tables if DATASET_CACHE.fullmatch(name)}
             extras = caches if caches != tables else set()
         unused.update(by_name[name].name for name in extras)
     return unused

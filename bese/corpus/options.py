@@ -8,10 +8,18 @@ from typing import Any
 
 from bese.errors import InputError, check_choice, without_secrets
 
-FORMATS = ("auto", "txt", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet", "arrow")
+FORMATS = ("auto", "txt", "jsonl", "json", "csv", "tsv", "tsv-quoted", "tsv-unquoted", "parquet", "arrow")
 TXT_DOCUMENTS = ("file", "section", "paragraph", "line", "separator")
 NEWLINES = ("keep", "lf")
 ON_ERROR = ("stop", "skip")
+# The formats that each option applies to. The others apply to all.
+OPTION_FORMATS = {
+    "text_field": ("json", "csv", "tsv", "parquet", "arrow"),
+    "newlines": ("txt", "csv", "tsv"),
+    "separator": ("txt",),
+    "txt_documents": ("txt",),
+    "source_tokenizer": (),
+}
 BINARY = "binary"
 
 
@@ -42,6 +50,7 @@ class ReadOptions:
     txt_documents: str = "file"
     separator: str = ""  # implies txt_documents="separator"
     source_tokenizer: str = ""  # for a corpus of shards that have no manifest
+    legacy: bool = False  # Read as releases 0.1 and 0.2 did, for their exports. It has no flag.
 
     def __post_init__(self) -> None:
         for name in ("text_field", "encoding", "separator", "source_tokenizer"):

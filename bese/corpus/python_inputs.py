@@ -4,6 +4,7 @@ Tables are recognised by the library that their class comes from, so that none o
 """
 
 import io
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, KeysView, Mapping
@@ -11,13 +12,11 @@ from typing import Any
 
 from bese.corpus.chunks import Chunk
 from bese.corpus.options import BINARY, Location, ReadOptions
-from bese.corpus.readers.binary_formats import find_table_format
-from bese.corpus.readers.csv_header import looks_like_table
-from bese.corpus.readers.decompress import find_codec
-from bese.corpus.readers.text_column import find_column
-from bese.corpus.readers.text_field import list_names, looks_like_records
+from bese.corpus.readers.csv_file import looks_like_table
+from bese.corpus.readers.decoding import find_codec, find_table_format
+from bese.corpus.readers.fields import find_column, list_names, looks_like_records
 from bese.corpus.suffixes import format_by_suffix
-from bese.errors import InputError, warn
+from bese.errors import InputError
 
 SINGLE_ITEMS = (str, bytes, bytearray, memoryview, os.PathLike, Location)
 ITEMS_CHECKED = 64  # of a long list of texts; looking each one up on disk would be slow
@@ -91,60 +90,55 @@ def _start_of(text: Any) -> bytes:
     return start.decode("utf-8-sig", "surrogateescape").encode(errors="surrogateescape")
 
 
-def check_texts(items: Iterable[Any], options: ReadOptions) -> Iterator[Any]:
-    """Yield the items, and warn if the first texts look like file names, column names or raw records."""
+def check_texts(items: Iterable[Any], options: ReadOptions, is_one_string: bool) -> Iterator[Any]:
+    """Yield the items. Refuse if the first strings may as well be the names or the raw content of files."""
     is_alone = isinstance(items, list | tuple) and len(items) == 1
     iterator, texts = iter(items), []
-    for number, item in enumerate(iterator, 1):
-        if isinstance(item, str | bytes):
-            texts.append(_start_of(item).decode(errors="replace"))
-            if isinstance(item, str):
-                _refuse_existing_file(item, or_folder=is_alone)
+    for item in itertools.islice(iterator, ITEMS_CHECKED):
+        if isinstance(item, str):
+            texts.append(item[:4096].rstrip("\r\n"))  # A list of names may have been read from a file.
+            exists = os.path.exists if is_alone else os.path.isfile  # Unlike Path's, these never raise.
+            if len(item) <= LONGEST_PATH and exists(item):
+                raise _name_error(item)
         yield item
-        if number == ITEMS_CHECKED:
-            break
-    if texts and (message := _describe_likely_mistake(texts, options)):
-        warn(message)
+    if texts and not options.legacy:
+        may_be_name = is_one_string and len(texts[0]) <= LONGEST_PATH and re.fullmatch(NAME, texts[0])
+        if may_be_name or all(map(_names_corpus_files, texts)):
+            raise _name_error(texts[0])
+        if options.format != "txt":
+            _refuse_raw_table(texts, options.text_field)
     yield from iterator
 
 
-def _refuse_existing_file(text: str, or_folder: bool) -> None:
-    exists = os.path.exists if or_folder else os.path.isfile  # Unlike Path's, these never raise.
-    if len(text) <= LONGEST_PATH and "\n" not in text and exists(text):
-        raise InputError(
-            f"{text!r} names a file, but a str is taken as the text itself. Pass pathlib.Path({text!r})."
-        )
-
-
-def _describe_likely_mistake(texts: list[str], options: ReadOptions) -> str:
-    field, first = options.text_field, texts[0].encode()
-    lines = [text.rstrip("\r\n") for text in texts]  # A list of names may have been read from a file.
-    names = [line for line in lines if _looks_like_a_name(line)]
-    if len(names) < len(lines):  # Among prose, only the name of a corpus file is likely a mistake.
-        names = [name for name in names if format_by_suffix(name)]
-    if names:
-        is_location = "://" in names[0] or names[0] == "-"
-        return (
-            f"{names[0]!r} is taken as the text itself. If it names the corpus, pass "
-            f"{'bese.Location' if is_location else 'pathlib.Path'}({names[0]!r})."
-        )
-    if options.format == "txt":
-        return ""
-    if looks_like_records(first, field) or looks_like_table(first, field):
-        return (
-            f"the corpus begins with {texts[0][:40]!r}, which is taken as the text itself. If it is the "
-            "content of a JSONL or CSV file, pass that file's pathlib.Path."
-        )
-    if field in texts and 1 < len(texts) < ITEMS_CHECKED and all(map(str.isidentifier, texts)):
-        return f"the corpus is the words {list_names(texts)}. If those name columns, pass the table itself."
-    return ""
-
-
-def _looks_like_a_name(text: str) -> bool:
+def _names_corpus_files(text: str) -> bool:
     if len(text) > LONGEST_PATH or "\n" in text:
         return False
-    has_few_words = len(text.split()) <= 3 or "/" in text
-    return bool(re.fullmatch(NAME, text) or (has_few_words and format_by_suffix(text)))
+    has_few_words = len(text.split()) <= 3 or ("/" in text and "://" not in text)
+    return bool(has_few_words and format_by_suffix(text)) or bool(re.fullmatch(r"\S*\w/\*+", text))
+
+
+def _name_error(text: str) -> InputError:
+    kind = "bese.Location" if "://" in text or text == "-" else "pathlib.Path"
+    return InputError(
+        f"{text!r} may name the corpus, but a str is the text itself. Pass {kind}({text!r}), or if it is "
+        "text, pass it as bytes."
+    )
+
+
+def _refuse_raw_table(texts: list[str], field: str) -> None:
+    start, remedy = (
+        _start_of("\n".join(texts[:2])),
+        'If it is text, pass read=bese.ReadOptions(format="txt").',
+    )
+    if looks_like_records(start, field) or (looks_like_table(start, field) and b"\n" in start):
+        raise InputError(
+            f"the corpus begins with {texts[0][:40]!r}, as a JSONL or CSV file does. Pass that file's "
+            f"pathlib.Path. {remedy}"
+        )
+    if field in texts and 1 < len(texts) < ITEMS_CHECKED and all(map(str.isidentifier, texts)):
+        raise InputError(
+            f"the corpus is the words {list_names(texts)}. If those name columns, pass the table. {remedy}"
+        )
 
 
 def is_table(item: Any) -> bool:

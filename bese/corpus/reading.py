@@ -17,16 +17,14 @@ from typing import IO, Any
 from bese import progress
 from bese.arguments import check_type
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, LoadedChunk, Notes, group_documents
-from bese.corpus.duplicate_warning import DuplicateWarner
 from bese.corpus.listing import Lister, local_name
 from bese.corpus.options import Location, ReadOptions
 from bese.corpus.python_inputs import TableColumn, as_document, check_texts, is_table, items_of
 from bese.corpus.readers.dispatch import file_chunks
-from bese.corpus.readers.text_field import record_chunks
+from bese.corpus.readers.fields import record_chunks
 from bese.corpus.shards.as_corpus import ShardCorpus
 from bese.corpus.shards.folder import holds_shards
-from bese.corpus.storage.local import LocalFile
-from bese.corpus.storage.stored_file import PassEnd, StoredFile, name_of
+from bese.corpus.storage.stored_file import StoredFile, name_of
 from bese.corpus.workers import Workers
 from bese.display import count_of
 from bese.errors import InputError, visible, warn
@@ -37,8 +35,6 @@ from bpe_fast.threads import Result
 CorpusItem = str | bytes | os.PathLike | Location | Mapping[str, Any]
 CorpusLike = CorpusItem | Iterable[CorpusItem]
 Part = str | bytes | dict[str, Any] | StoredFile | ShardCorpus | TableColumn
-
-FILES_KEPT_OPEN = 32  # These may be moved or replaced meanwhile. For any other file, that is an error.
 
 logger = logging.getLogger(__name__)
 
@@ -127,12 +123,12 @@ class Corpus:
         self.options, self._shard_dir = options or ReadOptions(), shard_dir
         self.lossy_source = ""  # a lossy tokenizer that the text came through
         self.skipped = 0  # bad records that the last pass left out
-        self._warned: set[str] = set()
+        self._reported: set[str] = set()
         self._lister = Lister(self.options)
         self._files: list[StoredFile] = []
-        self._shard_folders: set[Path] = set()
         items = items_of(corpus, self.options)
-        self.sources = self._find_sources(check_texts(items, self.options), isinstance(items, list | tuple))
+        checked = check_texts(items, self.options, isinstance(corpus, str))
+        self.sources = self._find_sources(checked, isinstance(items, list | tuple))
 
     def chunks(self, chunk_bytes: int = CHUNK_BYTES) -> Generator[Chunk, None, None]:
         for source in self.sources:
@@ -147,35 +143,34 @@ class Corpus:
         with (
             progress.task(label, None if None in sizes else sum(filter(None, sizes))) as advance,
             contextlib.closing(chunks or self.chunks(workers.chunk_bytes)) as chunks,
-            self.reporting_changes(workers.is_cluster),
+            self.reporting_changes(),
         ):
-            reading = CorpusPass(chunks, workers, advance, self._warn_once)
+            reading = CorpusPass(chunks, workers, advance, self._report_once)
             yield reading
-        self._confirm_unchanged(workers.is_cluster)
-        reading.duplicates.finish()
+        self._confirm_unchanged()
         self.skipped = reading.notes.skipped
         if self.skipped:
             records = count_of(self.skipped, "bad record")
-            self._warn_once("skipped", f"skipped {records}. The first: {reading.notes.messages['skipped']}")
+            self._report_once("skipped", f"skipped {records}. The first: {reading.notes.messages['skipped']}")
 
     @contextlib.contextmanager
-    def reporting_changes(self, on_cluster: bool = False) -> Iterator[None]:
+    def reporting_changes(self) -> Iterator[None]:
         """If an error ends the block and a file has changed, report the change, which may have caused it."""
         try:
             yield
         except InputError:
-            self._confirm_unchanged(on_cluster)
+            self._confirm_unchanged()
             raise
 
-    def _confirm_unchanged(self, on_cluster: bool) -> None:
-        end = PassEnd(on_cluster)
+    def _confirm_unchanged(self) -> None:
+        listings: dict[str, Any] = {}
         for file in self._files:
-            file.confirm_unchanged(end)
+            file.confirm_unchanged(listings)
 
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warn(message)
+    def _report_once(self, kind: str, message: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            (warn if kind == "skipped" else logger.info)(visible(message))
 
     def _find_sources(self, items: Iterator[Any], is_list: bool) -> list[Source]:
         """Resolve a list or an iterator of names now, so that a missing file is found before any work."""
@@ -183,14 +178,25 @@ class Corpus:
             first = list(itertools.islice(items, 1))
             items = itertools.chain(first, items)
             if not (first and isinstance(first[0], Location | os.PathLike)):
-                return [Source("the texts", self._resolve(items), self.options)]
-        sources = []
+                return [Source("the texts", self._resolve_as_read(items), self.options)]
+        named: list[tuple[str, list[Part]]] = []
         for are_texts, run in itertools.groupby(items, _is_text):
             if are_texts:
-                sources.append(Source("the texts", list(self._resolve(run)), self.options))
+                named.append(("the texts", list(self._resolve(run))))
             else:
-                sources += [Source(_name_of(item), list(self._resolve([item])), self.options) for item in run]
-        return sources or [Source("the texts", [], self.options)]
+                named += [(_name_of(item), list(self._resolve([item]))) for item in run]
+        unwanted = self._lister.finish()
+        self._files = [file for file in self._files if file.address not in unwanted]
+        return [
+            Source(
+                name, [part for part in parts if getattr(part, "address", "") not in unwanted], self.options
+            )
+            for name, parts in named or [("the texts", [])]
+        ]
+
+    def _resolve_as_read(self, items: Iterable[Any]) -> Iterator[Part]:
+        yield from self._resolve(items)
+        self._lister.finish()
 
     def _resolve(self, items: Iterable[Any]) -> Iterator[Part]:
         for item in items:
@@ -214,16 +220,10 @@ class Corpus:
             logger.info(visible(f"{name}: reading the text that its shards decode to"))
             shards = ShardCorpus(Path(name), self.options.source_tokenizer)
             self.lossy_source = self.lossy_source or shards.lossy_source
-            if (real := Path(name).resolve()) in self._shard_folders:
-                warn(f"{name} is named more than once, and is read each time. Name it once to read it once.")
-            self._shard_folders.add(real)
             return [shards]
-        first = len(self._files)
-        for file in self._lister.files_of(name):
-            if isinstance(file, LocalFile) and len(self._files) < FILES_KEPT_OPEN:
-                file = file.kept_open()
-            self._files.append(file)
-        return self._files[first:]
+        files = self._lister.files_of(name)
+        self._files += files
+        return files
 
 
 class CorpusPass:
@@ -234,10 +234,10 @@ class CorpusPass:
         chunks: Iterator[Chunk],
         workers: Workers,
         advance: progress.Advance,
-        warn_once: Callable[[str, str], None],
+        report_once: Callable[[str, str], None],
     ) -> None:
-        self.notes, self.duplicates = Notes(), DuplicateWarner(warn_once)
-        self._chunks, self._workers, self._advance, self._warn_once = chunks, workers, advance, warn_once
+        self._chunks, self._workers, self._advance, self._report_once = chunks, workers, advance, report_once
+        self.notes = Notes()
         self._in_flight: deque[Chunk] = deque()
         self._done = [0]  # the stored bytes that this pass and those beside it have read
 
@@ -247,7 +247,6 @@ class CorpusPass:
         other._chunks, other._workers, other._in_flight = chunks, workers, deque()
         if repeats:
             other.notes, other._done, other._advance = Notes(), [0], lambda _: None
-            other.duplicates = DuplicateWarner(lambda *_: None)
         return other
 
     def map(self, work: Callable[[Batch], Result]) -> Iterator[tuple[Chunk, Result]]:
@@ -257,12 +256,10 @@ class CorpusPass:
             chunk = self._in_flight.popleft()
             self._done[0] += chunk.stored_bytes
             self._advance(self._done[0])
-            for name, start_hash in notes.start_hashes:
-                self.duplicates.add(name, start_hash)
-            self.notes.add(Notes(notes.skipped, notes.messages))
+            self.notes.add(notes)
             for kind, message in notes.messages.items():
                 if kind != "skipped":  # Skipped records are reported at the end, with their count.
-                    self._warn_once(kind, message)
+                    self._report_once(kind, message)
             yield chunk, result
 
     def _submitted_chunks(self) -> Iterator[Chunk]:

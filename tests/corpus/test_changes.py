@@ -1,4 +1,4 @@
-"""A corpus that changes while it is read gives one version whole, or an error."""
+"""A corpus that changes while it is read gives an error."""
 
 import gzip
 import os
@@ -9,16 +9,14 @@ import pyarrow.parquet
 import pytest
 
 import bese
-from bese.corpus import reading
 from bese.corpus.chunks import Notes
 from bese.corpus.reading import Corpus
 from bese.corpus.storage import local
-from bese.corpus.storage.stored_file import PassEnd
+from bese.corpus.workers import start_workers
 from tests.support import prose, read_corpus
 
 OLD = [f"old {text}" for text in prose(800)]
 NEW = [f"new {text[4:]}" for text in OLD]
-EXPECTED = [text.encode() for text in OLD]
 
 
 def save(path, texts):
@@ -57,49 +55,33 @@ def file(request, tmp_path):
 
 
 def read_around(change, file, between_passes):
-    corpus, documents = Corpus(file), []
+    corpus = Corpus(file)
     if between_passes:
         [chunk.load(Notes()) for chunk in corpus.chunks()]
-    for number, chunk in enumerate(corpus.chunks(60_000)):
-        if number == (0 if between_passes else 1):
-            change(file)
-        documents += chunk.load(Notes()).to_list()
-    assert number > 2
-    return [text.replace(b"~", b"\n") for text in documents]
+    with start_workers(1) as workers, corpus.start_pass(workers, None, corpus.chunks(60_000)) as reading:
+        for number, _ in enumerate(reading.map(len)):
+            if number == (0 if between_passes else 1):
+                change(file)
+            if number == 2:
+                break  # A token budget ends a pass like this.
 
 
 @pytest.mark.parametrize("between_passes", [False, True])
 @pytest.mark.parametrize(
-    "change", [overwrite_and_restore_the_time, append, lambda path: os.truncate(path, 99)]
-)
-def test_a_file_that_is_written_to_is_refused(file, change, between_passes):
-    with pytest.raises(bese.InputError, match=f"{file.name}: it changed while it was being read"):
-        read_around(change, file, between_passes)
-
-
-@pytest.mark.parametrize("between_passes", [False, True])
-@pytest.mark.parametrize(
-    "change",
+    ("change", "cause"),
     [
-        replace,
-        os.unlink,
-        lambda path: path.rename(path.with_stem("moved")),
-        lambda path: path.parent.rename(path.parent.with_name("moved")),
-        lambda path: path.chmod(0o400),
-        lambda path: os.link(path, path.with_stem("link")),
+        (overwrite_and_restore_the_time, "changed"),
+        (append, "changed"),
+        (lambda path: os.truncate(path, 99), "changed"),
+        (replace, "changed"),
+        (os.unlink, "was moved or removed"),
+        (lambda path: path.parent.rename(path.parent.with_name("moved")), "was moved or removed"),
     ],
 )
-def test_a_file_that_is_moved_or_replaced_gives_its_first_version(file, change, between_passes):
-    assert read_around(change, file, between_passes) == EXPECTED
-
-
-@pytest.mark.parametrize(("change", "cause"), [(replace, "changed"), (os.unlink, "was moved or removed")])
-@mock.patch.object(reading, "FILES_KEPT_OPEN", 0)
-def test_a_file_that_is_not_kept_open_is_refused_if_replaced(file, change, cause):
-    corpus = Corpus(file)
-    change(file)
-    with pytest.raises(bese.InputError, match=f"it {cause} while"):
-        [chunk.load(Notes()) for chunk in corpus.chunks()]
+def test_a_file_that_changes_is_refused(file, change, cause, between_passes):
+    read_around(lambda _: None, file, between_passes)
+    with pytest.raises(bese.InputError, match=f"{file.name}: it {cause} while it was being read"):
+        read_around(change, file, between_passes)
 
 
 def test_a_worker_on_another_host_may_have_its_own_copy(tmp_path):
@@ -114,15 +96,15 @@ def test_a_worker_on_another_host_may_have_its_own_copy(tmp_path):
     with pytest.raises(bese.InputError, match="it changed"):
         chunk.load(Notes())
     with pytest.raises(bese.InputError, match="it changed"):  # The client does notice, after the pass.
-        corpus.sources[0].parts[0].confirm_unchanged(PassEnd(read_by_cluster=True))
+        corpus.sources[0].parts[0].confirm_unchanged({})
 
 
-def test_few_files_are_open_at_once(tmp_path):
+def test_a_chunk_holds_no_file_open(tmp_path):
     for number in range(300):
         save(tmp_path / f"{number}.jsonl", [f"text {number}"])
     before = len(os.listdir("/dev/fd"))  # noqa: PTH208
     chunks = list(Corpus(tmp_path).chunks())
-    assert len(os.listdir("/dev/fd")) <= before + reading.FILES_KEPT_OPEN  # noqa: PTH208
+    assert len(os.listdir("/dev/fd")) <= before  # noqa: PTH208
     assert len(chunks) == len(read_corpus(tmp_path)) == 300
 
 

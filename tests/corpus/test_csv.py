@@ -10,7 +10,7 @@ import bese
 from bese.corpus.chunks import CHUNK_BYTES
 from tests.support import read_corpus
 
-pytestmark = pytest.mark.filterwarnings("error::bese.BeseWarning", "ignore:.*an empty cell")
+pytestmark = pytest.mark.filterwarnings("error::bese.BeseWarning")
 TEXTS = [
     "plain",
     " spaced ",
@@ -49,6 +49,10 @@ def numbered(texts=TEXTS, header=("id", "text"), **dialect):
         "sep=;\r\n" + numbered(delimiter=";"),
         "\n,\n" + numbered().replace("\r\n3,", "\r\n\r\n,\r\n3,") + ",,\r\n",
         table([("id", "text", "", ""), *((number, text, "", "") for number, text in enumerate(TEXTS))]),
+        numbered(header=("row\nnumber", "text")),
+        numbered(header=("a;\r\n\r\nb", "text\n"), delimiter="|"),
+        numbered(TEXTS[:2]) + numbered(TEXTS[2:]),
+        "".join("\ufeff" + numbered(part, quoting=csv.QUOTE_ALL) for part in (TEXTS[:2], TEXTS[2:])),
         "id, text\n" + "".join(f"1, {table([[text]], quoting=csv.QUOTE_ALL)}" for text in TEXTS),
         table([["text"], *([text] for text in TEXTS)], delimiter=";").replace(
             '"a, b; c\td | e"', "a, b; c\td | e"
@@ -71,26 +75,25 @@ def test_what_pyarrow_writes_is_read_back(tmp_path_factory, texts, separator):
 
 
 @pytest.mark.parametrize(
-    ("content", "warning"),
+    ("content", "notice"),
     [
         (
             "My corpus\nExported,2024\n\n" + table([("a", "b", "text"), *((1, 2, text) for text in TEXTS)]),
             "line 4",
         ),
-        ("My corpus,\n" + numbered(), "'My corpus,' and any other line"),
-        (numbered(TEXTS[:2]) + numbered(TEXTS[2:]), "line 4: a repeated header"),
+        ("My corpus,\n" + numbered(), "title 'My corpus,'"),
         (
             "Facts,,Words,\n" + table([("a", "b", "text", "c"), *((1, 2, text, 3) for text in TEXTS)]),
             "line 2",
         ),
-        (numbered(), "line 10: an empty cell is read as an empty document"),
     ],
-    ids=["titles", "padded title", "joined", "two headers", "empty cell"],
+    ids=["titles", "padded title", "two headers"],
 )
-def test_a_doubtful_line_is_named_in_a_warning(tmp_path, content, warning):
+def test_a_title_is_left_out_and_named(tmp_path, content, notice, caplog):
     (tmp_path / "a.csv").write_bytes(content.encode())
-    with pytest.warns(bese.BeseWarning, match=warning):
+    with caplog.at_level("INFO"):
         assert read_corpus(tmp_path) == EXPECTED
+    assert notice in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -101,6 +104,9 @@ def test_a_doubtful_line_is_named_in_a_warning(tmp_path, content, warning):
             "not in its header; the columns are 'id', 'kind', 'body'. --text-field",
         ),
         (",kind,body\n0,text,hello\n", "not in its header"),
+        ("id,text\n1,a\ntext,id\nb,2\n", "line 3: a second header has the columns in another order"),
+        ("id, text\n1,a\n2, b\n", "padding or text"),
+        ("\0".join("id,text\n1,a\n"), "--encoding utf-16-le"),
         ("text,text\na,b\n", "2 columns are named"),
         ("Text\nid,text\n1,a\n", "line 1 and line 2 could each be the header"),
         ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: the row has 3 cells"),
@@ -116,34 +122,42 @@ def test_an_unclear_table_is_refused(tmp_path, content, cause):
         read_corpus(tmp_path)
 
 
+@pytest.mark.parametrize("first", ['1,"a, b"', '1, "a, b"', '"1,2", "a, b"', '"1\n", "a, b"'])
+def test_padding_is_taken_off_whatever_the_first_row_quotes(tmp_path, first):
+    (tmp_path / "a.csv").write_text(f'id, text\n{first}\n2, c\n3, " d"\n')
+    assert read_corpus(tmp_path) == [b"a, b", b"c", b" d"]
+
+
+@pytest.mark.parametrize("row", ["{1}", "{0}\t{1}", "{1}\t{0}"])
 @pytest.mark.parametrize("texts", [['"A title"', "b"], ['"It opens', "goes on", 'and closes"']])
-def test_quotes_in_tsv_that_may_be_text_are_not_taken_off_in_silence(tmp_path, texts):
-    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
-    with pytest.warns(bese.BeseWarning, match="line 2: the quotes .*--format tsv-unquoted"):
-        read_corpus(tmp_path)
+def test_quotes_in_tsv_that_may_be_text_are_refused(tmp_path, row, texts):
+    (tmp_path / "a.tsv").write_text("\n".join(row.format("id", text) for text in ["text", *texts]))
+    with pytest.raises(bese.InputError, match=r"line 2: the quotes .*--format tsv-unquoted"):
+        read_corpus(tmp_path, on_error="skip")
     assert read_corpus(tmp_path, format="tsv-unquoted") == [text.encode() for text in texts]
 
 
-@pytest.mark.parametrize("texts", [['"A title"', "b"], ['"It opens', "goes on", 'and closes"']])
-def test_quotes_in_a_tsv_of_one_column_get_the_same_warning(tmp_path, texts):
-    (tmp_path / "a.tsv").write_text("\n".join(["text", *texts]))
-    with pytest.warns(bese.BeseWarning, match="line 2: the quotes .*--format tsv-unquoted"):
+def test_quotes_in_another_column_swallow_no_row(tmp_path):
+    (tmp_path / "a.tsv").write_text('title\ttext\n"Open\ta\nclose"\tb\n')
+    with pytest.raises(bese.InputError, match="--format tsv-unquoted"):
         read_corpus(tmp_path)
-    assert read_corpus(tmp_path, format="tsv-unquoted") == [text.encode() for text in texts]
+    assert read_corpus(tmp_path, format="tsv-quoted") == [b"b"]
+
+
+def test_a_stray_quote_in_a_tsv_of_one_column(tmp_path):
     (tmp_path / "a.tsv").write_text('text\n"Yes," he said\n')
     with pytest.raises(bese.InputError, match=r"a line break expected.*--format tsv-unquoted"):
         read_corpus(tmp_path)
 
 
 @pytest.mark.parametrize("others", [[], [""]])
-def test_a_text_of_white_space_is_not_lost_in_silence(tmp_path, others):
+def test_a_text_of_white_space_is_a_document_if_it_is_quoted(tmp_path, others):
     texts = ["a", "\n", " \n", " ", "unit\x1fseparator"]
     rows = [["text", *(["url"] if others else [])], *([text, *others] for text in texts)]
     (tmp_path / "a.csv").write_text(table(rows, quoting=csv.QUOTE_ALL), newline="")
     assert read_corpus(tmp_path) == [text.encode() for text in texts]
     (tmp_path / "a.csv").write_text(table(rows), newline="")
-    with pytest.warns(bese.BeseWarning, match="line 7: a row that holds only white space is left out"):
-        assert read_corpus(tmp_path) == [text.encode() for text in texts if text != " "]
+    assert read_corpus(tmp_path) == [text.encode() for text in texts if text != " "]
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
@@ -161,7 +175,7 @@ def test_the_reader_flags_apply(tmp_path):
     assert read_corpus(file, encoding="binary", **options) == [b'"caf\xe9" he said']
     file.write_text(numbered(["a\r\nb"]), "utf-16", newline="")
     assert read_corpus(file, format="csv", newlines="lf") == [b"a\nb"]
-    with pytest.warns(bese.BeseWarning, match="looks like CSV"):
+    with pytest.raises(bese.InputError, match="--format csv"):
         read_corpus(file, newlines="lf")
 
 

@@ -36,9 +36,11 @@ def parquet(column=DOCUMENTS, **options):
     return content.getvalue()
 
 
-def arrow(column=DOCUMENTS, name="text"):
+def arrow(column=DOCUMENTS, name="text", **options):
     content, table = io.BytesIO(), pyarrow.table({"id": range(len(column)), name: column})
-    with pyarrow.ipc.new_stream(content, table.schema) as writer:
+    with pyarrow.ipc.new_stream(
+        content, table.schema, options=pyarrow.ipc.IpcWriteOptions(**options)
+    ) as writer:
         writer.write_table(table, max_chunksize=1000)
     return content.getvalue()
 
@@ -72,6 +74,12 @@ FILES = {
     "a.jsonl.xz": lambda: xz(JSONL),
     "padded streams.jsonl.xz": lambda: xz(JSONL[:999]) + bytes(8) + xz(JSONL[999:]) + bytes(4),
     "a.jsonl.bz2": lambda: bz2.compress(JSONL[:999], 9) + bz2.compress(JSONL[999:], 1),
+    "empty stream.jsonl.bz2": lambda: b"".join(map(bz2.compress, [b"", JSONL[:999], b"", JSONL[999:], b""])),
+    "padded.jsonl.gz": lambda: gzip.compress(b"") + gzip.compress(JSONL, 1) + bytes(200_000),
+    "padded.jsonl.zst": lambda: zstd(b"") + zstd(JSONL) + bytes(512),
+    "empty frame.jsonl.lz4": lambda: b"".join(pyarrow.compress(part, "lz4") for part in (b"", JSONL, b"")),
+    "old stream": lambda: arrow(use_legacy_format=True),
+    "indexed.parquet": lambda: parquet(write_page_index=True, row_group_size=100),
     "a.jsonl.lz4": lambda: pyarrow.compress(JSONL, "lz4", asbytes=True),
     "twice.jsonl.zst": lambda: gzip.compress(zstd(JSONL), 1),
     "a.arrow": arrow,
@@ -170,6 +178,7 @@ def zipped():
         ("a.jsonl.xz", lzma.compress(JSONL[:999])[1:], "does not begin as a .xz file"),
         ("a.txt.xz", lzma.compress(b"one") + lzma.compress(b"two")[1:], "cannot read it"),
         ("a.txt.bz2", bz2.compress(b"one") + bz2.compress(b"two")[1:], "cannot read it"),
+        ("a.txt.gz", gzip.compress(b"one") + bytes(9) + gzip.compress(b"two")[1:], "cannot read it"),
         ("a.txt.zst", zstd(b"one") + zstd(b"two")[1:], "cannot read it"),
         ("a.arrow", arrow(["a"]) * 2, "more follows"),
         ("a.arrow", arrow([1, 2]), "holds int64"),
@@ -183,6 +192,33 @@ def test_what_is_not_read_says_why(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(bese.InputError, match=f"{name}.*{cause}"):
         read_corpus(tmp_path / name)
+
+
+@pytest.mark.filterwarnings("ignore:Feather V1")
+@pytest.mark.parametrize("sizes", [(2, 2), (2, 3000), (3000, 2), (9, 0), (3000, 3000, 3000)], ids=str)
+@pytest.mark.parametrize(
+    "write",
+    [
+        parquet,
+        functools.partial(parquet, write_page_index=True, compression="none"),
+        feather,
+        functools.partial(feather, compression="uncompressed", chunksize=100),
+        functools.partial(feather, version=1),
+        functools.partial(arrow, use_legacy_format=True),
+    ],
+)
+def test_tables_that_cat_has_joined_are_refused(tmp_path, write, sizes):
+    (tmp_path / "a").write_bytes(b"".join(write(pyarrow.array(DOCUMENTS[:size], "str")) for size in sizes))
+    with pytest.raises(bese.InputError, match="Keep each table in a file of its own"):
+        read_corpus(tmp_path / "a")
+
+
+def test_a_text_may_hold_the_marks_of_joined_tables(tmp_path):
+    texts = ["PAR1PAR1", "ARROW1ARROW1", "some PAR1PAR1"] * 50
+    options = {"compression": "none", "use_dictionary": False, "row_group_size": 1}
+    (tmp_path / "a.parquet").write_bytes(parquet(texts, write_page_index=True, **options))
+    (tmp_path / "b.arrow").write_bytes(feather(texts, compression="uncompressed"))
+    assert read_corpus(tmp_path) == [text.encode() for text in texts] * 2
 
 
 def test_bad_items_in_an_array_are_not_each_located(tmp_path):

@@ -7,8 +7,10 @@ import shutil
 
 import pyarrow.parquet
 import pytest
+from click.testing import CliRunner
 
 import bese
+from bese.cli.main import cli
 from tests.support import prose, read_corpus, write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("error::bese.BeseWarning")
@@ -30,9 +32,7 @@ def test_folders_and_globs_are_read_in_name_order(tmp_path, caplog):
     with caplog.at_level("INFO"):
         assert read_corpus(tmp_path) == [b"a.txt", b"b/a.TXT", b"x", b"y", b"c.txt"]
     assert "README.md" in caplog.text
-    with pytest.warns(bese.BeseWarning, match="includes .*README.md"):
-        documents = read_corpus([tmp_path / "*.txt", "text", tmp_path / "README.md"])
-    assert documents == [b"a.txt", b"c.txt", b"text", b"README.md"]
+    assert read_corpus([tmp_path / "*.txt", "text", tmp_path / "b"])[:3] == [b"a.txt", b"c.txt", b"text"]
     with pytest.raises(bese.InputError, match="no such file"):
         read_corpus([tmp_path, tmp_path / "*.jsonl"])
 
@@ -53,44 +53,71 @@ COPIES = {
     "a.parquet": lambda file, copy: pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS}), copy),
     "link.jsonl": lambda file, copy: copy.symlink_to(file),
     "hard.jsonl": os.link,
+    "b (1).json": shutil.copy,
 }
 
 
 @pytest.mark.parametrize("name", COPIES)
 @pytest.mark.parametrize("source", ["", "*", "**"])
-def test_a_certain_copy_is_read_once(file, name, source):
+def test_a_copy_is_read_once(file, name, source, caplog):
     COPIES[name](file, file.with_name(name))
-    with pytest.warns(bese.BeseWarning, match=f"already has: .*{name}"):
+    with caplog.at_level("INFO"):
         assert read_corpus(file.parent / source) == EXPECTED
+    assert "already has" in caplog.text and name in caplog.text
 
 
 @pytest.mark.parametrize("names", [("*.jsonl", "a*"), ("", "a.jsonl"), ("a.jsonl", ""), ("", "")])
 def test_sources_that_overlap_give_each_file_once(file, names):
-    with pytest.warns(bese.BeseWarning, match="already has: .*a.jsonl"):
-        assert read_corpus([file.parent / name for name in names]) == EXPECTED
+    assert read_corpus([file.parent / name for name in names]) == EXPECTED
 
 
 def test_a_file_named_twice_is_read_twice_with_a_warning(file):
-    with pytest.warns(bese.BeseWarning, match="a.jsonl is named more than once"):
+    with pytest.warns(bese.BeseWarning, match="again, as named: .*a.jsonl"):
         assert read_corpus([file, file]) == EXPECTED * 2
 
 
-@pytest.mark.parametrize("name", ["a.jsonl.gz", "old/a.jsonl", "b (1).json"])
-def test_a_file_that_only_begins_alike_is_kept_and_named(file, name):
-    (file.parent / "old").mkdir()
-    (file.parent / name).write_bytes(gzip.compress(file.read_bytes() + b'{"text": "more"}'))
-    with pytest.warns(bese.BeseWarning, match="begins with the same text as .*a.jsonl") as warned:
-        assert read_corpus(file.parent) == [*EXPECTED, *EXPECTED, b"more"]
-    assert name in str(warned[0].message)
+def test_files_of_one_size_are_told_apart_by_all_their_documents(tmp_path):
+    endings = ["ab", "ba", "ab", "cc", "ba", "cc", "dd"]
+    for number, ending in enumerate(endings):
+        write_jsonl(tmp_path / f"{number}.jsonl", [*DOCUMENTS, ending])
+    write_jsonl(tmp_path / "8.jsonl", ["a", "bc"])
+    write_jsonl(tmp_path / "9.jsonl", ["ab", "c"])
+    kept = [text for ending in (b"ab", b"ba", b"cc", b"dd") for text in (*EXPECTED, ending)]
+    assert read_corpus(tmp_path) == [*kept, b"a", b"bc", b"ab", b"c"]
 
 
-def test_copies_among_small_texts_are_counted(tmp_path):
-    for number in range(30):
-        (tmp_path / f"{number:02}.txt").write_text(f"text {number % 10}" if number < 20 else "")
-    with pytest.warns(bese.BeseWarning) as warned:
-        assert len(read_corpus(tmp_path)) == 30
-    assert len(warned) == 6 and "10.txt begins" in str(warned[0].message)
-    assert "in all, 10 files" in str(warned[-1].message)
+def test_small_texts_are_documents_and_may_be_equal(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text("same")
+    assert read_corpus(tmp_path) == [b"same"] * 2
+
+
+def test_what_a_shell_makes_of_a_star_gives_the_folders_documents(file, tokenizer):
+    for name in "README.md", "LICENSE", "dataset_info.json":
+        file.with_name(name).write_text(f"About {name}")
+    tokenizer.save(file.with_name("trained.json"))
+    COPIES["a.jsonl.gz"](file, file.with_name("a.jsonl.gz"))
+    assert read_corpus(sorted(file.parent.iterdir())) == EXPECTED
+    (file.parent / "data").mkdir()
+    file.rename(file.parent / "data/a.jsonl")
+    assert read_corpus([file.with_name("README.md"), file.parent / "data"]) == EXPECTED
+
+
+@pytest.mark.filterwarnings("ignore:reading the same documents")
+def test_an_older_export_keeps_the_files_that_it_had(file):
+    file.with_name("README.md").write_text("about")
+    for name in "a.jsonl.gz", "b (1).json":
+        COPIES[name](file, file.with_name(name))
+    assert read_corpus(file.parent, legacy=True) == EXPECTED * 2
+    assert read_corpus(sorted(file.parent.iterdir()), legacy=True) == [b"about", *EXPECTED * 3]
+
+
+@pytest.mark.parametrize("flags", ["--newlines lf", "--txt-documents line", "--separator x"])
+def test_a_flag_that_applies_to_no_file_is_refused(file, flags):
+    result = CliRunner().invoke(
+        cli, ["train", str(file), "-o", str(file.with_name("t.json")), *flags.split()]
+    )
+    assert result.exit_code == 2 and f"{flags.split()[0]} does not apply to jsonl" in result.stderr
 
 
 def test_different_files_with_like_names_are_all_kept(file):

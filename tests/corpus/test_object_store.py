@@ -51,7 +51,7 @@ class Store(fsspec.AbstractFileSystem):
 @pytest.fixture
 def store(monkeypatch):
     monkeypatch.setattr(dispatch, "REMOTE_CHUNK_BYTES", 400_000)
-    monkeypatch.setattr("bese.corpus.readers.decoded_file.REMOTE_CHUNK_BYTES", 400_000)
+    monkeypatch.setattr("bese.corpus.readers.decoding.REMOTE_CHUNK_BYTES", 400_000)
     fsspec.register_implementation("store", Store, clobber=True)
     Store.objects, Store.sent = {}, []
     return Store

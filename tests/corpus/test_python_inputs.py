@@ -89,13 +89,11 @@ def test_what_holds_no_texts_is_refused(make, cause):
             "c.jsnol",
             "~/corpus",
             "My Data/part one.txt",
-            b"c.jsonl",
             "-",
         ),
         *("https://example.com/c.jsonl?a=b", "s3://bucket/data", "part-*", "owner/dataset"),
         ["a.parquet", "b.parquet"],
         ["a.txt\n", "b.txt\n"],
-        ["Some prose.", "data/c.jsonl"],
         ['{"id": 1, "text": "a"}\n', '{"id": 2, "text": "b"}\n'],
         '[\n {\n  "text": "a"}]',
         "id,text\n1,a\n",
@@ -103,9 +101,11 @@ def test_what_holds_no_texts_is_refused(make, cause):
     ],
     ids=ascii,
 )
-def test_a_str_that_looks_like_a_slip_is_text_with_a_warning(corpus):
-    with pytest.warns(bese.BeseWarning, match="pathlib.Path|bese.Location|the table itself"):
-        assert len(read_corpus(corpus)) == (len(corpus) if isinstance(corpus, list) else 1)
+def test_a_str_that_may_be_a_slip_is_refused_but_its_bytes_are_text(corpus):
+    with pytest.raises(bese.InputError, match=r"pathlib.Path|bese.Location|pass the table"):
+        read_corpus(corpus)
+    texts = [text.encode() for text in ([corpus] if isinstance(corpus, str) else corpus)]
+    assert read_corpus(texts) == texts
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,8 @@ def test_a_str_that_looks_like_a_slip_is_text_with_a_warning(corpus):
         ["You will find all that in notes.txt"],
         ["Some prose.", "and/or", "example.com"],
         ["one", "two"],
+        ["Some prose.", "data/c.jsonl"],
+        ["0/0"],
     ],
     ids=ascii,
 )
@@ -152,8 +154,7 @@ def test_a_saved_dataset_gives_its_rows_once(tmp_path):
     datasets.load_from_disk(folder).map(lambda row: {"text": row["text"].upper()})
     assert len(list(folder.glob("*.arrow"))) == 6
     assert read_corpus(folder) == read_corpus(folder / "*") == EXPECTED
-    with pytest.warns(bese.BeseWarning, match="the corpus includes .*cache-"):
-        read_corpus(sorted(folder.glob("*.arrow")))  # A shell expands the glob like this.
+    assert read_corpus(sorted(folder.iterdir())) == EXPECTED  # A shell expands the glob like this.
     (folder / json.loads((folder / "state.json").read_text())["_data_files"][1]["filename"]).unlink()
     with pytest.raises(bese.InputError, match=r"lists data-00001-of-00003\.arrow, which is not there"):
         read_corpus(folder)

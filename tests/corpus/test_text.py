@@ -9,6 +9,8 @@ from bese.corpus.reading import Corpus
 from bese.corpus.validation import choose_validation
 from tests.support import prose, read_corpus, write_jsonl
 
+pytestmark = pytest.mark.filterwarnings("error::bese.BeseWarning")
+
 
 @pytest.fixture
 def file(tmp_path):
@@ -21,11 +23,10 @@ def test_a_bom_names_the_encoding(file, encoding):
     assert read_corpus(file) == ["é 語\n\0😀".encode()]
 
 
-def test_crlf_is_kept_with_a_notice_or_converted(file):
+def test_crlf_is_kept_or_converted(file):
     text = b"x" * (chunks.CHUNK_BYTES - 1) + b"\r\nb\r"
     file.write_bytes(text)
-    with pytest.warns(bese.BeseWarning, match="--newlines lf"):
-        assert read_corpus(file) == [text]
+    assert read_corpus(file) == [text]
     assert read_corpus(file, newlines="lf") == [text.replace(b"\r\n", b"\n")]
 
 
@@ -46,10 +47,38 @@ def test_utf16_without_a_bom_must_be_named(file):
     assert read_corpus(file, encoding="utf-16-le") == ["café words".encode()]
 
 
-def test_utf16_without_a_bom_that_is_valid_utf8_gets_a_warning(file):
-    file.write_bytes("words".encode("utf-16-le"))
-    with pytest.warns(bese.BeseWarning, match="NUL bytes.*--encoding utf-16-le"):
-        assert read_corpus(file) == [file.read_bytes()]
+@pytest.mark.parametrize(
+    "content",
+    [
+        *("plain words".encode(name) for name in ("utf-16-le", "utf-16-be", "utf-32-le")),
+        "длинношеее животное".encode("utf-16-le"),
+        b"x" * 2_000_000 + bytes(2_000_000),
+    ],
+    ids=len,
+)
+def test_text_that_is_full_of_nuls_is_refused(file, content):
+    file.write_bytes(content)
+    with pytest.raises(bese.InputError, match=r"NUL bytes.*--encoding utf-16-le"):
+        read_corpus(file)
+    assert read_corpus(file, encoding="binary") == [content]
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        ('{"text": "a"}\n{"text": "b"}\n', "json"),
+        ('\ufeff\n{"id" : 1, "body": "a"}\r\n', "json"),
+        ('[\n {\n  "id": 1,\n  "text": "a"}]', "json"),
+        ('["a", "b"]', "json"),
+        ("id,text\n1,a\n", "csv"),
+        ("Text\tlabel\na\t1\n", "csv"),
+    ],
+)
+def test_records_under_the_name_of_a_text_are_refused(file, content, kind):
+    file.write_bytes(content.encode())
+    with pytest.raises(bese.InputError, match=f"--format {kind}.*--format txt"):
+        read_corpus(file)
+    assert read_corpus(file, format="txt") == [content.removeprefix("\ufeff").encode()]
 
 
 def test_the_offset_of_a_bad_byte_counts_the_bom(file):
@@ -64,7 +93,7 @@ def test_binary_takes_any_bytes(file, start):
     assert read_corpus(file, encoding="binary") == [file.read_bytes()]
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("unit", "gap"), [("line", "\n"), ("line", "\n\n"), ("paragraph", "\n\n"), ("paragraph", "\n \n\n")]
 )

@@ -1,5 +1,5 @@
 """This package parses each corpus format into chunks of documents.
 
-Read `dispatch.py` first. It opens a file through `decoded_file.py`, which undoes compression and encoding,
-and calls one reader: `text`, `jsonl`, `json_array`, `csv_rows`, `parquet` or `arrow`.
+Read `dispatch.py` first. It opens a file through `decoding.py`, which undoes compression and encoding,
+and calls one reader: `text`, `jsonl`, `json_array`, `csv_file`, `parquet` or `arrow`.
 """

@@ -1,20 +1,25 @@
 """Read Arrow and Feather files, and any Arrow column of strings. Like a Batch, it holds bytes and offsets."""
 
+import contextlib
+import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow
 
-from bese.corpus.chunks import Chunk, LoadedChunk, Notes, check_document_size
+from bese.corpus.chunks import CHUNK_BYTES, Chunk, LoadedChunk, Notes, check_document_size
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.readers.decoded_file import DecodedFile
-from bese.corpus.readers.text_column import column_error, find_column
+from bese.corpus.readers.decoding import DecodedFile
+from bese.corpus.readers.fields import column_error, find_column
 from bese.corpus.readers.utf8 import valid_utf8_until
 from bese.errors import InputError
 from bpe_fast.batch import PADDING, Batch
 
+MAX_INDEX_BYTES = 1 << 27  # Four bytes of text, read as a size, give more. A text may hold the marks too.
 END_OF_STREAM = bytes(4)  # the last message's length
+JOINED_TABLES = "more follows the end of its table. Keep each table in a file of its own."
 AS_BYTES = {
     pyarrow.string(): pyarrow.binary(),
     pyarrow.large_string(): pyarrow.large_binary(),
@@ -26,7 +31,7 @@ def arrow_chunks(content: DecodedFile, options: ReadOptions, chunk_bytes: int) -
     name = content.file.name
     is_stream = not content.plain_stream.head.startswith((b"ARROW1", b"FEA1"))
     read_columns = _stream_columns if is_stream else _file_columns
-    columns = map(_validated, read_columns(content, options.text_field))
+    columns = map(_validated, read_columns(content, options))
     progress_left = content.file.size or 0
     for chunk in column_chunks(columns, name, options, chunk_bytes):
         progress = min(chunk.stored_bytes, progress_left)  # The text is about as large as the file.
@@ -95,34 +100,60 @@ def column_to_batch(column: Any, name: str, rows_before: int, options: ReadOptio
     return Batch.of(texts)
 
 
-def _file_columns(content: DecodedFile, field: str) -> Iterator[Any]:
+def refuse_joined_tables(name: str, stream: Any, magic: bytes, reached: int, options: ReadOptions) -> None:
+    """Refuse what `cat` makes of two files that each end with an index, its size and `magic`.
+
+    The last index counts from its own file's start, and accounts for `reached` bytes. So that file begins no
+    later than at the number of bytes left over, which is small unless another file comes before it.
+    """
+    if options.legacy:
+        return
+    size = stream.seek(-4 - len(magic), os.SEEK_END)
+    left_over = size - int.from_bytes(stream.read(4), "little") - reached
+    for stop in range(left_over, 0, -CHUNK_BYTES):
+        start = stream.seek(max(stop - CHUNK_BYTES - 4 - len(magic), 0))
+        block = stream.read(stop - start + len(magic) + 1)
+        for seam in re.finditer(2 * magic + b"[\0\x15]", block):  # Padding or a page header follows.
+            index_size = int.from_bytes(block[seam.start() - 4 : seam.start()], "little")
+            if 2 * len(magic) < index_size < min(start + seam.start(), MAX_INDEX_BYTES):
+                raise InputError(f"{name}: {JOINED_TABLES}")
+
+
+def _file_columns(content: DecodedFile, options: ReadOptions) -> Iterator[Any]:
     """Read Arrow's file format, which Feather uses. Its index is at the end."""
+    name, field = content.file.name, options.text_field
     with content.open_seekable() as stream:
         if content.plain_stream.head.startswith(b"FEA1"):
             from pyarrow import feather
 
+            refuse_joined_tables(name, stream, b"FEA1", 0, options)
             table = feather.read_table(stream, use_threads=False)
-            yield from table.column(find_text_column(content.file.name, table.schema, field)).chunks
+            yield from table.column(find_text_column(name, table.schema, field)).chunks
             return
-        index = find_text_column(content.file.name, pyarrow.ipc.open_file(stream).schema, field)
+        index = find_text_column(name, pyarrow.ipc.open_file(stream).schema, field)
         only_text = pyarrow.ipc.IpcReadOptions(included_fields=[index], use_threads=False)
         reader = pyarrow.ipc.open_file(stream, options=only_text)
+        reached = 0
+        with contextlib.suppress(pyarrow.ArrowException, OSError, ValueError):  # The loop below reports it.
+            reader.get_batch(reader.num_record_batches - 1)
+            reached = stream.tell()
+        refuse_joined_tables(name, stream, b"ARROW1", reached, options)
         for number in range(reader.num_record_batches):
             yield reader.get_batch(number).column(0)
 
 
-def _stream_columns(content: DecodedFile, field: str) -> Iterator[Any]:
+def _stream_columns(content: DecodedFile, options: ReadOptions) -> Iterator[Any]:
     """Read Arrow's stream format, which Hugging Face datasets are saved in."""
     name, stream = content.file.name, content.plain_stream
     reader = pyarrow.ipc.open_stream(stream, options=pyarrow.ipc.IpcReadOptions(use_threads=False))
-    index = find_text_column(name, reader.schema, field)
+    index = find_text_column(name, reader.schema, options.text_field)
     for batch in reader:
         yield batch.column(index)
     # pyarrow takes the end of the file for the end of the stream, and ignores what follows the real end.
     if stream.last_read != END_OF_STREAM:
         raise InputError(f"{name}: it has no end mark, so it is cut short. Copy it again.")
     if stream.read(1):
-        raise InputError(f"{name}: more follows the end of its table. Keep each table in a file of its own.")
+        raise InputError(f"{name}: {JOINED_TABLES}")
 
 
 def _validated(column: Any) -> Any:

@@ -1,14 +1,12 @@
 """Choose each file's format, and call the reader that cuts it into chunks."""
 
-import contextlib
 import re
 from collections.abc import Generator, Iterable, Iterator
 
 from bese.corpus.chunks import REMOTE_CHUNK_BYTES, Chunk, LoadedChunk, Notes, group_documents
-from bese.corpus.duplicate_warning import mark_first_chunk
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.readers.csv_rows import csv_documents
-from bese.corpus.readers.decoded_file import DecodedFile
+from bese.corpus.readers.csv_file import csv_documents
+from bese.corpus.readers.decoding import DecodedFile
 from bese.corpus.readers.json_array import json_documents
 from bese.corpus.readers.jsonl import jsonl_chunks
 from bese.corpus.readers.text import TextFiles, text_documents
@@ -40,9 +38,7 @@ def file_chunks(
             continue
         size = REMOTE_CHUNK_BYTES if file.remote else chunk_bytes
         with file.open() as stream:
-            chunks = _chunks_of(DecodedFile(file, stream, options.encoding), options, size)
-            with contextlib.closing(chunks):
-                yield from mark_first_chunk(chunks, file.name)
+            yield from _chunks_of(DecodedFile(file, stream, options), options, size)
     if small:
         yield TextFiles(tuple(small), options)
 
@@ -67,7 +63,7 @@ def _chunks_of(content: DecodedFile, options: ReadOptions, chunk_bytes: int) -> 
 
 def _documents_of(content: DecodedFile, kind: str, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
     if kind == "txt":
-        return text_documents(content, options, notes)
+        return text_documents(content, options)
     if kind == "json":
         return json_documents(content, options, notes)
     return csv_documents(content, options, notes, kind)

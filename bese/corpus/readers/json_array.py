@@ -1,7 +1,8 @@
 """Read JSON that is one array of records or strings, or records over several lines, as a stream.
 
-The standard library parses each item, and this module only moves a window over the file. docs/corpora.md
-compares it with the streaming libraries.
+The standard library parses each item, and this module only moves a window over the file. Of the streaming
+libraries, json-stream is 2.4 times slower on web pages, and ijson turns a lone surrogate into `?` in silence
+and is 4.5 times slower on one long document.
 """
 
 import json
@@ -11,8 +12,8 @@ from typing import Any
 
 from bese.corpus.chunks import Notes, check_document_size
 from bese.corpus.options import ReadOptions
-from bese.corpus.readers.decoded_file import DecodedFile
-from bese.corpus.readers.text_field import text_of
+from bese.corpus.readers.decoding import DecodedFile
+from bese.corpus.readers.fields import text_of
 from bese.errors import InputError
 
 NOT_SPACE = re.compile(r"[^ \t\r\n]")

@@ -9,9 +9,9 @@ import orjson
 
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes, check_document_size, thread_scratch
 from bese.corpus.options import ReadOptions
-from bese.corpus.readers.decoded_file import DecodedFile
+from bese.corpus.readers.decoding import DecodedFile
+from bese.corpus.readers.fields import text_of
 from bese.corpus.readers.jsonl_scan import NEWLINE, scan_lines
-from bese.corpus.readers.text_field import text_of
 from bese.corpus.readers.utf8 import valid_utf8_until
 from bese.corpus.storage.stored_file import StoredFile
 from bpe_fast.batch import PADDING, Batch

@@ -1,6 +1,5 @@
 """Read Parquet. Each cell of the text column is a document, and each worker reads its own row groups."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,8 @@ import pyarrow.parquet
 
 from bese.corpus.chunks import CHUNK_BYTES, Chunk, LoadedChunk, Notes
 from bese.corpus.options import ReadOptions
-from bese.corpus.readers.arrow import column_to_batch, find_text_column, rows_per_chunk
-from bese.corpus.readers.decoded_file import DecodedFile
+from bese.corpus.readers.arrow import column_to_batch, find_text_column, refuse_joined_tables, rows_per_chunk
+from bese.corpus.readers.decoding import DecodedFile
 from bese.corpus.storage.stored_file import StoredFile
 from bpe_fast.batch import Batch
 
@@ -26,6 +25,7 @@ def parquet_chunks(content: DecodedFile, options: ReadOptions, chunk_bytes: int)
     with content.open_seekable() as stream:
         workers_can_seek = content.is_stored_plain and file.seekable
         footer = _keep_footer(file, stream)
+        refuse_joined_tables(file.name, stream, b"PAR1", _end_of_pages(footer), options)
         reader = _open(stream, footer, chunk_bytes)
         schema = reader.schema_arrow
         column = schema.names[find_text_column(file.name, schema, options.text_field)]
@@ -78,12 +78,19 @@ def _join_small_groups(footer: Any, chunk_bytes: int) -> Iterator[tuple[tuple[in
         yield tuple(groups), rows, size
 
 
+def _end_of_pages(footer: Any) -> int:
+    if not footer.num_row_groups or not footer.num_columns:
+        return 0
+    last = footer.row_group(footer.num_row_groups - 1).column(footer.num_columns - 1)
+    return (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
+
+
 def _keep_footer(file: StoredFile, stream: Any) -> Any:
     """Parse the footer and cache it. It lists every row group, so parsing it per chunk is quadratic."""
     footer = pyarrow.parquet.read_metadata(stream)
     if len(_footers) >= FOOTERS_KEPT:
         _footers.clear()
-    _footers[copy.copy(file)] = footer  # A copy does not hold the file open.
+    _footers[file] = footer
     return footer
 
 

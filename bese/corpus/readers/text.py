@@ -1,15 +1,13 @@
 """Plain text gives a document for each file, section, paragraph, line, or stretch between separators."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bese.corpus.chunks import Notes, check_document_size
-from bese.corpus.duplicate_warning import hash_file_starts
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.readers.csv_header import looks_like_table
-from bese.corpus.readers.decoded_file import DecodedFile
-from bese.corpus.readers.text_field import looks_like_records
+from bese.corpus.readers.csv_file import looks_like_table
+from bese.corpus.readers.decoding import DecodedFile
 from bese.corpus.storage.stored_file import StoredFile
 from bese.errors import InputError
 from bpe_fast import Batch
@@ -19,6 +17,8 @@ LINE_BREAK = re.compile(rb"\n")
 OUTER_BREAKS = re.compile(rb"\A(?:[ \t]*\r?\n)+")
 BETWEEN_CHARACTERS = re.compile(rb"(?![\x80-\xbf])")
 LESSER_BREAKS = [LINE_BREAK, re.compile(rb" "), BETWEEN_CHARACTERS]
+JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"([^"\\\n]|\\.)*+"\s*,\s*"')
+SWAP_CR_AND_LF = bytes.maketrans(b"\r\n", b"\n\r")  # for a file whose lines end in CR alone
 SHORTEST_CUT, MIN_SECTIONS, LONGEST_SECTION = 1024, 20, 1 << 16
 BREAK_WINDOW = 1 << 18  # how far a section runs on in search of a paragraph break
 
@@ -36,47 +36,34 @@ class TextFiles:
 
     def load(self, notes: Notes) -> Batch:
         documents: list[bytes] = []
-        spans = []
         for file in self.files:
-            first = len(documents)
             with file.open() as stream:
-                documents += text_documents(
-                    DecodedFile(file, stream, self.options.encoding), self.options, notes
-                )
-            spans.append((file.name, first, len(documents)))
-        batch = Batch.of(documents)
-        hash_file_starts(batch, spans, notes)
-        return batch
+                documents += text_documents(DecodedFile(file, stream, self.options), self.options)
+        return Batch.of(documents)
 
 
-def text_documents(content: DecodedFile, options: ReadOptions, notes: Notes) -> Iterator[bytes]:
+def text_documents(content: DecodedFile, options: ReadOptions) -> Iterator[bytes]:
     name = content.file.name
     if content.table_format:
         raise InputError(f"{name}: it is a table, not text. Rename it to end in .{content.table_format}.")
     blocks = content.blocks() if options.encoding == BINARY else content.text_blocks()
-    if options.newlines == "lf":
-        blocks = _with_lf(blocks)
-    if looks_like_records(content.head, options.text_field):
-        notes.messages["jsonl"] = (
-            f"{name} is read as plain text, but looks like JSONL. If so, pass --format jsonl."
-        )
-    elif options.format == "auto" and looks_like_table(content.head, options.text_field):
-        notes.messages["csv"] = f"{name} is read as plain text, but looks like CSV. If so, pass --format csv."
-    if options.encoding != BINARY and b"\r" in content.head[:-1] and b"\n" not in content.head:
-        notes.messages["cr"] = f"{name} has lines that end in CR alone, which is kept and ends no line."
-    if options.encoding == "utf-8" and b"\0" in content.head:
-        notes.messages["nul"] = (
-            f"{name} holds NUL bytes, which are kept. If it is UTF-16 with no BOM, pass --encoding utf-16-le."
-        )
-    for document in _cut(blocks, options, name):
-        if options.encoding != BINARY and "crlf" not in notes.messages and b"\r\n" in document:
-            notes.messages["crlf"] = (
-                f"{name} has CRLF line ends, which are kept. --newlines lf converts them."
+    if options.format == "auto" and options.encoding != BINARY and not options.legacy:
+        kind = "json" if JSON_START.match(content.head) else ""
+        if kind := kind or ("csv" if looks_like_table(content.head, options.text_field) else ""):
+            raise InputError(
+                f"{name}: it would be read as plain text, but looks like {kind.upper()}. Pass --format "
+                f"{kind} to read its records, or --format txt to read it as it is."
             )
-        yield document
+    ends_in_cr = b"\r" in content.head[:-1] and b"\n" not in content.head and not options.legacy
+    if ends_in_cr and options.newlines == "lf":
+        return _cut((block.replace(b"\r", b"\n") for block in _with_lf(blocks)), options, name)
+    if ends_in_cr and options.txt_documents in ("line", "paragraph"):
+        documents = _cut((block.translate(SWAP_CR_AND_LF) for block in blocks), options, name)
+        return (document.translate(SWAP_CR_AND_LF) for document in documents)
+    return _cut(_with_lf(blocks) if options.newlines == "lf" else blocks, options, name)
 
 
-def _cut(blocks: Iterator[bytes], options: ReadOptions, name: str) -> Iterable[bytes]:
+def _cut(blocks: Iterator[bytes], options: ReadOptions, name: str) -> Iterator[bytes]:
     if options.txt_documents == "file":
         return _between(blocks, None, name)
     if options.txt_documents == "section":

@@ -6,36 +6,33 @@ After a pass the store is listed again, which shows any change with one request 
 import contextlib
 import glob
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import fsspec
 
-from bese.corpus.storage.stored_file import PassEnd, StoredFile, cause_of, name_of
+from bese.corpus.storage.stored_file import StoredFile, cause_of, name_of
 from bese.errors import InputError
 
 # Stores have different names for what changes with an object's content.
-VERSION_KEYS = ["generation", "ETag", "etag", "blob_id", "sha", "CRC"]
+VERSION_KEYS = ["size", "generation", "ETag", "etag", "blob_id", "sha", "CRC"]
 VERSION_KEYS += ["mtime", "LastModified", "last_modified", "modificationTime", "modify", "created"]
 MIN_READ_AHEAD = 1 << 16  # for a store that always reads ahead
 
 
 @dataclass(frozen=True)
 class StoredObject(StoredFile):
-    version: tuple[str, ...]
     source: str = field(repr=False)  # the URL whose listing had it
 
     remote = True
 
-    def confirm_unchanged(self, end: PassEnd) -> None:
-        if self.source not in end.listings:
+    def current_version(self, listings: dict[str, Any]) -> Hashable:
+        if self.source not in listings:
             named, folders = list_objects(self.source)
-            end.listings[self.source] = {
-                file.address: file for file in itertools.chain(named, *folders.values())
-            }
-        if (now := end.listings[self.source].get(self.address)) != self:
-            raise self.changed_error("changed" if now else "was moved or removed")
+            files = itertools.chain(named, *folders.values())
+            listings[self.source] = {file.address: file.version for file in files}
+        return listings[self.source].get(self.address)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:

@@ -9,14 +9,6 @@ from typing import Any, BinaryIO, ClassVar
 from bese.errors import InputError, without_secrets
 
 
-@dataclass
-class PassEnd:
-    """The files share this state while they confirm, after a pass, that they have not changed."""
-
-    read_by_cluster: bool
-    listings: dict[str, Any] = field(default_factory=dict)  # by URL, so that a store is listed only once
-
-
 @dataclass(frozen=True)
 class StoredFile:
     """This class names a file as it was when the corpus was listed. If the file changes, the pass fails."""
@@ -24,6 +16,7 @@ class StoredFile:
     name: str  # as messages show it
     address: str = field(repr=False)  # an absolute path, or a URL with any password
     size: int | None
+    version: Hashable  # what its store changes with its content, such as a time or an ETag
 
     seekable: ClassVar[bool] = True
     one_shot: ClassVar[bool] = False  # A pipe can be read only once.
@@ -48,8 +41,14 @@ class StoredFile:
                 "again."
             ) from None
 
-    def confirm_unchanged(self, end: PassEnd) -> None:
-        """After a pass, look for a change that the reads themselves could not have shown."""
+    def confirm_unchanged(self, listings: dict[str, Any]) -> None:
+        """Raise unless the file still has its listed version. Every pass over a corpus ends with this."""
+        if (now := self.current_version(listings)) != self.version:
+            raise self.changed_error("was moved or removed" if now is None else "changed")
+
+    def current_version(self, listings: dict[str, Any]) -> Hashable:
+        """Ask the file's store. Files share `listings`, so that one request serves a whole folder."""
+        return self.version
 
     def changed_error(self, what: str = "changed") -> InputError:
         return InputError(

@@ -17,7 +17,7 @@ import fsspec
 from zlib_ng import zlib_ng
 
 from bese.corpus.storage.download import Download, HttpVersion
-from bese.corpus.storage.stored_file import PassEnd, StoredFile, name_of
+from bese.corpus.storage.stored_file import StoredFile, name_of
 from bese.errors import InputError
 
 BLOCK_BYTES = 1 << 20
@@ -44,9 +44,9 @@ class WebFile(StoredFile):
     def at(cls, url: str) -> "WebFile":
         name = name_of(url)
         version = Download(url, name).ask_version()
-        return cls(name, url, version.size, ReadHistory(version))
+        return cls(name, url, version.size, version, ReadHistory(version))
 
-    def confirm_unchanged(self, end: PassEnd) -> None:
+    def confirm_unchanged(self, listings: dict[str, Any]) -> None:
         """If the file may have been overwritten during the transfer, download it again and compare."""
         history = self.history
         if not history.checksums or history.has_failed:
@@ -110,8 +110,8 @@ class WebArchiveMember(StoredFile):
     seekable = False
     remote = True
 
-    def confirm_unchanged(self, end: PassEnd) -> None:
-        self.archive.confirm_unchanged(end)
+    def confirm_unchanged(self, listings: dict[str, Any]) -> None:
+        self.archive.confirm_unchanged(listings)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Take the text out of a record, which is a parsed JSON object or a caller's dict."""
+"""Find the text in a record, which is a parsed JSON object or a caller's dict, or in a table's columns."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 from bese.corpus.chunks import Chunk, LoadedChunk, Notes, group_documents
 from bese.corpus.options import ReadOptions
+from bese.errors import InputError
 
 JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 JSON_TYPES |= {int: "a number", float: "a number"}
@@ -56,3 +57,33 @@ def list_names(names: Sequence[object]) -> str:
 
 def _kind(value: Any) -> str:
     return JSON_TYPES.get(type(value), f"of type {type(value).__name__}")
+
+
+class MissingColumn(InputError):
+    """The table has no column of text under the name that was asked for."""
+
+
+def matching_columns(names: Sequence[object], field: str) -> list[int]:
+    """Return the columns named `field`, or else those that differ from it only in case and outer spaces."""
+    exact = [index for index, name in enumerate(names) if str(name) == field]
+    wanted = field.strip().casefold()
+    return exact or [index for index, name in enumerate(names) if str(name).strip().casefold() == wanted]
+
+
+def find_column(place: str, names: Sequence[object], field: str) -> int:
+    matches = matching_columns(names, field)
+    if len(matches) > 1:
+        raise InputError(
+            f'{place}: {len(matches)} columns are named "{field}"; the columns are {list_names(names)}. '
+            "Rename all but one."
+        )
+    if not matches:
+        raise column_error(place, names, field, "is missing")
+    return matches[0]
+
+
+def column_error(place: str, names: Sequence[object], field: str, cause: str) -> MissingColumn:
+    return MissingColumn(
+        f'{place}: the column "{field}" {cause}; the columns are {list_names(names)}. --text-field (in '
+        "Python, read=bese.ReadOptions(text_field=...)) picks another."
+    )
