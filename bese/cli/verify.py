@@ -26,7 +26,9 @@ class BosId(click.ParamType):
 @click.argument("shard_dir", type=options.PATH)
 @options.corpus_option("The source text. Repeat it for several, in their order.")
 @click.option("--tokenizer", type=options.PATH, help="The shards' tokenizer. Default: the copy beside them.")
-@click.option("--lut", type=options.PATH, help="Check this byte table (.npz) instead of the tokenizer's own.")
+@click.option(
+    "--lut", type=options.PATH, help="Check this byte table (.npz, .npy or .pt), not the tokenizer's."
+)
 @click.option("--val-docs", type=click.IntRange(0), help="How many documents the validation set should have.")
 @click.option(
     "--bos-id",

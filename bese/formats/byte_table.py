@@ -91,12 +91,12 @@ def load_byte_table(path: Path) -> ByteTable:
         if not content.startswith(b"PK"):
             raise ValueError("it is not an .npz file")
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-            return _table_from_arrays(arrays)
+            return table_from_arrays(arrays)
     except Exception as error:  # zipfile and NumPy raise a dozen unrelated types on damaged input.
         raise InputError(f"{path}: damaged byte table: {error}. Copy or export it again.") from None
 
 
-def _table_from_arrays(arrays: Any) -> ByteTable:
+def table_from_arrays(arrays: Any) -> ByteTable:
     if "format_version" in arrays and arrays["format_version"].item() != BYTE_TABLE_VERSION:
         raise ValueError(f"its format version is {arrays['format_version']}, not {BYTE_TABLE_VERSION}")
     base_bytes, leading, boundary = columns = [

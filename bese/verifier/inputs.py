@@ -19,6 +19,7 @@ from bese.formats.shard import SPLITS, open_shard
 from bese.formats.shard_formats.layout import Layout
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.parsing import as_recorded
+from bese.verifier.lut import load_lut
 from bese.verifier.report import Report
 
 USUAL_BOS = 1
@@ -72,7 +73,7 @@ def open_inputs(
         report.fail("missing_shard", f"{name} is missing from {path}.")
     sidecars = {name: _open_sidecars(folder, name, report) for name in SPLITS}
     has_sidecars = any(sidecars.values())
-    table = load_byte_table(lut) if lut else None
+    table = load_lut(lut) if lut else None
     if manifest:
         _check_small_files(folder, manifest, report)
         table = table or load_byte_table(path / manifest.byte_table.file)
