@@ -75,6 +75,16 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
         unfinished.unlink(missing_ok=True)
 
 
+def sync_folder(path: Path) -> None:
+    """Put the folder's list of files on the disk, so that a new name survives a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems cannot.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse, before any long work, an output that could not be written or would replace an input."""
     if path.is_dir():

@@ -16,13 +16,13 @@ from typing import Any
 from bese.arguments import as_path, check_type
 from bese.bundler.packed import SOURCE_NAME
 from bese.errors import InputError
-from bese.formats.files import read_file
+from bese.formats.files import read_file, sync_folder, write_atomically
 from bese.formats.identity import same_data
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
 from bese.submission.check_limits import RECORD_GPUS, TIME_CAP_SECONDS
 from bese.submission.claims import SUBMISSION_NAME
 from bese.submission.folder import NON_RECORD_TRACK, RECORD_TRACK, as_paths
-from bese.submission.readme import write_readme
+from bese.submission.readme import without_folder, write_readme
 from bese.submission.run_shards import open_run_shards, verify_shards
 from bese.submission.shipped_code import collect_code
 
@@ -71,7 +71,7 @@ def pack_record(
     }
     files["README.md"] = write_readme(submission, summaries, accounting, SOURCE_NAME in files).encode()
     for folder, run in runs.items():
-        files[f"train_seed{run.settings['seed']}.log"] = read_file(folder / LOG_NAME, "log")
+        files[f"train_seed{run.settings['seed']}.log"] = _read_log(folder, run)
     _write_folder(out_dir.resolve(), files)
     return out_dir
 
@@ -103,6 +103,14 @@ def _load_runs(folders: list[Path]) -> dict[Path, RunSummary]:
             raise InputError(f"{folder}: seed {run.settings['seed']} is given twice. Give each seed once.")
         runs[folder] = run
     return runs
+
+
+def _read_log(folder: Path, run: RunSummary) -> bytes:
+    """Return the run's log, with each path cut to its last name. Others need not see a home folder."""
+    log = read_file(folder / LOG_NAME, "log")
+    for path in sorted(map(str, run.settings.values()), key=len, reverse=True):
+        log = log.replace(os.fsencode(path), os.fsencode(without_folder(path)))
+    return log
 
 
 def _author_from_git() -> str:
@@ -179,8 +187,10 @@ def _write_folder(folder: Path, files: dict[str, bytes]) -> None:
     try:
         unfinished.mkdir(parents=True)
         for name, content in files.items():
-            (unfinished / name).write_bytes(content)
+            write_atomically(unfinished / name, content)
+        sync_folder(unfinished)
         unfinished.replace(folder)
+        sync_folder(folder.parent)
     except OSError as error:
         raise InputError(
             f"{folder}: cannot write the record: {error.strerror}. Name another folder."

@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+from pathlib import PurePath
 from typing import Any
 
 from bese.bundler.packed import SOURCE_NAME
@@ -78,7 +79,7 @@ def _commands(runs: list[RunSummary], accounting: Accounting | None) -> list[str
     first, tokenizer = runs[0], _quote(runs[0].tokenizer_file)
     recipe = first.recipe | ({"init_from": "WEIGHTS"} if first.settings.get("init_from") else {})
     settings = " ".join(
-        f"{_quote(name.upper())}={_quote(int(value) if isinstance(value, bool) else value)}"
+        f"{_quote(name.upper())}={_quote(int(value) if isinstance(value, bool) else without_folder(value))}"
         for name, value in recipe.items()
     )
     launcher = "python" if first.ranks == 1 else f"torchrun --standalone --nproc_per_node={first.ranks}"
@@ -101,9 +102,19 @@ def _commands(runs: list[RunSummary], accounting: Accounting | None) -> list[str
     return [*steps, code_block(training)]
 
 
+def without_folder(value: object) -> str:
+    """Return a setting as text, and an absolute path by its last name.
+
+    >>> without_folder("/home/name/run/"), without_folder("a/b"), without_folder("/")
+    ('run', 'a/b', '/')
+    """
+    path = PurePath(str(value))
+    return path.name if path.is_absolute() and len(path.parts) > 2 else str(value)
+
+
 def _as_flag(name: str, value: object) -> str:
     flag = f"--{name.replace('_', '-')}"
-    return flag if value is True else f"{flag}={value}"
+    return flag if value is True else f"{flag}={without_folder(value)}"
 
 
 def _quote(value: object) -> str:

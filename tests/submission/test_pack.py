@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -268,5 +269,17 @@ def test_trained_starting_weights_are_declared_and_kept_off_the_record_track(ent
     run = train_tiny(tmp_path / "run", data_path=entry.shards, init_from=entry.folders[0], iterations=1)
     with pytest.raises(InputError, match="INIT_FROM"):
         pack_record([run.folder], tmp_path / "track_10min_16mb/record", author="A")
-    readme = (pack_record([run.folder], tmp_path / "record", author="A") / "README.md").read_text("utf-8")
-    assert "started from trained weights" in readme and str(entry.folders[0]) not in readme
+    with (run.folder / "train.log").open("a") as log:  # 0.2 logged the whole path.
+        log.write(f"settings: INIT_FROM={entry.folders[0]} SMEAR=1\n")
+    record = pack_record([run.folder], tmp_path / "record", author="A")
+    assert "started from trained weights" in (record / "README.md").read_text("utf-8")
+    assert "INIT_FROM=run1 SMEAR=1" in (record / "train_seed1337.log").read_text("utf-8")
+    assert not any(bytes(entry.folders[0].parent) in path.read_bytes() for path in record.iterdir())
+
+
+def test_a_record_is_on_the_disk_before_it_gets_its_name(entry, tmp_path, monkeypatch):
+    synced = {}
+    monkeypatch.setattr("os.fsync", lambda file: synced.update({os.fstat(file).st_ino: record.exists()}))
+    pack_record(entry.folders[:1], record := tmp_path / "record", author="A")
+    assert not any(synced[path.stat().st_ino] for path in [record, *record.iterdir()])
+    assert synced[tmp_path.stat().st_ino]
