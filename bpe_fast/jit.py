@@ -17,12 +17,12 @@ from llvmlite import binding
 from numba.core import serialize
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
 
 from bpe_fast.intrinsics import CHECKS_BOUNDS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-njit: Any = numba.njit  # its declared type lacks the options used here
 logger = logging.getLogger(__name__)
 
 # A fork waits until no other thread compiles or loads a kernel, since the child would never get these locks.
@@ -36,7 +36,8 @@ def kernel(function: Function) -> Function:
     Kernels release the GIL, so plain Python threads run them in parallel. They cannot allocate: without
     Numba's runtime, arrays are passed without reference counting, which would dominate the hot loops.
     """
-    compiled = njit(nogil=True, _nrt=False, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled = _dispatcher(function, nogil=True)
+    compiled.as_callee = _dispatcher(function, no_cpython_wrapper=True)
     compiled._compilation_chain_init_hook = lambda: None  # the hook would import every Numba extension
     with contextlib.suppress(RuntimeError):  # Numba raises this if there is nowhere to write a cache
         compiled._cache = _KernelCache(function)
@@ -45,31 +46,43 @@ def kernel(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """Compile a small function that only kernels call. LLVM copies it into each caller."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, njit(_nrt=False, error_model="numpy", **options)(function))
+    return cast(Function, _dispatcher(function, forceinline=True, no_cpython_wrapper=True))
 
 
-class _LazyBitcodeSerializer(CompileResultCacheImpl):
+class _Dispatcher(CPUDispatcher):
+    as_callee: Any = None  # other kernels call this form of a kernel
+
+    @property
+    def _numba_type_(self) -> Any:
+        return numba.types.Dispatcher(self.as_callee or self)
+
+
+def _dispatcher(function: Callable[..., Any], **options: bool) -> Any:
+    shared = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+    return _Dispatcher(function, targetoptions=shared | options, pipeline_class=_compiler)
+
+
+def _compiler(*arguments: Any) -> Any:
+    from bpe_fast.compiler import Compiler  # A process that finds every kernel on disk never needs it.
+
+    return Compiler(*arguments)
+
+
+class _MachineCodeSerializer(CompileResultCacheImpl):
     """This class stores a kernel so that it loads in a third of the time, which counts on a small corpus.
 
-    Numba parses a kernel's bitcode to learn the names in it, and imports each module that it drew on. Only
-    linking it into a new caller needs the bitcode, and a kernel that makes no Python object needs no module.
+    Numba parses a kernel's bitcode to learn the names in it, and imports each module that it drew on. So we
+    store bitcode with nothing but the names. A kernel that makes no Python object needs no module.
     """
 
     def reduce(self, result: Any) -> Any:
-        (name, kind, (code, bitcode)), *rest, _modules = super().reduce(result)
+        (name, kind, (code, _bitcode)), *rest, _modules = super().reduce(result)
         module = result.library._get_module_for_linking()
         defined = (
             value for value in (*module.functions, *module.global_variables) if not value.is_declaration
         )
         names = binding.parse_assembly("".join(f'@"{value.name}" = global i8 0\n' for value in defined))
-        return bitcode, ((name, kind, (code, names.as_bitcode())), *rest, ())
-
-    def rebuild(self, target_context: Any, payload: Any) -> Any:
-        bitcode, reduced = payload
-        result = super().rebuild(target_context, reduced)
-        result.library._get_module_for_linking = functools.cache(lambda: binding.parse_bitcode(bitcode))
-        return result
+        return (name, kind, (code, names.as_bitcode())), *rest, ()
 
 
 class _KernelCache(FunctionCache):
@@ -79,7 +92,7 @@ class _KernelCache(FunctionCache):
     failed write the index points to older code.
     """
 
-    _impl_class = _LazyBitcodeSerializer
+    _impl_class = _MachineCodeSerializer
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba's own method first imports its whole compiler, which cached code does not need.
