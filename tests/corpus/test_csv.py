@@ -86,10 +86,11 @@ def test_what_pyarrow_writes_is_read_back(tmp_path_factory, texts, separator):
             "Facts,,Words,\n" + table([("a", "b", "text", "c"), *((1, 2, text, 3) for text in TEXTS)]),
             "line 2",
         ),
+        (numbered(), "line 10: an empty cell"),
     ],
-    ids=["titles", "padded title", "two headers"],
+    ids=["titles", "padded title", "two headers", "empty cell"],
 )
-def test_a_title_is_left_out_and_named(tmp_path, content, notice, caplog):
+def test_a_title_or_an_empty_cell_gets_a_notice(tmp_path, content, notice, caplog):
     (tmp_path / "a.csv").write_bytes(content.encode())
     with caplog.at_level("INFO"):
         assert read_corpus(tmp_path) == EXPECTED

@@ -78,6 +78,7 @@ FILES = {
     "padded.jsonl.gz": lambda: gzip.compress(b"") + gzip.compress(JSONL, 1) + bytes(200_000),
     "padded.jsonl.zst": lambda: zstd(b"") + zstd(JSONL) + bytes(512),
     "empty frame.jsonl.lz4": lambda: b"".join(pyarrow.compress(part, "lz4") for part in (b"", JSONL, b"")),
+    "array.jsonl": lambda: json.dumps([{"text": text} for text in DOCUMENTS], indent=1).encode(),
     "old stream": lambda: arrow(use_legacy_format=True),
     "indexed.parquet": lambda: parquet(write_page_index=True, row_group_size=100),
     "a.jsonl.lz4": lambda: pyarrow.compress(JSONL, "lz4", asbytes=True),

@@ -82,6 +82,9 @@ class _RowReader:
                     self._options,
                 )
             elif row != names and not self._is_next_header(row):
+                if not row[self._column]:  # It may be a row of totals.
+                    notice = f"{self._place()}: an empty cell is read as an empty document"
+                    self._notes.messages.setdefault("empty", notice)
                 yield row[self._column].encode(self._codec)
 
     def _rows(self) -> Iterator[list[str]]:

@@ -17,6 +17,7 @@ from bese.errors import InputError
 COST_OF_OPENING = 1 << 12  # Opening a file takes about as long as reading this many bytes.
 RECORD = re.compile(rb'\s*\{\s*"')
 ARRAY = re.compile(rb'\s*\[\s*(\{\s*"|"|\]\s*\Z)')
+ARRAY_OF_RECORDS = re.compile(rb'\s*\[\s*\{\s*"')
 OVER_SEVERAL_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
 
 
@@ -80,6 +81,8 @@ def choose_format(content: DecodedFile, options: ReadOptions) -> str:
             f"{content.file.name}: it does not begin as {kind.title()} files do. Name its real format with "
             "--format, or copy it again."
         )
+    if kind == "jsonl" and options.format == "auto" and not options.legacy and ARRAY_OF_RECORDS.match(head):
+        return "json"
     if kind == "json":  # JSONL often has that name.
         return "json" if OVER_SEVERAL_LINES.match(head) else "jsonl"
     if kind or options.encoding == BINARY:
