@@ -1,7 +1,8 @@
 # Each target sets up .venv from requirements.txt first, if that has not been done.
 PYTHON ?= python3
 BIN := .venv/bin
-# The tests also check against this older library, which cannot share an environment with the newer.
+# The tests also check against this older library, which transformers needs. It cannot share an environment
+# with the newer.
 OLD_TOKENIZERS := .venv/tokenizers-0.23
 
 .PHONY: setup demo test lint
@@ -26,4 +27,4 @@ lint: .venv/ready
 	touch $@
 
 $(OLD_TOKENIZERS): | .venv/ready
-	$(BIN)/pip install --quiet --no-deps --target $@ tokenizers==0.23.3
+	$(BIN)/pip install --quiet --no-deps --target $@ tokenizers==0.23.3 transformers==5.27.1
