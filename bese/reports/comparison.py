@@ -12,6 +12,7 @@ from bese.corpus.workers import start_workers
 from bese.display import Table, count_of
 from bese.errors import InputError, warn
 from bese.formats.marks import Marks
+from bese.reports.bigram import held_out_bits
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.provenance import DocumentSet
@@ -34,6 +35,7 @@ class Measurement:
     bytes: int
     tokens: int  # with no BOS
     bytes_per_token: float
+    bigram_bpb: float  # on held-out text; lower is better
     tokens_per_word: float  # a word is a run of bytes between ASCII white space
     unknown_rate: float  # of characters: lost to <unk> or to BESE's symbol for any other byte
     fallback_rate: float  # of characters: cut into several tokens
@@ -95,6 +97,7 @@ def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL
         bytes=text.size,
         tokens=len(bare_ids),
         bytes_per_token=text.size / max(len(bare_ids), 1),
+        bigram_bpb=held_out_bits(bare_ids, bare_offsets, tokenizer.vocab_size) / max(text.size, 1),
         tokens_per_word=len(bare_ids) / max(words, 1),
         unknown_rate=unknown / characters,
         fallback_rate=cut / characters,
@@ -108,13 +111,14 @@ def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL
 
 
 def as_table(measurements: list[Measurement]) -> Table:
-    header = ["tokenizer", "ids", "bytes/token", "tokens/word", "unknown", "fallback", "unused ids"]
-    header += ["round trip", "embedding", "MB/s", "trained on it"]
+    header = ["tokenizer", "ids", "bytes/token", "bigram bpb", "tokens/word", "unknown", "fallback"]
+    header += ["unused ids", "round trip", "embedding", "MB/s", "trained on it"]
     rows = [
         [
             row.name,
             f"{row.vocab_size:,}",
             f"{row.bytes_per_token:.3f}",
+            f"{row.bigram_bpb:.4f}{'' if row.lossless else ' LOSSY'}",
             f"{row.tokens_per_word:.3f}",
             f"{row.unknown_rate:.2%}",
             f"{row.fallback_rate:.2%}",
