@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, variance
 
-import numpy as np
-
 from bese.arguments import check_type
 from bese.errors import InputError
 from bese.formats.official import OFFICIAL_SET, OLDER_SET
@@ -20,6 +18,7 @@ from bese.submission.claims import SUBMISSION_NAME
 from bese.submission.folder import RecordFolder, holds_records, read_record_folder
 from bese.submission.matching import Evidence, find_evidence
 from bese.submission.report import RecordReport
+from bese.t_test import t_upper_tail
 
 WINNING_MARGIN_NATS = 0.005
 WINNING_P_VALUE = 0.01
@@ -149,19 +148,6 @@ def _describe_mismatch(sizes: list[ImpliedSize], expected: float) -> str:
         return f"is on {OLDER_SET.name}"
     excess = fmean(size.bytes for size in sizes) / expected - 1
     return f"is on another validation set, or miscounts its bytes ({excess:+.1%})"
-
-
-def t_upper_tail(t: float, degrees: float) -> float:
-    """Return P(T > t) for Student's t distribution.
-
-    With t = sqrt(degrees) * tan(x), the density is proportional to cos(x) ** (degrees - 1) on a finite range.
-    """
-    nodes, weights = np.polynomial.legendre.leggauss(200)
-    half_span = (math.pi / 2 - math.atan(t / math.sqrt(degrees))) / 2
-    area = half_span * weights @ np.cos(math.pi / 2 - half_span * (1 - nodes)) ** (degrees - 1)
-    return float(
-        area * math.exp(math.lgamma((degrees + 1) / 2) - math.lgamma(degrees / 2)) / math.sqrt(math.pi)
-    )
 
 
 def p_value_of_win(scores: list[float], rival: list[float], margin: float) -> float:

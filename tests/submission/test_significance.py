@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from bese.submission.significance import p_value_of_win, t_upper_tail
+from bese.submission.significance import p_value_of_win
+from bese.t_test import t_upper_tail
 
 
 @pytest.mark.parametrize(
