@@ -15,7 +15,6 @@ if __name__ == "__main__":
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
 
-    from bese.gpt.command_line import main
-    from bese.gpt.launch import build_code
+    from bese.gpt.launch import main
 
-    sys.exit(main(build_code))
+    sys.exit(main())

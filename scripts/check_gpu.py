@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from bese.errors import InputError
-from bese.gpt import GPT, Config, make_config
-from bese.gpt.models.kernel_check import choose_kernels
-from bese.gpt.optimization.learner import Learner
-from bese.gpt.optimization.loader import split_batch
+from bese.gpt import GPT, Config, build_model, make_config
+from bese.gpt.checks import choose_kernels
+from bese.gpt.config import PRESETS
+from bese.gpt.data import split_batch
+from bese.gpt.optim import Schedule, Trainer, schedule_forms
 from bese.gpt.runtime import Runtime, choose_runtime
-from bese.gpt.settings.presets import PRESETS
 
 COMPILING_STEPS = 3
 LOSS_TOLERANCE = 0.01  # This is relative, between bf16 and float32.
@@ -26,7 +26,7 @@ SHAPES = {"record": {"vocab_size": 8192, "train_batch_tokens": 98304}}
 
 def counting_batch(config: Config) -> Tensor:
     """Return rows that count upwards from a random id, which any working model soon learns."""
-    passes, rows = split_batch(config, ranks=1)
+    passes, rows = split_batch(config, 1, config.train_seq_len)
     firsts = torch.randint(
         config.vocab_size, (passes, 1, rows, 1), generator=torch.Generator().manual_seed(0)
     )
@@ -44,39 +44,41 @@ def host_waits_forbidden(runtime: Runtime) -> Iterator[None]:
 
 
 @torch.no_grad()
-def gap_to_cpu(learner: Learner, ids: Tensor) -> float:
+def gap_to_cpu(trainer: Trainer, ids: Tensor) -> float:
     """Compare the model's loss with plain float32 on the CPU, on targets that it cannot foresee."""
     targets = ids.flip(1)
-    reference = GPT(learner.config)
-    reference.load_state_dict(learner.model.state_dict())
-    return abs(learner.model(ids, targets).item() / reference(ids.cpu(), targets.cpu()).item() - 1)
+    reference = GPT(trainer.config)
+    reference.load_state_dict(trainer.model.state_dict())
+    return abs(trainer.model(ids, targets).item() / reference(ids.cpu(), targets.cpu()).item() - 1)
 
 
-def time_steps(learner: Learner, batch: Tensor, steps: int) -> tuple[float, float]:
+def time_steps(trainer: Trainer, batch: Tensor, schedule: Schedule, steps: int) -> tuple[float, float]:
     """Return the seconds that a step takes, and the last loss."""
     for step in range(COMPILING_STEPS):  # A graph break raises here.
-        learner.step(batch, step).read()
+        trainer.step(batch, step, schedule).read()
     started = time.perf_counter()
-    with host_waits_forbidden(learner.runtime):
-        reports = [learner.step(batch, COMPILING_STEPS + step) for step in range(steps)]
+    with host_waits_forbidden(trainer.runtime):
+        reports = [trainer.step(batch, COMPILING_STEPS + step, schedule) for step in range(steps)]
     loss, _ = reports[-1].read()
     return (time.perf_counter() - started) / steps, loss
 
 
 def check(config: Config, steps: int) -> bool:
     runtime = choose_runtime(config)
-    learner, batch = Learner(config, runtime), counting_batch(config).to(runtime.device)
+    trainer, batch = (
+        Trainer(build_model(config, runtime.dtype), runtime),
+        counting_batch(config).to(runtime.device),
+    )
     print(f"{runtime.describe()}, {runtime.dtype}, compile:{runtime.compiles:d}, torch {torch.__version__}")
-    checks = dict.fromkeys(choose_kernels(learner, batch), learner.model.fused)
-    for looped in learner.loop_states():
-        learner.set_looped(looped)
-        seconds, loss = time_steps(learner, batch, steps)
-        form = "" if config.loop_passes == 1 else " with the loop" if looped else " before the loop"
+    checks = {line: not line.startswith("NOTICE") for line in choose_kernels(trainer, lambda length: batch)}
+    for schedule in schedule_forms(config):
+        seconds, loss = time_steps(trainer, batch, schedule._replace(rate_scale=1.0), steps)
+        form = "" if config.loop_passes == 1 else " with the loop" if schedule.looped else " before the loop"
         speed = config.train_batch_tokens / seconds
         memory = f", {torch.cuda.max_memory_allocated() >> 20:,} MiB" if runtime.on_cuda else ""
         print(f"{1000 * seconds:.1f} ms a step{form}, {speed:,.0f} tokens a second{memory}")
 
-    gap = gap_to_cpu(learner, batch[0, 0, :1])
+    gap = gap_to_cpu(trainer, batch[0, 0, :1])
     checks[f"the loss fell to {loss:.3f}"] = loss < 0.9 * math.log(config.vocab_size)
     checks[f"the loss is {gap:.3%} from the CPU's in float32"] = gap < LOSS_TOLERANCE
     for finding, passed in checks.items():
@@ -97,8 +99,8 @@ def main() -> int:
     settings |= {"vocab_size": 1024, "bos_id": 1} | SHAPES.get(settings["preset"], {})
     try:
         return 0 if check(make_config(**settings), steps) else 1
-    except InputError:
-        print("error: torch sees no GPU. --device cpu tries the script without one.", file=sys.stderr)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
         return 2
 
 

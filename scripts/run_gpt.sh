@@ -1,13 +1,16 @@
 #!/bin/sh
 # Train on every visible GPU, or on the CPU if there is none. NPROC sets the number of ranks.
 #   scripts/run_gpt.sh SHARD_DIR [--setting VALUE ...]
+#   scripts/run_gpt.sh --rehearse [--setting VALUE ...]    checks the machine and every stage; needs no shards
 set -eu
 if [ $# -eq 0 ]; then
-    echo "usage: $0 SHARD_DIR [--setting VALUE ...]" >&2
+    echo "usage: $0 SHARD_DIR|--rehearse [--setting VALUE ...]" >&2
     exit 2
 fi
-export DATA_PATH="$1"
-shift
+if [ "$1" != --rehearse ]; then
+    export DATA_PATH="$1"
+    shift
+fi
 root=$(dirname "$0")/..
 python=python3
 if [ -x "$root/.venv/bin/python" ]; then python=$root/.venv/bin/python; fi

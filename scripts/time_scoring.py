@@ -18,12 +18,10 @@ import torch
 
 from bese.errors import InputError
 from bese.gpt import GPT, Config, make_config
-from bese.gpt.finishing import CALIBRATION_PASS_TOKENS
-from bese.gpt.quantizing.artifact import pack_artifact, unpack_artifact
-from bese.gpt.quantizing.gptq import collect_hessians
-from bese.gpt.quantizing.quantization import compressor_name, quantize
+from bese.gpt.data import CALIBRATION_PASS_TOKENS
+from bese.gpt.quantize import collect_hessians, compressor_name, pack_artifact, quantize, unpack_artifact
 from bese.gpt.runtime import Runtime, choose_runtime
-from bese.gpt.scoring.evaluation import Evaluator, ttt_windows
+from bese.gpt.score import Evaluator, ttt_windows
 
 BITS_A_WEIGHT = 3.55
 

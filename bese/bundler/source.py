@@ -18,7 +18,7 @@ from bese.errors import InputError
 PACKAGE_FOLDER = Path(__file__).parent.parent
 ENTRY_MODULE = "bese.gpt.command_line"
 # The files of bese/gpt stand in this order, each after whatever it imports.
-ORDER = ("config", "kernels", "model", "optim", "data", "quantize", "score", "checkpoint", "train")
+ORDER = ("config", "kernels", "model", "optim", "data", "quantize", "score", "checkpoint", "checks", "train")
 OPENING = '''"""Train a GPT and score it in bits per byte. `--help` lists the settings.
 
 bese joined the files named below into this one. train_gpt.py is the same program, compressed and without

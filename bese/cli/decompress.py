@@ -22,8 +22,8 @@ def command(run_dir: Path, file: Path, output: Path, run_code: bool) -> None:
     require("torch", extra="gpt")
     from bese.compression.coding import decompress
     from bese.compression.container import split_file
-    from bese.compression.version1 import decompress_version_1
     from bese.gpt import load_run
+    from bese.legacy.compressed_file import decompress_version_1
 
     header, words = split_file(content, str(file))
     if header.version == 1:  # Such a file must open even if `load_run` now refuses the run's edited script.

@@ -30,6 +30,7 @@ COMMANDS = {
     "compare": "Measure tokenizers on held-out text.",
     "sweep": "Measure one kind of tokenizer at several sizes.",
     "fetch": "Download the challenge's data.",
+    "train-gpt": "Train a GPT on shards, and score it.",
     "evaluate": "Score a saved run again.",
     "sample": "Write text with a saved run.",
     "plot": "Draw the loss curves of runs.",
@@ -47,7 +48,8 @@ class LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"bese.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        module = f"bese.cli.{cmd_name.replace('-', '_')}"
+        return importlib.import_module(module).command if cmd_name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

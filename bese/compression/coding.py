@@ -9,13 +9,14 @@ import numpy as np
 from bese.compression.container import VERSION, FileHeader, join_file, short_digest, split_file
 from bese.compression.prediction import choose_lanes, code_tokens, stays_in_float64, ttt_drift
 from bese.compression.range_coder import TOLERANCE, TolerantDecoder, TolerantEncoder
-from bese.compression.version1 import VERSION_1_MODEL_SETTINGS, decompress_version_1
 from bese.errors import InputError, warn
 from bese.gpt import Config, LanguageModel, SavedRun
-from bese.gpt.settings.scoring_settings import EVAL_MODES
+from bese.gpt.config import EVAL_MODES
+from bese.legacy.compressed_file import decompress_version_1
 from bese.tokenizers import Tokenizer, load
 from bpe_fast import Batch
 
+SHAPE_SETTINGS = ("num_heads", "num_kv_heads", "rope_base", "logit_softcap", "train_seq_len")
 TTT_SETTINGS = ("ttt_chunk", "ttt_rank", "ttt_scale", "ttt_lr", "ttt_beta2", "ttt_weight_decay")
 
 
@@ -109,7 +110,8 @@ def _coding_config(run: SavedRun, mode: str | None, stride: int | None) -> Confi
 
 def _model_digest(run: SavedRun, config: Config) -> bytes:
     """Digest what decides the logits. A setting that a later release adds must not change the result."""
-    names = VERSION_1_MODEL_SETTINGS + (TTT_SETTINGS if config.eval_mode == "ttt" else ())
+    names = SHAPE_SETTINGS + (TTT_SETTINGS if config.eval_mode == "ttt" else ())
+    names += ("eval_seq_len",) if config.eval_seq_len else ()
     settings = dict(run.summary.model) | {name: asdict(config)[name] for name in names}
     described = [run.summary.artifact_sha256, run.summary.model_file_sha256, settings]
     return short_digest(json.dumps(described, sort_keys=True).encode())

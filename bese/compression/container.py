@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bese.errors import InputError
-from bese.gpt.settings.scoring_settings import EVAL_MODES
+from bese.gpt.config import EVAL_MODES
 
 MAGIC, VERSION = b"BESZ", 2
 # After the magic and the version come the fields of `FileHeader`. Version 1 lacks the last two.

@@ -20,8 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from bese import progress
 from bese.gpt import Config, LanguageModel, SavedRun
-from bese.gpt.scoring.evaluation import sliding_windows, ttt_windows
-from bese.gpt.scoring.ttt import Adapters
+from bese.gpt.score import Adapters, sliding_windows, ttt_windows
 
 MAX_LANES = 64
 MAX_CACHED_TOKENS = 1 << 15  # This bounds the memory for the keys and values of all lanes.
@@ -34,7 +33,7 @@ Coder = Callable[[np.ndarray, np.ndarray], None]
 
 def choose_lanes(run: SavedRun, config: Config, tokens: np.ndarray) -> int:
     """Return the most lanes whose opening tokens stay within OPENING_SHARE of the file."""
-    length = config.train_seq_len
+    length = config.context
     least_tokens = length * (MIN_SLIDING_LANE_WINDOWS if config.eval_stride else 1)
     lanes = min(MAX_LANES, MAX_CACHED_TOKENS // length, (len(tokens) - 1) // least_tokens)
     if config.eval_mode == "ttt" or lanes < 2:
@@ -49,7 +48,7 @@ def code_tokens(
     model: LanguageModel, config: Config, tokens: np.ndarray, lanes: int, code: Coder, label: str
 ) -> None:
     """Pass every token but the first through `code`. A decoder fills `tokens` as it goes."""
-    targets, length = len(tokens) - 1, config.train_seq_len
+    targets, length = len(tokens) - 1, config.context
     if not targets:
         return
     # Each lane holds whole windows, so that plain windows are exactly the evaluator's.

@@ -11,7 +11,7 @@ Compressed files depend on every constant here. A change needs a new format vers
 
 import numpy as np
 
-from bese.gpt.quantizing.artifact import entropy_coding
+from bese.gpt.quantize import entropy_coding
 
 TOLERANCE = 1e-9  # This is in nats. Float64 logits differ between machines by about 1e-14.
 GRID_STEP = 0.06453852113757118  # Rounding to ln(16/15) costs at most 0.0002 nats a token on average.

@@ -9,10 +9,14 @@ from typing import Any
 from bese.errors import InputError
 from bese.formats.files import check_version, parse_json_object, read_file, typed_field
 from bese.formats.manifest import build_entry
+from bese.legacy.run import upgrade_run
 
 RUN_NAME = "run.json"
-RUN_FORMAT = "bese-run"
-RUN_VERSION = 2  # Version 1 has no `model`, `model_file` or `probe`.
+UNFINISHED_RUN_NAME = "run.json.partial"  # It has what is known before training, and it is written first.
+RUN_VERSION = 3
+RUN_HEADER = {"format": "bese-run", "version": RUN_VERSION}
+CHECKPOINT_NAME = "checkpoint.pt"
+WEIGHTS_NAME = "final_model.pt"
 MODEL_VERSION = 1  # This rises if a model setting ever changes its meaning.
 MODEL_FILE_NAME = "model.py"
 METRICS_NAME = "metrics.jsonl"
@@ -53,7 +57,7 @@ class RunSummary:
     artifact_bytes: int
     artifact_sha256: str
     code_bytes: int
-    tokenizer_file: str
+    tokenizer_file: str  # It is empty if the shards came with only a sidecar.
     data_fingerprint: str
     hardware: str
     ranks: int
@@ -64,30 +68,53 @@ class RunSummary:
     model_file: str = ""  # This names the copy of MODEL_FILE in the run's folder, if the run had one.
     model_file_sha256: str = ""
     probe: list = field(default_factory=list)  # These losses on fixed ids identify the model.
+    tokenizer_sha256: str = ""  # Runs before version 3 stored none.
+    tokenizer_transform: str | None = None  # This is `bese.load`'s `transform` for that file.
+    table_counts_bytes: bool = True  # If not, only a sidecar or the text itself can count them.
 
     def stored_settings(self) -> dict[str, Any]:
         """Return every setting that the run stored. The model's own record has the last word."""
         return self.settings | {name: value for name, value in self.model.items() if name != "version"}
 
     def to_json(self) -> bytes:
-        record = {"format": RUN_FORMAT, "version": RUN_VERSION, **asdict(self)}
-        return json.dumps(record, indent=2).encode() + b"\n"
+        return json.dumps(RUN_HEADER | asdict(self), indent=2).encode() + b"\n"
+
+
+def read_run_record(folder: Path) -> dict[str, Any]:
+    """Return the JSON of a run, finished or not. It is checked only as far as INIT_FROM needs."""
+    path = folder / RUN_NAME
+    if not path.exists() and (folder / UNFINISHED_RUN_NAME).exists():
+        path = folder / UNFINISHED_RUN_NAME
+    if not path.exists():
+        raise _not_finished(folder)
+    content = read_file(path, "run summary")
+    try:
+        record = parse_json_object(content)
+        if record.get("format") != RUN_HEADER["format"]:
+            raise ValueError("train_gpt.py did not write it")
+        check_version(record, RUN_VERSION)
+        typed_field(record, "settings", dict)
+        for key in "tokenizer_file", *(record.keys() & {"artifact_file", "model_file"}):
+            if Path(typed_field(record, key, str)).name != record[key]:
+                raise ValueError(f"{record[key]!r} is not a plain file name")
+    except ValueError as error:
+        raise InputError(f"{path}: cannot use this run: {error}. Copy it or train it again.") from None
+    return record
+
+
+def _not_finished(folder: Path) -> InputError:
+    is_begun = (folder / UNFINISHED_RUN_NAME).exists()
+    remedy = "Repeat its command to finish it." if is_begun else "Give a run's OUT_DIR."
+    return InputError(f"{folder}: no {RUN_NAME}, so this is not a finished run. {remedy}")
 
 
 def load_run_summary(folder: Path) -> RunSummary:
     path = folder / RUN_NAME
     if not path.exists():
-        raise InputError(f"{folder}: no {RUN_NAME}, so this is not a finished run. Give a run's OUT_DIR.")
-    content = read_file(path, "run summary")
+        raise _not_finished(folder)
+    record = read_run_record(folder)
     try:
-        record = parse_json_object(content)
-        if record.get("format") != RUN_FORMAT:
-            raise ValueError("train_gpt.py did not write it")
-        check_version(record, RUN_VERSION)
-        summary = build_entry(RunSummary, record)
-        for name in summary.artifact_file, summary.tokenizer_file, summary.model_file:
-            if Path(name).name != name:
-                raise ValueError(f"{name!r} is not a plain file name")
+        summary = build_entry(RunSummary, record if record["version"] == RUN_VERSION else upgrade_run(record))
         if record["version"] > 1:
             check_version(summary.model, MODEL_VERSION)
             if not summary.probe or any(type(loss) is not float for loss in summary.probe):

@@ -3,31 +3,30 @@
     result = train(make_config(data_path="shards", out_dir="runs/first"))
     run = load_run(result.folder)
 
-Read training.py first: it calls the stages in order. Each stage has a folder: `settings`, `models`,
-`optimization`, `quantizing` and `scoring`. saved_run.py opens a finished run.
+Read model.py, optim.py and train.py first. A record's script is these files joined:
+
+    config  kernels  model  optim  data  quantize  score  checkpoint  checks  train  command_line
+
+with model_file and runtime, which they import. The other files serve only the installed package.
 """
 
-from bese.gpt.launch import train
-from bese.gpt.models.contract import LanguageModel, Linear, Role, TiedHead, rms_norm
-from bese.gpt.models.model import GPT
-from bese.gpt.models.model_file import build_model
-from bese.gpt.optimization.loop import DivergedError
-from bese.gpt.optimization.optimizers import WeightAverage
-from bese.gpt.quantizing.artifact import load_artifact, pack_artifact
-from bese.gpt.quantizing.gptq import collect_hessians
-from bese.gpt.quantizing.quantization import quantize
-from bese.gpt.saved_run import SavedRun, load_run, score_model
-from bese.gpt.scoring.bigram import bigram_bpb
-from bese.gpt.settings.config import Config, make_config
-from bese.gpt.training import TrainingResult
-from bese.gpt.weights_file import load_weights
+from bese.gpt.bigram import bigram_bpb
+from bese.gpt.config import Config, make_config
+from bese.gpt.launch import load_artifact, train
+from bese.gpt.model import GPT, UNSCORED, LanguageModel, Linear, Role, TiedHead, build_model, rms_norm
+from bese.gpt.optim import Muon, WeightAverage, default_optimizers
+from bese.gpt.quantize import collect_hessians, pack_artifact, quantize
+from bese.gpt.saved_run import SavedRun, load_run, load_weights, score_model
+from bese.gpt.train import DivergedError, TrainingResult
 
 __all__ = [
     "GPT",
+    "UNSCORED",
     "Config",
     "DivergedError",
     "LanguageModel",
     "Linear",
+    "Muon",
     "Role",
     "SavedRun",
     "TiedHead",
@@ -36,6 +35,7 @@ __all__ = [
     "bigram_bpb",
     "build_model",
     "collect_hessians",
+    "default_optimizers",
     "load_artifact",
     "load_run",
     "load_weights",

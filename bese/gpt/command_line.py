@@ -1,37 +1,116 @@
 """Read the settings from the environment and from flags, and turn a failure into one message and a status."""
 
 import argparse
+import difflib
 import os
+import re
 import sys
 from collections.abc import Callable
-from dataclasses import fields, replace
-from pathlib import Path
+from dataclasses import fields
+from typing import Any
 
-from bese.errors import InputError, visible
+import torch
+
+from bese.errors import InputError
 from bese.formats.run import MODEL_FILE_NAME
-from bese.gpt.models.model_file import build_model, read_model_source
-from bese.gpt.optimization.loop import DivergedError
-from bese.gpt.planning import describe_artifact_plan, describe_epochs
-from bese.gpt.run_writer import RunCode
-from bese.gpt.settings.config import Config, make_config
-from bese.gpt.settings.presets import PRESETS
-from bese.gpt.training import open_configured_dataset, run_training
+from bese.gpt.checkpoint import Launcher
+from bese.gpt.config import PRESETS, Config, build_config, config_class
+from bese.gpt.model_file import read_model_source
+from bese.gpt.train import DivergedError, run_training
+
+# The challenge's records read these variables. Each pattern has our setting for the job, or "" if we lack it.
+RECORD_VARIABLES = {
+    "MUON_WD|WEIGHT_DECAY": "MUON_WEIGHT_DECAY",
+    "EMBED_WD": "EMBED_WEIGHT_DECAY",
+    "ADAM_(WD|WEIGHT_DECAY)": "SCALAR_WEIGHT_DECAY",
+    "ADAM_BETA[12]": "BETA1 and BETA2",
+    "MIN_LR": "MIN_LR_SCALE",
+    "MUON_ROW_NORMALIZE": "MUON_ROW_NORM",
+    "EMA_ENABLED|SWA_.+": "EMA_DECAY",
+    "(PHASED_|LORA_)?TTT_ENABLED": "EVAL_MODE=ttt",
+    "TTT_CHUNK_.+": "TTT_CHUNK",
+    "TTT_LORA_RANK": "TTT_RANK",
+    "TTT_LORA_LR": "TTT_LR",
+    "TTT_LORA_ALPHA": "TTT_SCALE",
+    "TTT_BATCH_.+": "TTT_BATCH_DOCUMENTS",
+    "TTT_EVAL_SEQ_LEN": "EVAL_SEQ_LEN",
+    "TRAIN_SEQ_SCHEDULE": "SEQ_LEN_SCHEDULE",
+    "SLIDING_WINDOW_.+": "EVAL_STRIDE",
+    "VAL_BATCH_TOKENS|EVAL_BATCH_SEQS": "VAL_BATCH_SIZE",
+    "GRAD_ACCUM_STEPS": "MICRO_BATCH_TOKENS",
+    "MATRIX_BITS": "QUANT_BITS",
+    ".+_CLIP_SIGMAS": "ARTIFACT_BYTES and EMBED_STEP",
+    "GPTQ_RESERVE_.+": "CALIBRATION_SECONDS",
+    "GPTQ_CALIB.+": "CALIBRATION_TOKENS",
+    "GPTQ_ENABLED": "QUANTIZER=gptq",
+    "SMEAR_GATE.*": "SMEAR",
+    "XSA_.+": "XSA",
+    "LN_SCALE": "NORM_SCALE",
+    "SKIP_GATES_ENABLED": "SKIP_GATES",
+    "(SPARSE|GATED)_ATTN_.+|ATTN_OUT_GATE.*|GATE_WINDOW": "ATTENTION_GATE",
+    "PARALLEL_(START_LAYER|RESIDUAL.*|FINAL_LANE)": "PARALLEL_LAYERS",
+    "NUM_LOOPS|LOOP_END|RECUR_.+": "LOOP_PASSES, LOOP_FIRST_LAYER and LOOP_LAST_LAYER",
+    "ENABLE_LOOPING_AT": "LOOP_START",
+    "FUSED_(CE|MLP)_.+": "KERNELS",
+    "CASEOPS_.+": "DATA_PATH to shards that have byte sidecars",
+    "(PHASED_|GLOBAL_)?TTT_.+|(MUON|GPTQ|LQER|AWQ_LITE|ROPE|WARMDOWN|BIGRAM|NGRAM)_.+|(LATE_)?QAT(_.+)?": "",
+    "VE_(ENABLED|DIM|LAYERS)": "",
+}
+# These are one slip away from a setting, but other programs use them.
+OTHERS_VARIABLES = re.compile(r".*(_DIR|THREADS?)|SEEDS|SPEED|COMPILER|KERNEL|DEVICES|RESET|OUTDIR|RUNID")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def refuse_stray_variables(config: Config, given: dict[str, Any]) -> None:
+    """Refuse a variable that was surely meant for this script, but that it would ignore."""
+    ours = [spec.name.upper() for spec in fields(config)]
+    known = {
+        *ours,
+        *re.findall(r"[\"'](\w+)[\"']", config.model_source),
+    }  # A model may read variables itself.
+    faults = []
+    for name in sorted(name for name, value in os.environ.items() if value and name not in known):
+        ours_instead = (
+            setting for pattern, setting in RECORD_VARIABLES.items() if re.fullmatch(pattern, name)
+        )
+        instead = next(ours_instead, None)
+        if name == "DATA_DIR" and "data_path" not in given and not os.path.isdir(config.data_path):  # noqa: PTH112
+            instead = "DATA_PATH"
+        elif not instead and not OTHERS_VARIABLES.fullmatch(name.upper()):
+            instead = _misspelled_setting(name, ours) or instead
+        if instead is not None:
+            faults.append(f"{name} (set {instead})" if instead else f"{name} (we have no such setting)")
+    if faults:
+        raise InputError(
+            f"this script would ignore {', '.join(faults)}. Unset each; --help lists the settings."
+        )
+
+
+def _misspelled_setting(variable: str, settings: list[str]) -> str:
+    name = variable.upper()
+    if any(name.endswith(f"_{setting}") for setting in settings) or (name != variable and "_" not in name):
+        return ""  # A prefix names another program, and a lower-case word is a shell script's own.
+    swaps = (name[:at] + name[at + 1] + name[at] + name[at + 2 :] for at in range(len(name) - 1))
+    swapped = [swap for swap in swaps if swap in settings]
+    return next(iter(swapped + difflib.get_close_matches(name, settings, n=1, cutoff=0.87)), "")
+
+
+def build_parser(kind: type[Config]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description="Train a GPT on shards and score it in bits per byte. Each setting is a flag and an "
         "environment variable (--num-layers, NUM_LAYERS); the flag wins.",
-        usage="[SETTING=VALUE ...] python train_gpt.py [--setting VALUE ...] [--plan]",
+        usage="[SETTING=VALUE ...] %(prog)s [--setting VALUE ...]",
         allow_abbrev=False,
     )
-    parser.add_argument("--plan", action="store_true", help="print the epochs and projected size, and stop")
-    for spec in sorted(fields(Config), key=lambda spec: bool(spec.kw_only)):
+    groups = {
+        topic: parser.add_argument_group(topic)
+        for topic in {spec.metadata["topic"]: 0 for spec in fields(kind)}
+    }
+    for spec in fields(kind):
         choices = spec.metadata["choices"]
         notes = [f"one of {', '.join(map(str, choices))}"] if choices else []
-        notes += [f"default {spec.default}"] if spec.default != "" else []
+        notes += [f"default {spec.default}".replace("%", "%%")] if spec.default != "" else []
         notes += [f"{name} {preset[spec.name]}" for name, preset in PRESETS.items() if spec.name in preset]
-        parser.add_argument(
+        groups[spec.metadata["topic"]].add_argument(
             f"--{spec.name.replace('_', '-')}",
             default=os.environ.get(spec.name.upper()) or None,
             nargs="?" if spec.type is bool else None,
@@ -41,47 +120,47 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def print_plan(config: Config, code_bytes: int, model_source: str) -> None:
-    """Print the epochs and the projected size. With VOCAB_SIZE and no shards, print the size alone."""
-    if not config.vocab_size or config.data_path != Config.data_path or Path(config.data_path).exists():
-        config, dataset = open_configured_dataset(config)
-        print(*describe_epochs(config, dataset.count_tokens("train")), sep="\n")
-    model = build_model(config, source=model_source)
-    print(f"model_params:{sum(weights.numel() for weights in model.parameters())}")
-    print(*describe_artifact_plan(config, model, code_bytes), sep="\n")
+def config_from_arguments(kind: type[Config], arguments: dict[str, Any]) -> Config:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    config = build_config(kind, given)
+    refuse_stray_variables(config, given)
+    return config
 
 
-def require_packed_model(config: Config, packed_source: str) -> Config:
-    """Refuse any model but the one that the packed script holds, since only its bytes are counted."""
-    if config.model_file and read_model_source(config.model_file) != packed_source:
-        raise InputError(
-            f"{config.model_file}: this script does not hold that model, so its code would go uncounted. "
-            "Leave MODEL_FILE unset, or start bese's own train_gpt.py, which packs the file in."
-        )
-    return replace(config, model_file=config.model_file or MODEL_FILE_NAME) if packed_source else config
+def print_now(line: str) -> None:
+    print(line, flush=True)
 
 
-def main(script: bytes | Callable[[str], RunCode], model_source: str = "", readable: bytes = b"") -> int:
-    """Run the trainer, and return its exit status.
-
-    The packed script passes the parts of its `RunCode`. bese's launcher gives a function that builds it.
-    """
-    arguments = vars(build_parser().parse_args())
-    plan_only = arguments.pop("plan")
+def exit_status(work: Callable[[], object]) -> int:
     try:
-        config = make_config(**{name: value for name, value in arguments.items() if value is not None})
-        if callable(script):
-            code = script(read_model_source(config.model_file))
-        else:
-            config, code = require_packed_model(config, model_source), RunCode(script, model_source, readable)
-        if plan_only:
-            print_plan(config, len(code.script), code.model_source)
-            return 0
-        run_training(config, code, echo=lambda line: print(line, flush=True))
+        work()
     except (InputError, OSError, DivergedError) as error:
-        print(f"error: {visible(str(error))}", file=sys.stderr)
+        print(f"error: {InputError(error)}", file=sys.stderr)
         return 1 if isinstance(error, DivergedError) else 2
+    except torch.OutOfMemoryError:
+        remedy = (
+            "Lower MICRO_BATCH_TOKENS for training, or VAL_BATCH_SIZE or TTT_BATCH_DOCUMENTS for scoring."
+        )
+        print(f"error: the GPU is out of memory. {remedy}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("interrupted; RESUME=1 goes on from the last checkpoint, if there is one", file=sys.stderr)
         return 130
     return 0
+
+
+def main(script: bytes, model_source: str = "", readable: bytes = b"") -> int:
+    """Run the packed script, which holds `model_source`, and return its exit status."""
+
+    def work() -> None:
+        kind = config_class(MODEL_FILE_NAME, model_source)
+        arguments = vars(build_parser(kind).parse_args())
+        if (path := arguments["model_file"]) and read_model_source(path) != model_source:
+            raise InputError(
+                f"{path}: this script does not hold that model, so its code would go uncounted. Leave "
+                "MODEL_FILE unset, or start `bese train-gpt`, which packs the file in."
+            )
+        arguments["model_file"] = path or (MODEL_FILE_NAME if model_source else None)
+        run_training(config_from_arguments(kind, arguments), Launcher(script, readable), print_now)
+
+    return exit_status(work)

@@ -1,19 +1,140 @@
-"""Start a run from the installed package. This builds the packed script that the run keeps."""
+"""Start a run from the installed package. This adds plans and old files, which a record's script lacks."""
 
-from collections.abc import Callable
+import argparse
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+from torch import Tensor
+
+from bese.bundler.packed import pack_script
 from bese.bundler.source import build_source
-from bese.gpt.models.model_file import read_model_source
-from bese.gpt.run_writer import RunCode
-from bese.gpt.script import build_script
-from bese.gpt.settings.config import Config
-from bese.gpt.training import TrainingResult, run_training
+from bese.formats.shard import TOKEN_DTYPE, shard_header
+from bese.gpt.checkpoint import Echo, Launcher
+from bese.gpt.command_line import build_parser, config_from_arguments, exit_status, print_now
+from bese.gpt.config import Config, config_class
+from bese.gpt.data import describe_epochs, open_configured_dataset
+from bese.gpt.model import LanguageModel, build_model
+from bese.gpt.model_file import read_model_source, reporting_model_errors
+from bese.gpt.plan import describe_size
+from bese.gpt.quantize import StoredTensor, read_artifact, unpack_artifact
+from bese.gpt.runtime import join_ranks, require_suitable_machine
+from bese.gpt.train import Run, TrainingResult, run_training
+from bese.legacy.checkpoint import unpack_version_1, upgrade_checkpoint
+
+REHEARSAL_VOCAB_SIZE = 8192
 
 
-def build_code(model_source: str) -> RunCode:
-    return RunCode(build_script(model_source), model_source, build_source(model_source))
+def load_artifact(path: str | os.PathLike) -> dict[str, Tensor]:
+    """Return the float32 weights that an artifact of any version stands for."""
+
+    def unpack(content: bytes) -> dict[str, StoredTensor]:
+        old = unpack_version_1(content)
+        return unpack_artifact(content) if old is None else {name: StoredTensor(*old[name]) for name in old}
+
+    return read_artifact(Path(path), unpack)
 
 
-def train(config: Config, *, echo: Callable[[str], object] = print) -> TrainingResult:
+class InstalledLauncher(Launcher):
+    def describe_size(self, model: LanguageModel) -> list[str]:
+        return describe_size(model, len(self.script))
+
+    def read_artifact(self, path: Path) -> dict[str, Tensor]:
+        return load_artifact(path)
+
+    def upgrade_checkpoint(self, record: dict[str, Any], path: Path) -> dict[str, Any]:
+        return upgrade_checkpoint(record, path)
+
+
+@functools.lru_cache(maxsize=8)
+def build_script(model_source: str = "") -> bytes:
+    """Return the packed trainer. `model_source` is the text of a user's MODEL_FILE, which it then holds."""
+    return pack_script(build_source(model_source))
+
+
+def launcher_for(config: Config) -> Launcher:
+    return InstalledLauncher(build_script(config.model_source), build_source(config.model_source))
+
+
+def train(config: Config, *, echo: Echo = print) -> TrainingResult:
     """Train, write the run to `config.out_dir`, and score it. `echo` gets each line of output."""
-    return run_training(config, build_code(read_model_source(config.model_file)), echo)
+    # `dataclasses.replace` may have given the config another model file than `make_config` read.
+    kind = config_class(config.model_file, read_model_source(config.model_file))
+    names = {spec.name for spec in fields(kind)}
+    config = kind(**{name: value for name, value in asdict(config).items() if name in names})
+    return run_training(config, launcher_for(config), echo)
+
+
+def has_shards(config: Config) -> bool:
+    return config.data_path != Config.data_path or Path(config.data_path).exists()
+
+
+def print_plan(config: Config) -> None:
+    """Print the epochs and the projected size. With VOCAB_SIZE and no shards, print the size alone."""
+    if has_shards(config) or not config.vocab_size:
+        config, dataset = open_configured_dataset(config)
+        print(*describe_epochs(config, dataset.count_tokens("train")), sep="\n")
+    model = build_model(config)
+    print(f"model_params:{model.count_parameters()}", *launcher_for(config).describe_size(model), sep="\n")
+
+
+def rehearse(config: Config) -> None:
+    """Do all that a run does before its first step, and write nothing. With no shards, make tokens up."""
+    require_suitable_machine(config)
+    blame_model_file = reporting_model_errors(config.model_file, config.model_source, any_error=False)
+    with blame_model_file, tempfile.TemporaryDirectory() as scratch, join_ranks(config) as runtime:
+        if not has_shards(config):
+            config = _with_made_up_shards(config, Path(scratch), runtime.ranks)
+        config, dataset = open_configured_dataset(config)
+        run = Run(config, dataset, runtime, launcher_for(config))
+        run.rehearse()
+        if runtime.rank == 0:
+            print(*run.notes, f"rehearsal passed on {runtime.describe()}", sep="\n")
+
+
+def _with_made_up_shards(config: Config, folder: Path, ranks: int) -> Config:
+    """Write enough tokens and documents that every pass has its full size."""
+    size, bos_id = config.vocab_size or REHEARSAL_VOCAB_SIZE, max(0, config.bos_id)
+    count = 1 + max(config.val_batch_size, ranks * config.ttt_batch_documents * config.context)
+    tokens = np.random.default_rng(0).integers(size, size=count)
+    tokens[:: config.context] = bos_id
+    for name, values in ("train", tokens), ("val", tokens), ("val_bytes", np.ones(count)):
+        content = shard_header(count) + values.astype(TOKEN_DTYPE).tobytes()
+        (folder / f"rehearsal_{name}_000000.bin").write_bytes(content)
+    return replace(config, data_path=str(folder), tokenizer_path="", vocab_size=size, bos_id=bos_id)
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    """Run `bese train-gpt` or train_gpt.py, and return its exit status."""
+
+    def work() -> None:
+        # The model file comes first, since it may add flags.
+        first = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
+        first.add_argument("--model-file", default=os.environ.get("MODEL_FILE", ""))
+        path = first.parse_known_args(argv)[0].model_file
+        kind = config_class(path, read_model_source(path))
+        parser = build_parser(kind)
+        parser.prog = first.prog
+        instead = parser.add_mutually_exclusive_group()
+        instead.add_argument(
+            "--plan", action="store_true", help="print the epochs and projected size, and stop"
+        )
+        instead.add_argument(
+            "--rehearse", action="store_true", help="try every stage at a tiny size, and stop"
+        )
+        arguments = vars(parser.parse_args(argv))
+        plans, rehearses = arguments.pop("plan"), arguments.pop("rehearse")
+        config = config_from_arguments(kind, arguments)
+        if plans:
+            print_plan(config)
+        elif rehearses:
+            rehearse(config)
+        else:
+            run_training(config, launcher_for(config), print_now)
+
+    return exit_status(work)

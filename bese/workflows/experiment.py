@@ -23,9 +23,8 @@ from bese import gpt
 from bese.corpus.reading import CorpusLike
 from bese.errors import AccountingError, InputError, warn
 from bese.formats.files import check_version, parse_json_object, read_file, write_atomically
-from bese.formats.run import RUN_NAME, SCRIPT_NAME
-from bese.gpt.models.model_file import read_model_source, source_digest
-from bese.gpt.script import build_script
+from bese.formats.run import RUN_NAME
+from bese.gpt.model_file import read_model_source, source_digest
 from bpe_fast.threads import thread_count
 
 REFERENCE_VOCAB = 1024
@@ -137,13 +136,12 @@ class Experiment:
             self._record_or_check(f"recipe for {gpt_preset}", gpt.make_config(**settings).recipe())
             prefix = f"{gpt_preset}-"
         folder = self.folder / name / f"{prefix}seed{seed}"
+        settings = {name: value for name, value in settings.items() if name != "mlp_mult"}
         own = {"data_path": folder.parent / "shards", "out_dir": folder, "seed": seed, "resume": 1}
         return Run(folder, settings | own | {"mlp_hidden": self.mlp_width(vocab_size, gpt_preset)})
 
     def train(self, runs: Sequence[Run], jobs: int, gpus: int) -> None:
         """Train the unfinished runs, `jobs` at a time, each from its last checkpoint."""
-        script = self.folder / SCRIPT_NAME
-        write_atomically(script, build_script(self._model_source))
         launcher = [*TORCHRUN, f"--nproc_per_node={gpus}"] if gpus > 1 else []
         waiting = [run for run in runs if not (run.folder / RUN_NAME).exists()]
         running: dict[subprocess.Popen[bytes], Run] = {}
@@ -152,7 +150,7 @@ class Experiment:
                 if waiting and len(running) < jobs:
                     run = waiting.pop(0)
                     logger.info(f"training {run.folder}; {len(waiting)} more to go")
-                    running[_start([sys.executable, *launcher, str(script)], run, jobs)] = run
+                    running[_start([sys.executable, *launcher, "-m", "bese", "train-gpt"], run, jobs)] = run
                     continue
                 time.sleep(0.2)
                 for process in [process for process in running if process.poll() is not None]:

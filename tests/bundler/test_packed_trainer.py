@@ -1,7 +1,7 @@
 """The packed trainer, run with the record's techniques and the Triton kernels."""
 
 from bese.formats.run import load_run_summary
-from bese.gpt.script import build_script
+from bese.gpt.launch import build_script
 from tests.gpt.toy import TINY, launch, train_tiny, write_dataset
 
 WITHOUT_BESE = (

@@ -10,7 +10,7 @@ from bese.bundler.packed import is_source_of, unpack_script
 from bese.bundler.requirements import find_requirements
 from bese.bundler.source import build_source, find_model_source
 from bese.errors import InputError
-from bese.gpt.script import build_script
+from bese.gpt.launch import build_script
 
 PACKAGE = {
     "gpt/command_line.py": '''"""Start here."""

@@ -35,9 +35,8 @@ def train_run(folder, tokenizer, **settings):
 @pytest.fixture(scope="module")
 def run(tokenizer, tmp_path_factory):
     """A run with every technique of the record."""
-    return train_run(
-        tmp_path_factory.mktemp("compress"), tokenizer, **RECORD, ttt_chunk=8, eval_mode="stream"
-    )
+    trained = train_run(tmp_path_factory.mktemp("compress"), tokenizer, **RECORD, ttt_chunk=8)
+    return replace(trained, config=replace(trained.config, eval_mode="stream"))
 
 
 def scored_bytes(run, text, **how):
@@ -139,7 +138,13 @@ def test_no_output_replaces_a_file_of_the_run(run, command, tmp_path):
 
 def test_a_users_own_model_needs_the_flag_and_is_the_one_that_is_asked(tokenizer, command, tmp_path):
     own = train_run(
-        tmp_path, tokenizer, model_file=EXAMPLE, ttt_rank=4, quantizer="gptq", calibration_tokens=64
+        tmp_path,
+        tokenizer,
+        model_file=EXAMPLE,
+        eval_mode="ttt",
+        ttt_rank=4,
+        quantizer="gptq",
+        calibration_tokens=64,
     )
     (tmp_path / "packed").write_bytes(check_proof(own, TEXT[:300], mode="ttt"))
     arguments = "decompress", own.folder, tmp_path / "packed", "-o", tmp_path / "back"

@@ -116,7 +116,7 @@ def test_megatrons_own_threshold(size, width):
 
 def test_train_gpt_reads_llmc_shards_with_eos(tokenizer, corpus, tmp_path):
     bese.export(corpus, tokenizer, tmp_path, 4, shard_format="llmc", eos=True)
-    assert open_dataset(tmp_path).validation_bytes() == len("".join(corpus[:4]).encode())
+    assert open_dataset(tmp_path).validation_bytes == len("".join(corpus[:4]).encode())
 
 
 @pytest.mark.parametrize("shard_format", FORMATS[2:])

@@ -29,7 +29,7 @@ def add_manifest(folder, **changes):
     for split in "val", "train":
         paths = sorted(folder.glob(f"*_{split}_*"))
         shards = [ShardEntry(p.name, len(read_shard(p)), zlib.crc32(p.read_bytes()[1024:])) for p in paths]
-        splits[split] = SplitEntry(1, sum(shard.tokens for shard in shards), 1, shards)
+        splits[split] = SplitEntry(1, sum(shard.tokens for shard in shards), 600, shards)
     tokenizer = TokenizerEntry("toy.json", sha256["toy.json"], "toy", 40, 1, lossless=True)
     manifest = Manifest("fineweb", tokenizer, TableEntry("table.npz", sha256["table.npz"]), {}, splits)
     (folder / "manifest.json").write_bytes(replace(manifest, **changes).to_json())
@@ -45,14 +45,14 @@ def test_bare_shards_take_their_table_from_a_published_file(folder):
     (folder / "manifest.json").write_text('{"written by": "another program"}')
     dataset = open_bare(folder)
     assert (dataset.count_tokens("train"), dataset.bos_id) == (20_000, 1)
-    assert dataset.validation_bytes() == TOKEN_BYTES[read_shard(folder / VAL)[1:]].sum()
+    assert dataset.validation_bytes == TOKEN_BYTES[read_shard(folder / VAL)[1:]].sum()
     assert (dataset.lossless, dataset.label) == (False, "LOSSY tokenizer (toy.json)")
 
 
 def test_an_export_needs_no_tokenizer_path(folder):
     add_manifest(folder)
     dataset = open_dataset(folder)
-    assert (dataset.validation_bytes(), dataset.lossless, dataset.label) == (
+    assert (dataset.validation_bytes, dataset.lossless, dataset.label) == (
         600,
         True,
         "lossless tokenizer (toy)",
@@ -73,7 +73,7 @@ def test_leading_spaces_are_counted_across_chunks(monkeypatch):
 def test_a_sidecar_gives_the_bytes_and_is_never_read_as_tokens(folder):
     write_shard(folder / "fineweb_val_bytes_000000.bin", [500] * 301)
     dataset = open_bare(folder)
-    assert (len(dataset.validation_tokens()), dataset.validation_bytes()) == (301, 150_000)
+    assert (len(dataset.validation_tokens()), dataset.validation_bytes) == (301, 150_000)
     assert "sidecar" in dataset.label
 
 

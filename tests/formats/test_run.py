@@ -13,15 +13,15 @@ RUN = FROZEN / "int8"
 def test_a_frozen_summary_is_read_and_written_unchanged():
     summary = load_run_summary(RUN)
     assert (summary.steps, summary.codec, summary.score.tokens) == (12, "int8+zlib", 300)
-    first = json.loads((RUN / "run.json").read_bytes()) | {"version": 2}
-    assert first.items() <= json.loads(summary.to_json()).items()
-    assert load_run_summary(FROZEN / "record").to_json() == (FROZEN / "record/run.json").read_bytes()
+    for folder in RUN, FROZEN / "record":
+        stored = json.loads((folder / "run.json").read_bytes()) | {"version": 3}
+        assert stored.items() <= json.loads(load_run_summary(folder).to_json()).items()
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "format version 3"),
+        ({"version": 4}, "format version 4"),
         ({"format": "other"}, "did not write it"),
         ({"score": {}}, '"val_loss" is missing'),
         ({"score": {"val_loss": math.nan, "val_bpb": 1.0, "tokens": 1, "bytes": 1}}, "not a finite number"),

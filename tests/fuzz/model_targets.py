@@ -24,7 +24,7 @@ def reseal_artifact(rng, content):
 
 
 def artifact(folder):
-    from bese.gpt.quantizing.artifact import load_artifact  # Only these targets need torch.
+    from bese.gpt import load_artifact  # Only these targets need torch.
 
     paths = [*sorted(FROZEN.glob("gpt/artifacts/*.ptz")), FROZEN / "gpt/int6/final_model.int6.ptz"]
     originals = {path: load_artifact(path) for path in paths}

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from bese.errors import InputError
-from bese.gpt.quantizing.artifact import StoredTensor, load_artifact, pack_artifact, unpack_artifact
+from bese.gpt import load_artifact
+from bese.gpt.quantize import StoredTensor, pack_artifact, unpack_artifact
 from tests.gpt.toy import FROZEN
 
 COMPRESSORS = ["zlib", "lzma", "ans"]

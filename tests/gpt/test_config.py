@@ -67,8 +67,3 @@ def test_a_choice_may_be_typed_in_capitals():
     assert make_config(preset="Record", quantizer=" GPTQ", kernels="False", run_id="a") == make_config(
         preset="record", kernels="0", run_id="a"
     )
-
-
-def test_the_released_settings_keep_their_positions():
-    config = Config("shards", "", "a", "runs/a", 7, "small", 1024, 5)
-    assert (config.data_path, config.seed, config.num_layers) == ("shards", 7, 5)

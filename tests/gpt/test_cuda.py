@@ -3,10 +3,19 @@ import torch
 
 from bese.formats.run import load_run_summary
 from bese.gpt import load_run
-from bese.gpt.models.kernel_check import choose_kernels
-from bese.gpt.optimization.learner import Learner
+from bese.gpt.checks import choose_kernels
 from bese.gpt.runtime import choose_runtime
-from tests.gpt.toy import LAUNCHER, TINY, TWO_RANKS, VOCAB_SIZE, launch, tiny_config, train_tiny
+from tests.gpt.toy import (
+    FULL_RATE,
+    LAUNCHER,
+    TINY,
+    TWO_RANKS,
+    VOCAB_SIZE,
+    launch,
+    new_trainer,
+    tiny_config,
+    train_tiny,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -42,22 +51,24 @@ def test_a_gpu_run_scores_like_a_cpu_run(data, tmp_path, settings):
 def test_flex_attention_masks_documents_as_the_plain_mask_does():
     shape = {"model_dim": 128, "train_seq_len": 256, "train_batch_tokens": 1024}
     config = tiny_config(**(ON_GPU | shape), document_masks=True, bos_id=1)
-    learner = Learner(config, choose_runtime(config))
-    (line,) = choose_kernels(learner, torch.randint(VOCAB_SIZE, (1, 2, 4, 256), device="cuda"))
-    assert learner.model.fused, line
+    trainer = new_trainer(config, choose_runtime(config))
+    (line,) = choose_kernels(
+        trainer, lambda length: torch.randint(VOCAB_SIZE, (1, 2, 4, length), device="cuda")
+    )
+    assert trainer.model.fused, line
 
 
 def test_a_step_never_waits_for_the_gpu():
     config = tiny_config(**(ON_GPU | RECORD_TECHNIQUES))
-    learner = Learner(config, choose_runtime(config))
+    trainer = new_trainer(config, choose_runtime(config))
     batch = torch.randint(VOCAB_SIZE, (2, 2, 5, 16), device="cuda")
-    learner.step(batch, 0)
+    trainer.step(batch, 0, FULL_RATE)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        report = learner.step(batch, 1, seconds=7.0)
+        report = trainer.step(batch, 1, FULL_RATE, seconds=7.0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert report.read() == (learner.loss.item(), 7.0)
+    assert report.read() == (trainer.loss.item(), 7.0)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

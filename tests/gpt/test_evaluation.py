@@ -5,10 +5,9 @@ from itertools import pairwise
 import pytest
 import torch
 
-from bese.gpt import bigram_bpb
+from bese.gpt import bigram, bigram_bpb
 from bese.gpt.runtime import Runtime
-from bese.gpt.scoring import bigram
-from bese.gpt.scoring.evaluation import Evaluator
+from bese.gpt.score import Evaluator
 from tests.gpt.toy import TOKEN_BYTES, VOCAB_SIZE, random_model, stutter, tiny_config
 from tests.support import read_shard
 

@@ -48,7 +48,7 @@ def test_weights_that_cannot_be_used_are_refused_before_anything_is_written(data
     for source, settings, message in [
         (finished.folder, {"model_dim": 32}, r"c_k\.weight is \(8, 16\) there, and \(16, 32\) in the model"),
         (finished.folder, {"smear": True}, "smear_gate.weight is absent there"),
-        (finished.folder / "train.log", {}, r"a run folder or a \.safetensors file"),
+        (finished.folder / "train.log", {}, r"a run folder, a \.pt or a \.safetensors file"),
         (tmp_path / "nothing", {}, "No such file"),
         (tmp_path, {}, "not a finished run"),
     ]:

@@ -8,6 +8,7 @@ import pytest
 
 from bese.formats.run import load_metrics, load_run_summary
 from bese.gpt.command_line import main
+from bese.gpt.launch import main as launch_main
 from tests.gpt.toy import LAUNCHER, ROOT, TINY, TWO_RANKS, environment, launch, train_tiny
 
 WITH_THREE_LIBRARIES_ONLY = """
@@ -85,7 +86,7 @@ def test_a_flag_wins_over_the_environment(data, tmp_path, monkeypatch):
 
 def test_the_plan_needs_no_shards(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert run_main(monkeypatch, "--plan", preset="baseline", vocab_size=288) == 0
+    assert launch_main(["--plan", "--preset", "baseline", "--vocab-size", "288"]) == 0
     assert "deepest_fit:NUM_LAYERS=9 " in capsys.readouterr().out
     assert not any(tmp_path.iterdir())
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from bese.gpt import make_config
-from bese.gpt.models.model import GPT
+from bese.gpt.model import GPT
 from tests.gpt.toy import VOCAB_SIZE, random_model, tiny_config
 
 

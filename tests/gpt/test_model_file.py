@@ -6,12 +6,11 @@ import shutil
 import pytest
 import torch
 
-from bese.errors import BeseWarning, InputError
+from bese.errors import InputError
 from bese.formats.run import load_run_summary
-from bese.gpt import bigram_bpb, load_run
-from bese.gpt.models import model
-from bese.gpt.models.model_file import read_model_source
-from bese.gpt.settings import presets
+from bese.gpt import bigram_bpb, load_run, model
+from bese.gpt.config import PRESETS
+from bese.gpt.model_file import read_model_source
 from tests.gpt.test_launcher import WITH_THREE_LIBRARIES_ONLY, run_main
 from tests.gpt.test_training import interrupt_at
 from tests.gpt.toy import FROZEN, ROOT, TINY, launch, train_tiny
@@ -147,8 +146,7 @@ def test_an_old_runs_script_is_compared_with_the_released_ones(tmp_path):
     (run / "train_gpt.py").write_text("# My notes.\n" + script, newline="\r\n")
     load_run(run)
     (run / "train_gpt.py").write_text(script.replace("FIRST_STEPS_LOGGED = 10", "FIRST_STEPS_LOGGED = 3"))
-    with pytest.warns(BeseWarning, match=r"train_gpt\.py"):
-        load_run(run)
+    load_run(run)
     (run / "train_gpt.py").write_text(script.replace(".relu()", ".tanh()"))
     with pytest.raises(InputError, match=r"train_gpt\.py.*edited"):
         load_run(run)
@@ -167,7 +165,7 @@ def test_an_old_checkpoint_resumes_only_if_its_script_has_our_model(tmp_path):
 
 
 def test_a_changed_preset_changes_no_stored_run(finished, monkeypatch):
-    monkeypatch.setitem(presets.PRESETS["small"], "xsa", True)
+    monkeypatch.setitem(PRESETS["small"], "xsa", True)
     assert load_run(finished.folder).evaluate()[0] == finished.summary.score
 
 

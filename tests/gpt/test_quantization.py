@@ -7,9 +7,16 @@ import torch
 
 from bese.errors import InputError
 from bese.gpt import Role, load_run
-from bese.gpt.quantizing.artifact import pack_artifact, unpack_artifact
-from bese.gpt.quantizing.gptq import collect_hessians, error_feedback, round_with_feedback
-from bese.gpt.quantizing.quantization import quantize
+from bese.gpt.optim import time_budget
+from bese.gpt.quantize import (
+    StoredTensor,
+    collect_hessians,
+    error_feedback,
+    pack_artifact,
+    quantize,
+    round_with_feedback,
+)
+from bese.legacy.checkpoint import unpack_version_1
 from tests.gpt.toy import FROZEN, random_model, stutter, tiny_config, train_tiny
 
 
@@ -89,7 +96,8 @@ def test_bits_follow_the_role_and_not_the_name(bits):
 
 def test_the_default_settings_store_a_version_1_runs_weights_as_it_did():
     run = load_run(FROZEN / "int6", device="cpu")
-    old = unpack_artifact((run.folder / "final_model.int6.ptz").read_bytes())
+    old = unpack_version_1((run.folder / "final_model.int6.ptz").read_bytes())
+    old = {name: StoredTensor(*parts) for name, parts in old.items()}
     new = quantize(run.model.state_dict(), run.model.roles(), run.config)
     torch.testing.assert_close(new, old, rtol=0, atol=0)
 
@@ -126,10 +134,10 @@ def test_a_run_fills_its_budget_and_counts_calibration_as_training(data, tmp_pat
 def test_a_budget_that_the_bits_cannot_fill_is_reported(data, tmp_path):
     lines = []
     train_tiny(tmp_path, lines.append, **data, iterations=1, artifact_bytes=-1)
-    assert "WARNING: the weights fill 0.0% of their budget" in "\n".join(lines)
+    assert "budget_filled:0.0%" in "\n".join(lines)
 
 
 def test_only_gptq_keeps_time_for_calibration():
     config = tiny_config(max_wallclock_seconds=600, quantizer="gptq")
     changes = {}, {"max_wallclock_seconds": 20.0}, {"quantizer": "nearest"}
-    assert [replace(config, **change).reserved_seconds() for change in changes] == [8, 2, 0]
+    assert [time_budget(replace(config, **change)) for change in changes] == [592, 18, 600]

@@ -1,13 +1,10 @@
 """The record's model, against values from the record's own code, and each technique by itself."""
 
-from dataclasses import fields
-
 import numpy as np
 import pytest
 import torch
 
 from bese.gpt import GPT, Config, Role, make_config
-from bese.gpt.settings.techniques import ModelTechniques, TrainingTechniques
 from tests.gpt.toy import VOCAB_SIZE, random_model, tiny_config
 
 TINY_RECORD = {"vocab_size": 64, "model_dim": 32, "num_heads": 4, "num_kv_heads": 2, "rope_dims": 4}
@@ -89,7 +86,7 @@ def test_each_technique_works_alone_and_stays_causal(switch):
 
 
 def test_every_technique_is_off_by_default_and_on_in_both_record_presets():
-    names = [spec.name for spec in fields(ModelTechniques) + fields(TrainingTechniques)]
+    names = list(Config().of_topics("technique"))
     assert {name: getattr(Config, name) for name in names if getattr(Config, name)} == {"loop_passes": 1}
     for preset in "record", "record-small":
         config = make_config(preset=preset)

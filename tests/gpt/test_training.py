@@ -3,6 +3,7 @@ import math
 import re
 import resource
 import shutil
+import sys
 from itertools import count
 from types import SimpleNamespace
 
@@ -12,7 +13,6 @@ import torch
 from bese.errors import InputError
 from bese.formats.run import load_metrics
 from bese.gpt import DivergedError, bigram_bpb, load_run
-from bese.gpt.optimization import loop
 from tests.gpt.toy import TOKEN_BYTES, train_tiny, write_dataset
 from tests.support import read_shard, write_shard
 
@@ -43,7 +43,7 @@ def test_the_log_has_the_challenges_lines(finished):
     )
     times = r"train_time:\d+ms step_avg:\d+\.\d\dms"
     for line in [
-        r"Using the small preset.*",
+        r"optimizer:AdamW lr:0.02 role:embedding weights:640",
         r"planned_epochs:0\.05 .*\nprojected_size:\d+ of 16000000 .*\nstep:1/12 .*",
         rf"step:10/12 train_loss:\d\.\d{{4}} {times}",
         rf"step:12/12 val_loss:\d\.\d{{4}} val_bpb:\d\.\d{{4}} {times}",
@@ -92,7 +92,9 @@ def test_unusual_shapes_train_and_reload(data, tmp_path, settings):
 
 def test_the_wall_clock_cap_stops_the_run_in_time(data, tmp_path, monkeypatch):
     ticks = count()
-    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 10))
+    monkeypatch.setattr(
+        sys.modules["bese.gpt.train"], "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 10)
+    )
     result = train_tiny(tmp_path, **data, iterations=1000, max_wallclock_seconds=10)
     assert 9 < result.summary.train_seconds <= 10
     assert re.search(
@@ -109,7 +111,7 @@ def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, variant):
     assert not (tmp_path / "cut/run.json").exists()
     resumed = train_tiny(tmp_path / "cut", **settings, resume=True)
     assert "resumed_from_step:4" in log_of(resumed)
-    weights = [torch.load(run.folder / "checkpoint.pt")["learner"]["model"] for run in (whole, resumed)]
+    weights = [torch.load(run.folder / "checkpoint.pt")["trainer"]["model"] for run in (whole, resumed)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert resumed.summary.artifact_sha256 == whole.summary.artifact_sha256
     curves = [
@@ -148,7 +150,7 @@ def test_resuming_refuses_other_settings_other_data_and_damage(data, tmp_path):
     with pytest.raises(InputError, match="DATA_FINGERPRINT"):
         train_tiny(folder, **write_dataset(tmp_path / "other", seed=9), resume=True)
     content = bytearray((folder / "checkpoint.pt").read_bytes())
-    weights = torch.load(folder / "checkpoint.pt")["learner"]["model"]["tok_emb.weight"]
+    weights = torch.load(folder / "checkpoint.pt")["trainer"]["model"]["tok_emb.weight"]
     content[content.index(weights.numpy().tobytes())] ^= 1
     (folder / "checkpoint.pt").write_bytes(content)
     with pytest.raises(InputError, match="damaged checkpoint"):

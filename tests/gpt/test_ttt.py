@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -10,14 +11,13 @@ from bese.errors import InputError
 from bese.gpt import LanguageModel, Linear, Role, load_run
 from bese.gpt.runtime import Runtime
 from bese.gpt.saved_run import score_model
-from bese.gpt.scoring.evaluation import Evaluator
-from bese.gpt.scoring.ttt import Adapters
+from bese.gpt.score import Adapters, Evaluator
 from tests.gpt.test_evaluation import CPU, nats_token_by_token
 from tests.gpt.toy import FROZEN, LAUNCHER, TINY, TWO_RANKS, launch, random_model, stutter, tiny_config
 from tests.support import write_shard
 
 SETTINGS = {"bos_id": 1, "ttt_chunk": 6, "ttt_rank": 3, "ttt_lr": 0.01, "loop_passes": 2}
-SETTINGS |= {"loop_first_layer": 1, "loop_last_layer": 1}
+SETTINGS |= {"loop_first_layer": 1, "loop_last_layer": 1, "eval_mode": "ttt"}
 # The stream starts inside a document, has an empty one, and has ends both on and off the chunks' ends.
 DOCUMENTS = [[7, 8], *([1, *stutter(count, count)] for count in (40, 0, 5, 11, 18)), [1]]
 TOKENS = np.concatenate(DOCUMENTS)
@@ -25,7 +25,7 @@ SPANS = [[*document, following[0]] for document, following in pairwise(DOCUMENTS
 
 
 def nats(model, runtime=CPU, tokens=TOKENS, **settings):
-    score = Evaluator(tokens, 1, tiny_config(**SETTINGS | settings), runtime).scorer(model)()
+    score = Evaluator(tokens, 1, replace(tiny_config(**SETTINGS), **settings), runtime).scorer(model)()
     assert score.tokens == len(tokens) - 1
     return score.val_bpb * math.log(2)
 
@@ -81,7 +81,7 @@ def test_ttt_follows_the_recipe_at_any_batch_size(model, batch):
 
 def test_ttt_reports_the_share_of_its_chunks(model):
     shares = []
-    config = tiny_config(**SETTINGS, eval_mode="ttt", ttt_batch_documents=1)
+    config = replace(tiny_config(**SETTINGS), eval_mode="ttt", ttt_batch_documents=1)
     Evaluator(TOKENS, 1, config, CPU).scorer(model, shares.append)()
     chunks = sum(math.ceil((len(span) - 1) / SETTINGS["ttt_chunk"]) for span in SPANS)
     assert shares == [done / chunks for done in range(1, chunks + 1)]
@@ -107,7 +107,7 @@ def test_ttt_is_compiled_before_the_clock_and_never_again(model, monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda *given, **options: compile_for_real(*given, **options, backend=backend)
     )
-    config = tiny_config(**SETTINGS | {"num_layers": 1, "loop_passes": 1}, eval_mode="ttt")
+    config = replace(tiny_config(**SETTINGS), num_layers=1, loop_passes=1)
     model = random_model(config).requires_grad_(False)
     take_score = Evaluator(TOKENS, 1, config, Runtime(CPU.device, CPU.dtype, compiles=True)).scorer(model)
     count = len(graphs)
@@ -141,7 +141,7 @@ def test_the_shares_of_many_ranks_add_up(model, monkeypatch, mode):
     for ranks in 1, 9:  # Some of the nine have no document.
         for rank in range(ranks):
             runtime = Runtime(CPU.device, CPU.dtype, rank=rank, ranks=ranks)
-            Evaluator(TOKENS, 1, tiny_config(**SETTINGS, eval_mode=mode), runtime).scorer(model)()
+            Evaluator(TOKENS, 1, replace(tiny_config(**SETTINGS), eval_mode=mode), runtime).scorer(model)()
     torch.testing.assert_close(sum(shares[1:]), shares[0], rtol=1e-6, atol=0)
 
 
@@ -154,7 +154,7 @@ def test_a_run_of_version_1_takes_its_bos_from_the_shards(command):
 
 
 def test_a_model_is_scored_without_a_run_unless_it_looks_ahead(model, monkeypatch):
-    score = score_model(model, TOKENS.tolist(), 1, tiny_config(**SETTINGS, eval_mode="documents"))
+    score = score_model(model, TOKENS.tolist(), 1, replace(tiny_config(**SETTINGS), eval_mode="documents"))
     assert score.val_bpb * math.log(2) == nats(model, eval_mode="documents")
     honest = model.logits
     monkeypatch.setattr(model, "logits", lambda ids: honest(ids.flip(1)))

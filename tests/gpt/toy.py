@@ -10,14 +10,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bese.gpt import Config, make_config, train
-from bese.gpt.models.model import GPT
+from bese.gpt import Config, build_model, make_config, train
+from bese.gpt.model import GPT
+from bese.gpt.optim import Schedule, Trainer
+from bese.gpt.runtime import Runtime
 from tests.support import write_shard
 
 ROOT = Path(__file__).parents[2]
 FROZEN = ROOT / "tests/fixtures/gpt"
 LAUNCHER = ROOT / "train_gpt.py"
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
+CPU = Runtime(torch.device("cpu"), torch.float32)
+FULL_RATE = Schedule(progress=0.0, rate_scale=1.0, looped=True, seq_len=16)
 
 # The 38 base ids of a published BESE file, and two merges.
 TOKENIZER = {
@@ -64,6 +68,10 @@ def tiny_config(**settings):
 
 def train_tiny(out_dir, echo=lambda line: None, **settings):
     return train(make_config(**(TINY | settings), out_dir=out_dir), echo=echo)
+
+
+def new_trainer(config, runtime=CPU):
+    return Trainer(build_model(config, runtime.dtype), runtime)
 
 
 def random_model(config):

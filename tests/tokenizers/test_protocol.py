@@ -81,5 +81,5 @@ def test_it_exports_verifies_and_opens_for_training(any_kind, documents, tmp_pat
     assert report.ok
     assert report.splits["train"].counted_bytes == sum(len(text.encode()) for text in corpus[5:])
     dataset = open_dataset(tmp_path)
-    assert dataset.validation_bytes() == sum(len(text.encode()) for text in corpus[:5])
+    assert dataset.validation_bytes == sum(len(text.encode()) for text in corpus[:5])
     assert dataset.lossless and report.lossless

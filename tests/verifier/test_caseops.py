@@ -59,7 +59,7 @@ def test_fineweb_from_export_to_score(model, fineweb, tmp_path):
     assert sum(read_shard(path).sum() for path in sidecars) == 1_489_515
     assert (manifest["splits"]["val"]["tokens"], manifest["version"]) == (490_163, 2)
     dataset = open_dataset(tmp_path)
-    assert (dataset.validation_bytes(), dataset.tokenizer_copy_name) == (1_489_515, "tokenizer.model")
+    assert (dataset.validation_bytes, dataset.tokenizer_copy_name) == (1_489_515, "tokenizer.model")
     report = bese.verify(tmp_path, [*texts, "The END "])
     assert (report.ok, codes(report), report.correction_factor) == (True, {"lossy_tokenizer"}, 1)
     assert report.splits["train"].counted_bytes is None and report.loss.lost_bytes["case"] < 100
@@ -71,7 +71,7 @@ def test_fineweb_from_export_to_score(model, fineweb, tmp_path):
     write_shard(sidecars[1], read_shard(sidecars[1]) + 1)
     assert {"wrong_checksum", "wrong_manifest"} <= codes(bese.verify(tmp_path))
     with pytest.raises(bese.InputError, match=r"bytes_000001.*checksum"):
-        open_dataset(tmp_path).validation_bytes()
+        _ = open_dataset(tmp_path).validation_bytes
 
 
 def test_the_records_sidecar_leaves_white_space_uncounted(model, vectors, entry):
@@ -91,7 +91,7 @@ def test_the_records_sidecar_leaves_white_space_uncounted(model, vectors, entry)
 
 
 def test_no_score_counts_the_markers_in_silence(model, vectors, entry, tmp_path):
-    assert open_dataset(entry, model).validation_bytes() == sum(sum(row["bytes"]) for row in vectors)
+    assert open_dataset(entry, model).validation_bytes == sum(sum(row["bytes"]) for row in vectors)
     (entry / SIDECAR).unlink()
     with pytest.raises(bese.InputError, match=f"{SIDECAR}: it is missing"):
         open_dataset(entry, model)
@@ -167,5 +167,5 @@ def test_our_own_tokenizer_behind_a_transform_is_exact(documents, tmp_path, tran
     bese.export(corpus, bese.train(documents[20:], 330, transform=transform), tmp_path, 10)
     report = bese.verify(tmp_path, corpus, strict=True)
     assert (report.ok, report.lossless, (tmp_path / SIDECAR).exists()) == (True, True, transform == "caseops")
-    assert open_dataset(tmp_path).validation_bytes() == len("".join(corpus[:10]).encode())
+    assert open_dataset(tmp_path).validation_bytes == len("".join(corpus[:10]).encode())
     assert bese.verify(tmp_path, strict=True).ok

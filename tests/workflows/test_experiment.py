@@ -4,7 +4,7 @@ import pytest
 
 import bese
 from bese.gpt import make_config
-from bese.gpt.models.model import GPT
+from bese.gpt.model import GPT
 from bese.workflows.experiment import Experiment
 from tests.support import prose, write_jsonl
 
@@ -56,7 +56,7 @@ def test_presets_are_compared_at_equal_time(command, tmp_path):
     bese.train(corpus, 270, val_docs=3).save(tmp_path / "bytes.json")
     arguments = ["experiment", corpus, "--tokenizer", tmp_path / "bytes.json", "--val-docs", 3, "-o", out]
     arguments += ["--gpt-preset", "small", "--gpt-preset", "record-small", "--seeds", 1, "--jobs", 2]
-    for setting in "model_dim=32", "train_batch_tokens=128", "calibration_tokens=128", "eval_mode=documents":
+    for setting in "model_dim=32", "train_batch_tokens=128", "eval_mode=documents":
         arguments += ["--set", setting]
     status, table, _ = command(*arguments, "--seconds", 0.5)
     assert status == 0 and "bytes (small)" in table and "bytes (record-small)" in table

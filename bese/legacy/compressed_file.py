@@ -1,23 +1,58 @@
-"""Compute the probabilities for compressed files of version 1, only so that those files still open.
+"""Open a compressed file of version 1.
 
-Version 1 was coded with its own copy of the baseline GPT, and its decoder needs that copy's results to the
-last bit. So every operation here, its type and its order are frozen. Nothing new is ever compressed or scored
-with this module, and it refuses any weights but the baseline's.
+It was coded with its own copy of the baseline GPT, and its decoder needs that copy's results to the last bit.
+So every operation here, its type and its order are frozen.
 """
 
 import math
+from contextlib import suppress
 from decimal import Context, Decimal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bese import progress
+from bese.compression.container import FileHeader, short_digest
 from bese.errors import InputError
-from bese.gpt import Config
+from bese.formats.identity import file_sha256
+from bese.formats.run import load_run_summary
+from bese.gpt import Config, load_artifact
+from bese.gpt.quantize import entropy_coding
+from bese.gpt.saved_run import run_config
+from bese.tokenizers import load
 from bpe_fast.jit import kernel
 
+VERSION_1_MODEL_SETTINGS = ("num_heads", "num_kv_heads", "rope_base", "logit_softcap", "train_seq_len")
 LN2 = 0.6931471805599453
 BLOCK_WEIGHTS = ("resid_mix", "attn_scale", "mlp_scale", "attn.q_gain")
 BLOCK_MATRICES = ("attn.c_q", "attn.c_k", "attn.c_v", "attn.proj", "mlp.fc", "mlp.proj")
+
+
+def decompress_version_1(folder: Path, header: FileHeader, words: np.ndarray, name: str) -> bytes:
+    """Return the text. Version 1 used the baseline model whatever the run's script said."""
+    summary = load_run_summary(folder)
+    if summary.model:
+        raise InputError(f"{name}: another model than {folder}'s compressed it. Give that run.")
+    config, artifact = run_config(folder, summary), folder / summary.artifact_file
+    tokenizer = load(folder / summary.tokenizer_file, transform="none")
+    settings = repr([getattr(config, setting) for setting in VERSION_1_MODEL_SETTINGS])
+    digest = short_digest(f"{file_sha256(artifact)}{settings}".encode() + tokenizer.file_content)
+    if digest != header.model_digest or header.stride > config.train_seq_len:
+        raise InputError(f"{name}: another model or tokenizer than {folder}'s compressed it. Give that run.")
+    weights = {key: tensor.numpy() for key, tensor in load_artifact(artifact).items()}
+    predictor, stream = Version1Predictor(weights, config, header.stride), entropy_coding()
+    decoder, ids = stream.queue.RangeDecoder(words), [tokenizer.bos_id]
+    with progress.task("decompressing", header.tokens, "tokens") as advance, suppress(AssertionError):
+        for done in range(header.tokens):
+            ids.append(int(decoder.decode(stream.model.Categorical(predictor.after(ids[-1]), perfect=False))))
+            advance(done)
+        text = tokenizer.decode_bytes(ids[1:])
+        if short_digest(text) == header.text_digest:
+            return text
+    raise InputError(
+        f"{name}: it does not decode to the text that was compressed, so nothing was written. Copy it again."
+    )
 
 
 class Version1Predictor:

@@ -1,7 +1,7 @@
 """Two Triton kernels for Hopper GPUs, each wrapped as an operator that `torch.compile` leaves whole.
 
-Both save trips to GPU memory. Their plain twins are `Attention.forward` and `MLP.forward`, and
-kernel_check.py compares every gradient with those before a run relies on the kernels.
+Both save trips to GPU memory. Their plain twins are in `Attention.heads` and `MLP.forward`, and checks.py
+compares every gradient with those before a run relies on the kernels. To read the model, skip this file.
 """
 
 from typing import Any
@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.library import custom_op
-
-from bese.gpt.models.contract import NORM_EPS
 
 try:
     import triton.language as tl
@@ -20,6 +18,7 @@ try:
 except ImportError:  # torch for CPUs comes without Triton, and never launches a kernel.
     jit = constexpr = staticmethod
 
+NORM_EPS = torch.finfo(torch.float32).eps
 HEAD_KERNEL_TOKENS = 32
 MLP_TILE = 128, 256, 64  # rows, columns and depth
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bese.formats.dataset import open_dataset
 from bese.formats.shard import map_shard
-from bese.gpt.scoring.evaluation import score_from_nats
+from bese.gpt.score import score_from_nats
 
 PAIR_CHUNK = 1 << 24
 
@@ -33,7 +33,7 @@ def bigram_bpb(data_path: str | os.PathLike, tokenizer_path: str | os.PathLike |
     seen = np.where(pairs[found] == asked, counts[found], 0)
     first, second = np.divmod(asked, size)
     probabilities = (seen + weights[first] * unigram[second]) / (totals[first] + weights[first])
-    text_bytes = dataset.validation_bytes()
+    text_bytes = dataset.validation_bytes
     return score_from_nats(float(-times @ np.log(probabilities)), int(times.sum()), text_bytes).val_bpb
 
 

@@ -1,25 +1,23 @@
-"""Before the first step, the log gives the planned epochs and the artifact's projected size."""
+"""Project the artifact's size before the first step."""
 
 import functools
 import math
 
 import torch
 
-from bese.errors import InputError
 from bese.formats.run import SIZE_CAP_BYTES
-from bese.gpt.models.contract import LanguageModel, Role
-from bese.gpt.quantizing.artifact import pack_artifact
-from bese.gpt.quantizing.quantization import (
+from bese.gpt.config import Config
+from bese.gpt.model import LanguageModel, Role
+from bese.gpt.quantize import (
     artifact_budget,
     codec_name,
     compressor_name,
+    count_codes,
     is_quantized,
+    pack_artifact,
     quantize,
 )
-from bese.gpt.scoring.ttt import Adapters
-from bese.gpt.settings.config import Config
 
-STARVATION_EPOCHS = 4
 SIZE_SAMPLE_WEIGHTS = 1 << 17
 
 
@@ -40,26 +38,14 @@ def project_tensor_bytes(model: LanguageModel, config: Config) -> dict[str, floa
         packed = len(pack_artifact(quantize({"": sample}, {"": role}, config), compressor)) - empty
         return packed * shape.numel() / max(1, sample.numel())
 
-    return {name: projected(weights.shape, roles[name]) for name, weights in model.named_parameters()}
+    return {name: projected(weights.shape, roles[name]) for name, weights in model.stored_weights().items()}
 
 
-def describe_artifact_plan(config: Config, model: LanguageModel, code_bytes: int) -> list[str]:
-    """Return the lines about the artifact's size. Refuse now what could not be packed or scored later."""
+def describe_size(model: LanguageModel, code_bytes: int) -> list[str]:
+    config = model.config
     codec, budget = codec_name(config), artifact_budget(config, code_bytes)
-    if config.model_file and config.eval_mode == "ttt":
-        Adapters(model, config)  # This fails now if the model has no place for them.
     if budget:
-        pack_artifact({}, compressor_name(config))  # This fails now if constriction is missing.
-        roles, weights = model.roles(), model.state_dict()
-        codes = sum(
-            tensor.numel() for name, tensor in weights.items() if is_quantized(tensor, roles[name], config)
-        )
-        floats = 2 * (sum(tensor.numel() for tensor in weights.values()) - codes)
-        if budget < floats:
-            raise InputError(
-                f"ARTIFACT_BYTES leaves {budget:,} bytes, and the weights that stay floats take {floats:,}. "
-                "Raise it, or lower KEEP_FLOAT_MAX_NUMEL."
-            )
+        codes, floats = count_codes(model, budget)
         total, remedy = code_bytes + budget, "Lower ARTIFACT_BYTES."
         note = f"bits_a_weight:{min(config.quant_bits, 8 * (budget - floats) / max(1, codes)):.2f}"
     else:
@@ -74,18 +60,4 @@ def describe_artifact_plan(config: Config, model: LanguageModel, code_bytes: int
     lines = [f"projected_size:{total} of {SIZE_CAP_BYTES} bytes ({codec}, with the code) {note}".strip()]
     if total > SIZE_CAP_BYTES:
         lines.append(f"WARNING: fully trained, this is {total - SIZE_CAP_BYTES:,} bytes too large. {remedy}")
-    return lines
-
-
-def describe_epochs(config: Config, train_tokens: int) -> list[str]:
-    planned = config.iterations * config.train_batch_tokens
-    epochs = planned / train_tokens
-    cap = " (fewer if the wall-clock cap comes first)" if config.max_wallclock_seconds else ""
-    lines = [f"planned_epochs:{epochs:.2f} planned_tokens:{planned} train_tokens:{train_tokens}{cap}"]
-    if epochs > STARVATION_EPOCHS:
-        lines.append(
-            f"WARNING: DATA STARVATION. This run reads its training tokens up to {epochs:,.1f} times, so the "
-            "model may memorize them and score badly. Export more text, or lower ITERATIONS: one epoch is "
-            f"{train_tokens / config.train_batch_tokens:,.1f} steps."
-        )
     return lines

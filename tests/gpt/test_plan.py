@@ -5,14 +5,15 @@ import torch
 
 from bese.errors import InputError
 from bese.gpt import GPT, make_config
-from bese.gpt.planning import describe_artifact_plan, describe_epochs
+from bese.gpt.data import describe_epochs
+from bese.gpt.plan import describe_size
 
 
 def plan(code_bytes, **settings):
     config = make_config(**settings)
     with torch.device("meta"):
         model = GPT(config)
-    return "\n".join(describe_artifact_plan(config, model, code_bytes))
+    return "\n".join(describe_size(model, code_bytes))
 
 
 def test_the_projection_is_near_the_baselines_published_size():

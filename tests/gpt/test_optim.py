@@ -2,13 +2,9 @@ import pytest
 import torch
 
 from bese.gpt import make_config
-from bese.gpt.optimization.learner import Learner
-from bese.gpt.optimization.muon import Muon, orthogonalize
-from bese.gpt.optimization.schedule import rate_scale
+from bese.gpt.optim import Muon, Trainer, orthogonalize, schedule_of
 from bese.gpt.runtime import Runtime, choose_runtime
-from tests.gpt.toy import VOCAB_SIZE, random_model, tiny_config
-
-CPU = Runtime(torch.device("cpu"), torch.float32)
+from tests.gpt.toy import CPU, FULL_RATE, VOCAB_SIZE, new_trainer, random_model, tiny_config
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -17,7 +13,7 @@ def test_muon_steps_like_torchs(dtype):
     shapes = [(16, 48), (48, 16), (16, 48), (8, 32), (48, 16)]
     ours, theirs = ([torch.zeros(shape, requires_grad=True) for shape in shapes] for _ in range(2))
     optimizers = (
-        Muon(ours, lr=0.04, momentum=0.9, steps=5, runtime=Runtime(CPU.device, dtype)),
+        Muon(ours, lr=0.04, momentum=0.9, steps=5, dtype=dtype),
         torch.optim.Muon(theirs, lr=0.04, momentum=0.9, weight_decay=0),
     )
     for _ in range(4):
@@ -36,36 +32,36 @@ def test_a_zero_gradient_gives_a_zero_update():
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_every_parameter_is_trained(tied):
-    learner = Learner(tiny_config(tie_embeddings=tied, num_layers=3), CPU)
-    before = {name: weights.clone() for name, weights in learner.model.named_parameters()}
+    trainer = new_trainer(tiny_config(tie_embeddings=tied, num_layers=3), CPU)
+    before = {name: weights.clone() for name, weights in trainer.model.named_parameters()}
     for step in range(4):
-        learner.step(torch.randint(VOCAB_SIZE, (1, 2, 5, 16)), step)
-    assert [name for name, now in learner.model.named_parameters() if now.equal(before[name])] == []
+        trainer.step(torch.randint(VOCAB_SIZE, (1, 2, 5, 16)), step, FULL_RATE)
+    assert [name for name, now in trainer.model.named_parameters() if now.equal(before[name])] == []
 
 
 def test_accumulated_passes_give_the_whole_batchs_mean_loss_and_gradient():
     batch = torch.randint(VOCAB_SIZE, (5, 2, 1, 16))
-    learner, plain = Learner(tiny_config(), CPU), Learner(tiny_config(), CPU).model
-    reported, _ = learner.step(batch, 0).read()
+    trainer, plain = new_trainer(tiny_config(), CPU), new_trainer(tiny_config(), CPU).model
+    reported, _ = trainer.step(batch, 0, FULL_RATE).read()
     loss = torch.nn.functional.cross_entropy(plain.logits(batch[:, 0, 0]).mT, batch[:, 1, 0])
     expected = torch.autograd.grad(loss, list(plain.parameters()))
     assert reported == pytest.approx(loss.item())
-    torch.testing.assert_close([weights.grad for weights in learner.model.parameters()], list(expected))
+    torch.testing.assert_close([weights.grad for weights in trainer.model.parameters()], list(expected))
 
 
 def test_gradients_are_clipped():
-    learner = Learner(tiny_config(grad_clip_norm=0.01), CPU)
-    learner.step(torch.randint(VOCAB_SIZE, (1, 2, 5, 16)), 0)
-    norm = torch.cat([weights.grad.flatten() for weights in learner.model.parameters()]).norm()
+    trainer = new_trainer(tiny_config(grad_clip_norm=0.01), CPU)
+    trainer.step(torch.randint(VOCAB_SIZE, (1, 2, 5, 16)), 0, FULL_RATE)
+    norm = torch.cat([weights.grad.flatten() for weights in trainer.model.parameters()]).norm()
     assert norm.item() == pytest.approx(0.01, rel=1e-3)
 
 
 def test_a_step_reads_no_value_from_the_device():
     """Meta tensors hold no values, so whatever would make a host wait for its GPU raises here."""
-    learner = Learner(tiny_config(grad_clip_norm=1.0), Runtime(torch.device("meta"), torch.bfloat16))
-    learner.optimizers["adam"].step = lambda: None  # torch's fused Adam takes no meta tensors
+    trainer = new_trainer(tiny_config(grad_clip_norm=1.0), Runtime(torch.device("meta"), torch.bfloat16))
+    trainer.optimizers[0].step = lambda: None  # torch's fused Adam takes no meta tensors
     with pytest.raises(NotImplementedError) as stop:
-        learner.step(torch.zeros(2, 2, 5, 16, dtype=torch.int64, device="meta"), 0)
+        trainer.step(torch.zeros(2, 2, 5, 16, dtype=torch.int64, device="meta"), 0, FULL_RATE)
     assert "non_blocking=True" in str(stop.traceback[-1].statement)  # the report's copy, which comes last
 
 
@@ -75,7 +71,7 @@ def test_a_step_reads_no_value_from_the_device():
 )
 def test_the_rate_falls_over_the_last_steps_by_count_or_by_clock(cap, step, scale):
     config = tiny_config(iterations=1000, warmdown_iters=200, max_wallclock_seconds=cap)
-    assert rate_scale(config, step, step_seconds=0.1) == pytest.approx(scale)
+    assert schedule_of(config, step, step_seconds=0.1).rate_scale == pytest.approx(scale)
 
 
 @pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -88,20 +84,20 @@ def test_a_cpu_uses_bf16_only_where_it_is_native(monkeypatch, native, dtype):
 @pytest.mark.parametrize(("step", "scale"), [(0, 1), (60, 1), (230, 0.5), (390, 0.1), (500, 0.1)])
 def test_the_records_rate_follows_the_clock_less_the_calibration(step, scale):
     config = make_config(preset="record", calibration_seconds=8)
-    assert rate_scale(config, step, step_seconds=592 / 400) == pytest.approx(scale)
+    assert schedule_of(config, step, step_seconds=592 / 400).rate_scale == pytest.approx(scale)
 
 
 def test_a_step_of_the_record_follows_its_recipe():
     """The recipe's formulas, written out with one matrix at a time."""
     config = tiny_config(preset="record", num_layers=9, rope_dims=4, bos_id=1, micro_batch_tokens=80)
-    learner = Learner(config, CPU, random_model(config))
-    named = dict(learner.model.named_parameters())
+    trainer = Trainer(random_model(config), CPU)
+    named = dict(trainer.model.named_parameters())
     expected = {name: weights.detach().clone() for name, weights in named.items()}
-    average = {name: weights.clone() for name, weights in expected.items()}
+    average = dict.fromkeys(named, 0.0)
     first, second = dict.fromkeys(named, 0.0), dict.fromkeys(named, 0.0)
     for count, step in enumerate((0, 750), 1):
-        learner.step(torch.randint(VOCAB_SIZE, (1, 2, 5, 16)), step, rate_scale=0.5)
-        assert learner.gradients.norm().item() == pytest.approx(0.3, rel=1e-4)
+        trainer.step(torch.randint(VOCAB_SIZE, (1, 2, 5, 16)), step, FULL_RATE._replace(rate_scale=0.5))
+        assert trainer.gradients.norm().item() == pytest.approx(0.3, rel=1e-4)
         for name, weights in expected.items():
             gradient = named[name].grad
             if name.startswith("blocks.") and name.endswith(".weight"):
@@ -119,5 +115,6 @@ def test_a_step_of_the_record_follows_its_recipe():
                 update = first[name] / (1 - 0.9**count) / ((second[name] / (1 - 0.99**count)).sqrt() + 1e-8)
             weights.mul_(1 - rate * decay).sub_(rate * update)
             average[name] = 0.9965 * average[name] + 0.0035 * weights
-    torch.testing.assert_close(dict(learner.model.state_dict()), expected, atol=2e-6, rtol=0)
-    torch.testing.assert_close(learner.final_weights(), average, atol=1e-6, rtol=0)
+    torch.testing.assert_close(dict(trainer.model.state_dict()), expected, atol=2e-6, rtol=0)
+    average = {name: weights / (1 - 0.9965**2) for name, weights in average.items()}
+    torch.testing.assert_close(trainer.final_weights(), average, atol=2e-6, rtol=0)
