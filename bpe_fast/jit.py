@@ -59,7 +59,7 @@ class _Dispatcher(CPUDispatcher):
 
 def _dispatcher(function: Callable[..., Any], **options: bool) -> Any:
     shared = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-    return _Dispatcher(function, targetoptions=shared | options, pipeline_class=_compiler)
+    return _Dispatcher(function, targetoptions=shared | options, pipeline_class=cast(Any, _compiler))
 
 
 def _compiler(*arguments: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow
 from hypothesis import strategies as st
 
+import bese
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus
 from bese.corpus.workers import start_workers
@@ -100,6 +101,12 @@ def with_bos(tokenizer, documents):
 
 def unpack(ids, offsets):
     return [part.tolist() for part in np.split(ids, offsets[1:-1])][: len(offsets) - 1]
+
+
+def export_with_plain_copy(corpus, tokenizer, folder, name, **options):
+    """Export as releases 0.1 and 0.2 did, whose copy was the foreign file as it came."""
+    tokenizer.file_content, tokenizer.file_suffix = tokenizer.foreign_file, name.removeprefix("tokenizer")
+    return bese.export(corpus, tokenizer, folder, **options)
 
 
 def files_in(folder):

@@ -11,7 +11,7 @@ SPLIT = click.Choice(list(SPLITS))
 TRANSFORM = click.Choice(list(TRANSFORMS))
 
 file_split_option = click.option(
-    "--split", type=SPLIT, help="The split of a tiktoken rank file. Default: a published file's own, or gpt2."
+    "--split", type=SPLIT, help="The split of a tiktoken rank file. A published file has its own."
 )
 file_transform_option = click.option(
     "--transform",

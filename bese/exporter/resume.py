@@ -7,10 +7,9 @@ import logging
 from bese.corpus.chunks import Notes
 from bese.corpus.hashing import hash_documents
 from bese.corpus.reading import CorpusPass
-from bese.corpus.shards.tokenizer import transform_of
 from bese.exporter.plan import IMPLIED_SETTINGS, Plan, choose_layout
 from bese.formats.manifest import Manifest
-from bese.tokenizers.parsing import as_recorded
+from bese.legacy.tokenizer import as_recorded
 from bpe_fast import Batch
 
 logger = logging.getLogger(__name__)
@@ -21,31 +20,21 @@ class ExportMismatch(Exception):
 
 
 def adapt_to_earlier_export(plan: Plan, earlier: Manifest) -> Plan:
-    """Change the plan to match an export that release 0.1 began, where it read the tokenizer differently."""
-    tokenizer = as_recorded(plan.tokenizer, earlier.tokenizer)
-    if tokenizer is not plan.tokenizer:  # It gave some published files other special ids.
+    """Change the plan to match an export of an earlier release, which kept the tokenizer differently."""
+    tokenizer = as_recorded(plan.tokenizer, earlier)
+    if tokenizer is not plan.tokenizer:
         layout = choose_layout(tokenizer, plan.layout.format, plan.settings["eos"])
         return dataclasses.replace(
             plan, tokenizer=tokenizer, tokenizer_name=earlier.tokenizer.file, layout=layout
         )
-    wanted = plan.empty_manifest
-    if (
-        earlier.tokenizer.sha256 == wanted.tokenizer.sha256
-        and transform_of(earlier) == transform_of(wanted) == "none"
-    ):
-        # That release did not put the transform into the name of the tokenizer's copy.
-        return dataclasses.replace(plan, tokenizer_name=earlier.tokenizer.file)
     return plan
 
 
 def check_same_plan(earlier: Manifest, plan: Plan) -> None:
     """Raise ExportMismatch at the first setting in which the earlier export differs from the plan."""
     wanted = plan.empty_manifest
-    transforms = transform_of(earlier), transform_of(wanted)
-    if earlier.tokenizer.sha256 == wanted.tokenizer.sha256 and transforms[0] != transforms[1]:
-        raise ExportMismatch(f"made with --transform {transforms[0]} instead of {transforms[1]}")
     if _tokenizer_identity(earlier) != _tokenizer_identity(wanted):
-        raise ExportMismatch("made with a different tokenizer")
+        raise ExportMismatch("made with a different tokenizer, --split or --transform")
     settings = IMPLIED_SETTINGS | earlier.settings | {"prefix": earlier.prefix}
     for name, value in (plan.settings | {"prefix": plan.prefix}).items():
         flag, before = f"--{name.replace('_', '-')}", settings.get(name)
@@ -58,7 +47,7 @@ def check_same_plan(earlier: Manifest, plan: Plan) -> None:
 
 
 def _tokenizer_identity(manifest: Manifest) -> tuple[str, str, int]:
-    """Return what identifies a tokenizer. The copy's name records choices that its content cannot."""
+    """Return what identifies a tokenizer."""
     return manifest.tokenizer.file, manifest.tokenizer.sha256, manifest.tokenizer.bos_id
 
 

@@ -1,5 +1,7 @@
 """A sidecar holds the source bytes of each validation token as uint16, after a shard's header."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from bese.errors import InputError
@@ -7,8 +9,25 @@ from bese.exporter.encoding import EncodedDocuments
 from bese.exporter.plan import Plan
 from bese.formats.marks import Marks
 from bese.formats.shard import TOKEN_DTYPE
+from bese.tokenizers import Tokenizer
+from bpe_fast import Batch
 
 LARGEST_COUNT = 2**16 - 1
+MAX_GROWTH = 0.001  # Normalization may add this share to the bytes that a score divides by.
+
+
+def needs_sidecar(tokenizer: Tokenizer, validation: Iterable[Batch], special_text: str) -> bool:
+    """Return whether the byte table would count more bytes than the validation text has."""
+    if not tokenizer.table_counts_source or tokenizer.loss.defect:
+        return True
+    if tokenizer.loss.keeps_positions:
+        return False
+    table, counted, source = tokenizer.byte_table(), 0, 0
+    for batch in validation:
+        ids, _ = tokenizer.encode_documents(batch, special_text)
+        counted += int(table.target_bytes(ids[:-1], ids[1:]).sum())
+        source += batch.size
+    return counted > (1 + MAX_GROWTH) * source
 
 
 def validation_counts(encoded: EncodedDocuments, first_document: int, plan: Plan) -> np.ndarray | None:

@@ -3,6 +3,8 @@
 A record's script holds this file, so it reads the manifest as plain JSON and needs no tokenizer of ours.
 """
 
+import base64
+import contextlib
 import hashlib
 import zlib
 from collections.abc import Sequence
@@ -226,7 +228,9 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
         shards,
         load_byte_table(path_of(manifest["byte_table"])),
         path_of(tokenizer),
-        tokenizer_copy_name=NO_TRANSFORM_NAME if markers else tokenizer["file"],
+        tokenizer_copy_name=NO_TRANSFORM_NAME
+        if markers and tokenizer["file"].endswith(".model")
+        else tokenizer["file"],
         bos_id=typed_field(tokenizer, "bos_id", int),
         lossless=lossless and not lossy_source,
         description=description,
@@ -294,8 +298,11 @@ def _open_bare_shards(folder: Path, given_tokenizer: Path | None, vocab_size: in
 
 def _caseops_ids(tokenizer_file: Path) -> list[int]:
     """Return the ids of the CaseOps markers, if this is a SentencePiece model that has them."""
+    content = tokenizer_file.read_bytes()
+    with contextlib.suppress(ValueError, KeyError):  # An export may keep the model inside a file of ours.
+        content = base64.b64decode(parse_json_object(content)["file"])
     try:
-        model = sentencepiece.SentencePieceProcessor(model_proto=tokenizer_file.read_bytes())
+        model = sentencepiece.SentencePieceProcessor(model_proto=content)
     except RuntimeError:
         return []
     ids = [model.piece_to_id(marker) for marker in CASEOPS_MARKERS]

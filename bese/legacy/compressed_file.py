@@ -37,7 +37,9 @@ def decompress_version_1(folder: Path, header: FileHeader, words: np.ndarray, na
     config, artifact = run_config(folder, summary), folder / summary.artifact_file
     tokenizer = load(folder / summary.tokenizer_file, transform="none")
     settings = repr([getattr(config, setting) for setting in VERSION_1_MODEL_SETTINGS])
-    digest = short_digest(f"{file_sha256(artifact)}{settings}".encode() + tokenizer.file_content)
+    digest = short_digest(
+        f"{file_sha256(artifact)}{settings}".encode() + (tokenizer.foreign_file or tokenizer.file_content)
+    )
     if digest != header.model_digest or header.stride > config.train_seq_len:
         raise InputError(f"{name}: another model or tokenizer than {folder}'s compressed it. Give that run.")
     weights = {key: tensor.numpy() for key, tensor in load_artifact(artifact).items()}

@@ -9,13 +9,14 @@ import sentencepiece
 
 from bese import progress
 from bese.display import count_of
-from bese.errors import InputError, warn
+from bese.errors import InputError
 from bese.tokenizer_training.characters import warn_of_bad_bytes
 from bese.tokenizer_training.settings import Settings
 from bese.tokenizer_training.text import TextCollector, TrainingText
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.own_file import markers_of
-from bese.tokenizers.sentence_piece.reading import parse_sentence_piece
+from bese.tokenizers.sentence_piece.reading import build_tokenizer
+from bese.tokenizers.sentence_piece.vocabulary import PieceVocabulary
 
 MAX_BYTES = 100_000_000  # the default of --max-bytes
 LIBRARY_LIMIT = 4192  # the library silently skips a sentence of more bytes
@@ -53,7 +54,7 @@ logger = logging.getLogger(__name__)
 
 def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
     exact, model_file = settings.recipe == "exact", io.BytesIO()
-    sentences, leading_spaces = _read_sentences(text, exact)
+    sentences = _read_sentences(text, exact)
     options = COMMON_OPTIONS | RECIPE_OPTIONS[settings.recipe]
     if symbols := [marker for marker in markers_of(settings.transform) if not marker.isascii()]:
         options["user_defined_symbols"] = symbols
@@ -66,8 +67,8 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
                 vocab_size=settings.size_before_specials,
                 **options,
             )
-        tokenizer = parse_sentence_piece(
-            model_file.getvalue(), settings.transform, settings.special_tokens, exact
+        return build_tokenizer(
+            PieceVocabulary(model_file.getvalue()), settings.transform, settings.special_tokens, exact
         )
     except (RuntimeError, ValueError) as error:
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
@@ -78,12 +79,10 @@ def learn_sentence_piece(text: TrainingText, settings: Settings) -> Tokenizer:
         raise InputError(
             f"SentencePiece cannot train on this corpus: {str(error).strip()}. Try --model bpe."
         ) from None
-    _warn_of_miscounts(tokenizer, leading_spaces if exact else 0)
-    return tokenizer
 
 
-def _read_sentences(text: TrainingText, cut_up: bool) -> tuple[list[str], int]:
-    """Return what the library learns from, and how many documents start with a space."""
+def _read_sentences(text: TrainingText, cut_up: bool) -> list[str]:
+    """Return what the library learns from."""
     documents = [
         document.decode(errors="surrogateescape")
         for batch in text.collect(TextCollector, MAX_BYTES).batches
@@ -96,7 +95,7 @@ def _read_sentences(text: TrainingText, cut_up: bool) -> tuple[list[str], int]:
         for part in filter(None, UNLEARNABLE.split(document)):
             sentences += SENTENCE.findall(part) if cut_up else [part]
     # They are sorted, so that the model depends on neither the documents' order nor the threads.
-    return sorted(sentences), sum(document.startswith(" ") for document in documents)
+    return sorted(sentences)
 
 
 def _short_documents(documents: list[str]) -> list[str]:
@@ -113,16 +112,3 @@ def _short_documents(documents: list[str]) -> list[str]:
             f"with those of more than {LIBRARY_LIMIT:,} bytes"
         )
     return short
-
-
-def _warn_of_miscounts(tokenizer: Tokenizer, leading_spaces: int) -> None:
-    causes = [tokenizer.model.challenge_miscount] if tokenizer.model.challenge_miscount else []
-    if leading_spaces:
-        verb = "has" if leading_spaces == 1 else "have"
-        causes.append(f"it misses a document's first space, which {leading_spaces:,} of these {verb}")
-    if causes:
-        warn(
-            f"the challenge's script would miscount this model's bytes: {'; '.join(causes)}. Our own byte "
-            "table is right. For that script, train a --model bpe with --split none --whole-characters, and "
-            "convert it."
-        )

@@ -18,7 +18,7 @@ from bpe_fast.utf8 import character_at, character_before
 
 WORD, WHITE = 1, 2
 NO_TOKEN = -1
-ID, LSTRIP, RSTRIP, SINGLE_WORD = range(4)
+ID, LSTRIP, RSTRIP, SINGLE_WORD, AT_START = range(5)
 
 
 class AddedToken(NamedTuple):
@@ -29,6 +29,7 @@ class AddedToken(NamedTuple):
     single_word: bool = False  # It matches only with no word character beside it.
     normalized: bool = False  # It is looked for after the normalizer, not before.
     special: bool = False  # It matches only if special text is to become tokens.
+    at_start: bool = False  # It matches only at the start of a text.
 
 
 class Segments(NamedTuple):
@@ -69,7 +70,7 @@ class Segments(NamedTuple):
 
 class _MatcherTables(NamedTuple):
     trie: Trie  # its values are rows of `rows`
-    rows: np.ndarray  # int64 [tokens, 4]: ID, LSTRIP, RSTRIP and SINGLE_WORD
+    rows: np.ndarray  # int64 [tokens, 5]: ID, LSTRIP, RSTRIP, SINGLE_WORD and AT_START
     prefixes: np.ndarray  # uint8 [n, 3]: a first byte, and the lowest and highest byte that can follow it
     classes: np.ndarray  # uint8 [code points]: WORD, WHITE or 0
 
@@ -89,10 +90,10 @@ class TokenMatcher:
         for text in texts:  # Any byte may follow a token of one byte.
             second_bytes.setdefault(text[0], set()).update(text[1:2] or (0, 255))
         prefixes = [(first, min(seconds), max(seconds)) for first, seconds in second_bytes.items()]
-        rows = [(token.id, token.lstrip, token.rstrip, token.single_word) for token in tokens]
+        rows = [(token.id, token.lstrip, token.rstrip, token.single_word, token.at_start) for token in tokens]
         self._tables = _MatcherTables(
             make_trie(texts, range(len(texts))),
-            np.array(rows, np.int64).reshape(-1, 4),
+            np.array(rows, np.int64).reshape(-1, 5),
             np.array(prefixes, np.uint8).reshape(-1, 3),
             _classes(),
         )
@@ -144,6 +145,8 @@ def _find_matches(tables: _MatcherTables, batch: Batch, matches: np.ndarray) -> 
             if skipped == 64:
                 continue
             row, end = longest_match(tables.trie, data, first, stop)
+            if row >= 0 and tables.rows[row, AT_START] and first > start:
+                continue
             if row < 0 or tables.rows[row, ID] == NO_TOKEN:
                 at = end
                 continue

@@ -1,11 +1,13 @@
 """`Tokenizer` holds the three stages, and handles what they all share: special text, batches and files."""
 
+import base64
 import dataclasses
 import functools
 import json
 import operator
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from bese.formats.files import write_atomically
 from bese.tokenizers.batching import IdCollector, as_batch, as_bytes, as_ids, group_texts, keep_freed_memory
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.missing_bytes import count_bytes
+from bese.tokenizers.offsets import character_starts, trim_spaces, widen_to_characters
 from bese.tokenizers.pipeline import Pipeline, invert
 from bese.tokenizers.provenance import Provenance
 from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded
@@ -26,7 +29,6 @@ from bpe_fast.threads import lazy, run_on_threads
 
 FILE_FORMAT = "bese-tokenizer"
 FILE_VERSION = 2
-SINCE_VERSION_2 = ("transform", "cross_words_after", "whole_characters")  # A file without these is version 1.
 
 
 class Tokenizer:
@@ -36,9 +38,8 @@ class Tokenizer:
     """
 
     provenance: Provenance | None = None
-    foreign_file: bytes | None = None  # Another program's file is saved unchanged.
-    has_legacy_ids = False  # True if a foreign file has the special ids of bese 0.1; see parsing.py.
-    file_suffix = ".json"  # The suffix of a copy also names a split or transform that the content cannot.
+    foreign_file: bytes | None = None  # the content of another program's file
+    file_suffix, file_version = ".json", FILE_VERSION
 
     def __init__(self, model: TokenModel, transforms: Sequence[Transform] = ()) -> None:
         self.transforms, self.split, self.model = tuple(transforms), model.split, model
@@ -55,6 +56,7 @@ class Tokenizer:
         if Loss.MISCOUNTS_SPACES in self.loss:
             self.description += ", MISCOUNTS spaces"
         self.missing_bytes = model.missing_bytes
+        self.foreign_options: dict[str, Any] = {}  # how that file was read, where its content does not say
 
     @property
     def special_tokens(self) -> dict[str, int]:
@@ -99,6 +101,27 @@ class Tokenizer:
         run_on_threads(encode_group, range(len(groups)), threads)
         return collector.finish()
 
+    def encode_with_offsets(
+        self, text: str | bytes, *, special_text: str = "text"
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """Return the ids of `encode`, and the (start, stop) of the source that each stands for.
+
+        They count the characters of a str, where a token that holds part of a character spans all of it. They
+        count the bytes of a bytes, which a lossless tokenizer's spans cover once. A marker's span is empty.
+        """
+        source = as_bytes(text)
+        pipeline = self._pipeline_for(Batch.of([source]), special_text, in_documents=False)
+        ids, spans = pipeline.encode_with_spans(source, whole_characters=isinstance(text, str))
+        if isinstance(text, str):
+            data = np.frombuffer(source, np.uint8)
+            spans = np.searchsorted(character_starts(data), widen_to_characters(data, spans))
+        tokens, pairs = ids.tolist(), [(start, stop) for start, stop in spans.tolist()]
+        if isinstance(text, str) and (step := self.model.offset_trimming):
+            added = {token.id for token in self.model.added or ()}  # These may have taken white space along.
+            forms = [b"" if token in added else pipeline.token_forms.texts[token] for token in tokens]
+            trim_spaces(text, pairs, forms, bool(step.get("add_prefix_space")))
+        return tokens, pairs
+
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Return the text. Bytes that are not UTF-8 become U+FFFD; `decode_bytes` keeps them."""
         return self.decode_bytes(ids).decode(errors="replace")
@@ -109,7 +132,7 @@ class Tokenizer:
         return self.decode_documents(array, np.array([0, len(array)])).text(0)
 
     def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Write the tokenizer's file. Another program's file is written unchanged.
+        """Write a file that `load` opens as this tokenizer. A foreign file that says enough stays as it is.
 
         Without `overwrite`, only a tokenizer is replaced, and not one that a run, export or model needs.
         """
@@ -129,18 +152,17 @@ class Tokenizer:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return what `encode_documents` does, and the number of source bytes that each id stands for.
 
-        A sidecar stores these numbers when `table_counts_source` is False.
+        A sidecar stores these numbers where the byte table would count too much.
         """
         pipeline = self._pipeline_for(batch, special_text, in_documents=True)
         return pipeline.encode_with_source_lengths(batch, self.bos_id)
 
     def decode_documents(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
         """Return the text of each document. The caller must have checked that the ids are in range."""
-        literals = self.specials.literals if self.transforms else {}
+        literals = self._untransformed
         places = np.flatnonzero(np.isin(ids, list(literals))) if literals else offsets[:0]
         if len(places) == 0:
             return invert(self.transforms, self.model.decode(ids, offsets))
-        # The text of a special token never went through the transforms.
         cuts = np.union1d(offsets, np.concatenate([places, places + 1]))
         parts = invert(self.transforms, self.model.decode(ids, cuts)).to_list()
         for part, token in zip(np.searchsorted(cuts, places).tolist(), ids[places].tolist(), strict=True):
@@ -177,14 +199,18 @@ class Tokenizer:
 
     @lazy
     def file_content(self) -> bytes:
-        if self.foreign_file is not None:
+        return self.serialize()
+
+    def serialize(self) -> bytes:
+        record = {"format": FILE_FORMAT, "version": self.file_version, "vocab_size": self.vocab_size}
+        if self.foreign_file is None:
+            record["special_tokens"] = list(self.specials.tokens)
+            stages = ({} if self.transform == "none" else {"transform": self.transform}) | self.model.record()
+        elif self.foreign_options:
+            stages = {"model": "foreign", **self.foreign_options}
+            stages["file"] = base64.b64encode(self.foreign_file).decode()
+        else:
             return self.foreign_file
-        stages = self.model.record()
-        if self.transform != "none":
-            stages = {"transform": self.transform} | stages
-        version = 1 if stages.keys().isdisjoint(SINCE_VERSION_2) else FILE_VERSION
-        record = {"format": FILE_FORMAT, "version": version, "vocab_size": self.vocab_size}
-        record["special_tokens"] = list(self.specials.tokens)
         if self.provenance:
             record["trained_on"] = self.provenance.to_record()
         lines = (f'  "{key}": {json.dumps(value)}' for key, value in (record | stages).items())
@@ -198,6 +224,12 @@ class Tokenizer:
         stages = [stage for stage in self.transforms if stage.table_counts_source]
         markers = "".join(marker for stage in stages for marker in stage.markers)
         return self.model.byte_table(markers.encode())
+
+    @lazy
+    def _untransformed(self) -> dict[int, bytes]:
+        """Return the text of each token that is cut out before the transforms, if there are any."""
+        tokens = self.model.tokens_to_cut(self.specials.tokens) if self.transforms else []
+        return {token.id: token.text.encode() for token in tokens if token.id >= 0 and not token.normalized}
 
     @lazy
     def _plain(self) -> Pipeline:

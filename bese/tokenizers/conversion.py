@@ -7,6 +7,8 @@ import numpy as np
 from bese.errors import InputError, warn
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.models.bpe import BpeModel
+from bese.tokenizers.published.byte_level import ByteLevelModel
+from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.writing import write_rank_file, write_tokenizer_json
 from bese.tokenizers.sentence_piece.writing import write_sentence_piece
 
@@ -20,8 +22,8 @@ def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
             return _write_lut(tokenizer, source_name)
         if target == "sentencepiece":
             return write_sentence_piece(tokenizer)
-        if target == "hf" and tokenizer.model.added is not None:
-            return tokenizer.file_content  # It is a tokenizer.json already.
+        if target == "hf" and isinstance(tokenizer.model, ByteLevelModel | LibraryModel):
+            return tokenizer.foreign_file or b""  # It is a tokenizer.json already.
         model = _plain_bpe(tokenizer)
         if target == "hf":
             return write_tokenizer_json(model)

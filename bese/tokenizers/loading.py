@@ -4,31 +4,24 @@ import contextlib
 import logging
 import os
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from bese.arguments import as_path
 from bese.errors import InputError, check_choice, warn
-from bese.formats.byte_table import load_byte_table
 from bese.formats.files import check_replaceable, check_writable, read_file
 from bese.tokenizers.base import Tokenizer
-from bese.tokenizers.parsing import (
-    DEFAULT_SPLIT,
-    NO_TRANSFORM_SUFFIX,
-    SPLIT_NOTE,
-    as_utf_8,
-    is_tokenizer_json,
-    parse_json,
-    parse_tokenizer,
-)
+from bese.tokenizers.hub import download, hub_name
+from bese.tokenizers.parsing import UnknownSplit, as_utf_8, is_tokenizer_json, parse_json, parse_tokenizer
 from bese.tokenizers.parsing import unpickle_tokenizer as unpickle_tokenizer  # Pickles of 0.1 look here.
 from bese.tokenizers.published.known_ranks import recognise
 from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.model_folder import (
+    FOLDER_FILES,
     apply_settings,
     find_tokenizer_file,
     join_vocab_and_merges,
     merges_beside,
+    read_settings,
 )
 from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import SPLITS
@@ -48,10 +41,10 @@ logger = logging.getLogger(__name__)
 
 
 def load(path: str | os.PathLike, *, split: str | None = None, transform: str | None = None) -> Tokenizer:
-    """Open one of our files, or another program's tokenizer file or model folder.
+    """Open one of our files, another program's tokenizer file or model folder, or `hf://ORG/NAME`.
 
-    Only a rank file takes `split`. A published one is known by its content, and any other gets "gpt2". A
-    .model that reserves the markers of CaseOps gets that transform, unless `transform` is "none".
+    Only a rank file takes `split`, and it needs one unless it is a published one. A .model that reserves the
+    markers of CaseOps gets that transform, unless `transform` is "none".
     """
     path = as_path("the tokenizer", path)
     tokenizer = load_with_options_that_apply(path, split, transform)
@@ -68,37 +61,44 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
 
 def load_with_options_that_apply(path: Path, split: str | None, transform: str | None) -> Tokenizer:
     """Do as `load` does, but ignore an option that this kind of file does not take."""
+    from bese.legacy import tokenizer as legacy  # That module imports this package.
+
     if split is not None:
         check_choice("split", split, SPLITS)
     if transform is not None:
         check_choice("transform", transform, TRANSFORMS)
-    if transform is None and path.name.endswith(NO_TRANSFORM_SUFFIX):
-        transform = "none"
+    name = hub_name(path)
+    local, shown = (path, str(path)) if name is None else (download(name, FOLDER_FILES), f"hf://{name}")
     try:
-        file = find_tokenizer_file(path)
-        named_split = _split_in_name(file)
-        content = _read(file, with_settings=path.is_dir() and file.name == "tokenizer.json")
-        tokenizer = _parse_to_match_byte_table(content, file) or parse_tokenizer(
-            content, split or named_split, transform, legacy_ids=named_split is not None
-        )
+        file = find_tokenizer_file(local)
+        content = _read(file, with_settings=local.is_dir() and file.name == "tokenizer.json")
+        options: dict[str, Any] = legacy.options_in_name(file.name)
+        options |= {key: value for key, value in (("split", split), ("transform", transform)) if value}
+        if local.is_dir() and file.name != "tokenizer.json" and not merges_beside(file):
+            options["settings"] = read_settings(local)
+        tokenizer = legacy.parse_to_match_byte_table(content, file) or parse_tokenizer(content, **options)
+    except UnknownSplit as error:
+        raise InputError(f"{shown}: {error}. Give --split, one of {', '.join(SPLITS)}.") from None
     except InputError:
         raise
     except ValueError as error:
         raise InputError(
-            f"{path}: cannot use this tokenizer: {error}. Give another file, or make one with `bese train`."
+            f"{shown}: cannot use this tokenizer: {error}. Give another file, or make one with `bese train`."
         ) from None
-    if tokenizer.file_suffix.startswith(SPLIT_NOTE) and not named_split:
-        _warn_of_split(path, content, split)
-    if merges_beside(file):
-        _warn_if_tokenizer_json_differs(file, tokenizer)
+    if split and "split" in tokenizer.foreign_options and (known := recognise(as_utf_8(content))):
+        warn(
+            f"{path} is {known.name}'s rank file, whose split is {known.split}, so --split {split} gives "
+            "other ids than its models know. Leave out --split."
+        )
+    _refuse_contradicted_vocabulary(file, tokenizer)
     if transform is None and tokenizer.foreign_file and tokenizer.transform != "none":
         logger.info(
             f"{path} reserves the markers of CaseOps, so CaseOps is applied; --transform none turns it off"
         )
     if isinstance(tokenizer.model, LibraryModel):
         logger.info(
-            f"{path}: our kernels do not cover {tokenizer.model.feature}, so the tokenizers library encodes, "
-            "which is slower"
+            f"{shown}: our kernels do not cover {tokenizer.model.feature}, so the tokenizers library "
+            "encodes, which is slower"
         )
     return tokenizer
 
@@ -122,14 +122,9 @@ def check_tokenizer_output(path: Path, content: bytes | None, overwrite: bool) -
 def _is_tokenizer(file: Path) -> bool:
     with contextlib.suppress(ValueError):
         return file.stat().st_size <= MAX_FILE_BYTES and bool(
-            parse_tokenizer(read_file(file, "tokenizer"), DEFAULT_SPLIT)
+            parse_tokenizer(read_file(file, "tokenizer"), "none")
         )
     return False
-
-
-def _split_in_name(file: Path) -> str | None:
-    """Return the split that an export wrote into the name of its copy of a rank file."""
-    return next((split for split in SPLITS if file.name.endswith(f"{SPLIT_NOTE}{split}.tiktoken")), None)
 
 
 def _read(file: Path, with_settings: bool) -> bytes:
@@ -149,47 +144,17 @@ def _read(file: Path, with_settings: bool) -> bytes:
     return content
 
 
-def _parse_to_match_byte_table(content: bytes, file: Path) -> Tokenizer | None:
-    """Return the tokenizer whose ids match the byte table beside it, or None if there is no such table.
-
-    Exports and runs keep a table beside their tokenizer.json. It shows whether they used legacy ids.
-    """
-    table_file = file.with_name("byte_table.npz")
-    if file.name != "tokenizer.json" or not table_file.is_file():
-        return None
-    for legacy_ids in False, True:
-        with contextlib.suppress(ValueError):
-            tokenizer = parse_tokenizer(content, legacy_ids=legacy_ids)
-            if tokenizer.model.added is None or isinstance(tokenizer.model, LibraryModel):
-                return tokenizer
-            if np.array_equal(tokenizer.byte_table().base_bytes, load_byte_table(table_file).base_bytes):
-                return tokenizer
-    return None
-
-
-def _warn_if_tokenizer_json_differs(vocab_file: Path, tokenizer: Tokenizer) -> None:
+def _refuse_contradicted_vocabulary(vocab_file: Path, tokenizer: Tokenizer) -> None:
     """A vocab.json holds no split or normalizer, so a tokenizer.json beside it may describe other ones."""
     full_file = vocab_file.with_name("tokenizer.json")
     if vocab_file.name != "vocab.json" or not full_file.is_file():
         return
-    with contextlib.suppress(ValueError):  # The user did not ask for that file, so it may be damaged.
+    try:
         full = parse_tokenizer(_read(full_file, with_settings=True))
-        if (full.split, full.loss) != (tokenizer.split, tokenizer.loss):
-            warn(
-                f"{vocab_file}: the tokenizer.json beside it splits or normalizes text in another way, so "
-                "these ids may not be those that the model knows. Give the folder instead."
-            )
-
-
-def _warn_of_split(path: Path, content: bytes, split: str | None) -> None:
-    if split is None:
-        warn(
-            f"{path}: a rank file does not name its split, and this is not a published one, so "
-            f"{DEFAULT_SPLIT} is assumed. If that is wrong, so are the ids. Give --split, one of "
-            f"{', '.join(SPLITS)}."
-        )
-    elif known := recognise(as_utf_8(content)):
-        warn(
-            f"{path} is {known.name}'s rank file, whose split is {known.split}, so --split {split} gives "
-            "other ids than its models know. Leave out --split."
+    except ValueError:  # The user did not ask for that file, so it may be damaged.
+        return
+    if (full.split, full.loss) != (tokenizer.split, tokenizer.loss):
+        raise InputError(
+            f"{vocab_file}: the tokenizer.json beside it splits or normalizes text in another way, so these "
+            "would not be the model's ids. Give the folder instead."
         )

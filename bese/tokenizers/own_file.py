@@ -28,16 +28,20 @@ def parse_own_file(record: dict[str, Any]) -> Tokenizer:
             raise ValueError("its characters lack the markers of its transform")
         tokenizer = Tokenizer(CharacterModel(characters, special_texts), TRANSFORMS[transform])
     elif kind == "sentencepiece":
-        from bese.tokenizers.sentence_piece.reading import parse_sentence_piece  # protobuf is slow to import
+        from bese.tokenizers.sentence_piece.reading import build_tokenizer  # protobuf is slow to import
+        from bese.tokenizers.sentence_piece.vocabulary import PieceVocabulary
 
         proto = base64.b64decode(typed_field(record, "proto", str), validate=True)
-        tokenizer = parse_sentence_piece(proto, transform, special_texts, typed_field(record, "exact", bool))
+        tokenizer = build_tokenizer(
+            PieceVocabulary(proto), transform, special_texts, typed_field(record, "exact", bool)
+        )
     else:
         raise ValueError(f"there is no model {kind!r}")
     if typed_field(record, "vocab_size", int) != tokenizer.vocab_size:
         raise ValueError(
             f'"vocab_size" is {record["vocab_size"]}, but its contents make {tokenizer.vocab_size}'
         )
+    tokenizer.file_version = record["version"]  # A copy keeps the bytes, and so the hash, of the original.
     if "trained_on" in record:
         tokenizer.provenance = Provenance.from_record(record["trained_on"])
     return tokenizer

@@ -11,12 +11,13 @@ import numpy as np
 
 from bese.errors import InputError
 from bese.tokenizers.added_tokens import NO_TOKEN, AddedToken, Segments, TokenMatcher
-from bese.tokenizers.alignment import apply_with_origins, source_lengths
+from bese.tokenizers.alignment import AlignedTransform, apply_with_origins, source_lengths
+from bese.tokenizers.offsets import TokenForms, find_spans, spans_of_lengths, widen_to_characters
 from bese.tokenizers.specials import Encoded
 from bese.tokenizers.stages import TokenModel, Transform
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.split import split_batch
-from bpe_fast.threads import ObjectPool
+from bpe_fast.threads import ObjectPool, lazy
 
 SECTION_BYTES = 1 << 19  # The stages take this much text at a time, which bounds each thread's memory.
 ALIGNED_SECTION_BYTES = 1 << 17  # Origins take 4 bytes for each byte, and should stay in a core's cache.
@@ -47,7 +48,15 @@ class Pipeline:
         return _concatenate(parts)
 
     def encode_with_source_lengths(self, batch: Batch, bos: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the ids, their offsets and each id's source bytes. Every transform must be aligned."""
+        """Return the ids, their offsets and each id's source bytes."""
+        if self._model.added is not None:
+            ids, offsets = self.encode(batch, bos)
+            lengths = np.zeros(len(ids), np.int64)
+            for text, start, stop in zip(batch.to_list(), offsets[:-1] + 1, offsets[1:], strict=True):
+                # Text that no token stands for counts with the token before it.
+                starts = self._find_spans(text, ids[start:stop])[1:, 0]
+                lengths[start:stop] = np.diff([0, *np.maximum.accumulate(starts), len(text)])[: stop - start]
+            return ids, offsets, lengths
         segments = self.find_special_text(batch)
         if segments is None:
             return self._encode_aligned(batch, bos)
@@ -61,12 +70,44 @@ class Pipeline:
         lengths, _ = length_segments.insert_tokens(lengths, offsets, bos=0)
         return *segments.insert_tokens(ids, offsets, bos), lengths
 
+    def encode_with_spans(self, text: bytes, whole_characters: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids of one text, and their byte spans [ids, 2] in it."""
+        batch = Batch.of([text])
+        if self._model.added is not None:
+            ids = self.encode(batch, None)[0]
+            return ids, self._find_spans(text, ids)
+        segments = self.find_special_text(batch)
+        parts = (
+            zip(segments.tokens_before.tolist(), segments.texts.to_list(), strict=True)
+            if segments
+            else [(NO_TOKEN, text)]
+        )
+        all_ids, all_spans, start = [], [], 0
+        for token, segment in parts:
+            if token != NO_TOKEN:
+                stop = start + len(self._literals[token])
+                all_ids.append(np.array([token]))
+                all_spans.append(np.array([[start, stop]]))
+                start = stop
+            ids, spans = self._trace(Batch.of([segment]), whole_characters)
+            all_ids.append(ids)
+            all_spans.append(start + spans)
+            start += len(segment)
+        return np.concatenate(all_ids), np.concatenate(all_spans)
+
+    @lazy
+    def token_forms(self) -> TokenForms:
+        return self._model.token_forms()
+
     def keep(self, batch: Batch) -> Batch:
         """Return what is left of each text after the losses that the stages declare."""
         texts, cuts = self._prepare(batch, Scratch())
-        texts = invert(self._transforms, self._model.keep(texts))
-        for segments in reversed(cuts):
-            texts = segments.join(texts, self._literals)
+        texts = self._model.keep(texts)
+        for step in reversed(self._steps):
+            if isinstance(step, Transform):
+                texts = step.invert(texts)
+            elif step in cuts:
+                texts = cuts[step].join(texts, self._literals)
         return texts
 
     def find_special_text(self, batch: Batch) -> Segments | None:
@@ -85,14 +126,14 @@ class Pipeline:
                 "Remove it, or allow it with --special-text text or token."
             )
 
-    def _prepare(self, batch: Batch, scratch: Scratch) -> tuple[Batch, list[Segments]]:
+    def _prepare(self, batch: Batch, scratch: Scratch) -> tuple[Batch, dict[TokenMatcher, Segments]]:
         """Run the steps before the splitter. Return the texts, and each cut that removed added tokens."""
-        cuts = []
+        cuts = {}
         for step in self._steps:
             if isinstance(step, Transform):
                 batch = step.apply(batch, scratch)
             elif segments := step.cut(batch, scratch):
-                cuts.append(segments)
+                cuts[step] = segments
                 batch = segments.texts
         return batch, cuts
 
@@ -101,9 +142,41 @@ class Pipeline:
             texts, cuts = self._prepare(batch, scratch)
             pieces = split_batch(texts, self._model.split, scratch)
             ids, offsets = self._model.encode(texts, pieces, None if cuts else bos)
-        for segments in reversed(cuts):
-            ids, offsets = segments.insert_tokens(ids, offsets, bos if segments is cuts[0] else None)
+        for number, segments in reversed([*enumerate(cuts.values())]):
+            ids, offsets = segments.insert_tokens(ids, offsets, None if number else bos)
         return ids, offsets
+
+    def _trace(self, batch: Batch, whole_characters: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and spans of a batch of one text, which holds no added tokens."""
+        model, bos = self._model, self._model.specials.bos
+        if self._transforms and isinstance(self._transforms[0], AlignedTransform):
+            batch, all_origins = apply_with_origins(self._transforms, batch, Scratch())
+            ids = model.encode(batch, split_batch(batch, model.split, Scratch()), bos)[0]
+            lengths = model.token_lengths(batch, ids)
+        else:  # The byte table counts the source itself, in which a marker is nothing.
+            ids, all_origins = self.encode(batch, bos)[0], ()
+            lengths = self._lengths_in_source[ids]
+        ids, spans = ids[1:], spans_of_lengths(lengths[1:])
+        if whole_characters:
+            spans[:, 1] += model.ends_inside_byte(ids)
+            spans = widen_to_characters(batch.data[: batch.size], spans)
+        for origins in all_origins:
+            spans = origins[spans].astype(np.int64)
+        return ids, spans
+
+    @lazy
+    def _lengths_in_source(self) -> np.ndarray:
+        markers = "".join(marker for stage in self._transforms for marker in stage.markers)
+        return self._model.byte_table(markers.encode()).base_bytes
+
+    def _find_spans(self, text: bytes, ids: np.ndarray) -> np.ndarray:
+        def normalize(texts: list[str]) -> list[str]:
+            batch = Batch.of([text.encode(errors="surrogateescape") for text in texts])
+            for stage in self._transforms:
+                batch = stage.apply(batch, Scratch())
+            return self._model.normalize([text.decode(errors="surrogateescape") for text in batch.to_list()])
+
+        return find_spans(text, ids.tolist(), self.token_forms, self._model.added or (), normalize)
 
     def _encode_aligned(self, batch: Batch, bos: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Encode texts that hold no added tokens, and trace each id back to its source bytes."""

@@ -12,6 +12,7 @@ import numpy as np
 from bese.formats.byte_table import ByteTable
 from bese.tokenizers.added_tokens import NO_TOKEN, AddedToken
 from bese.tokenizers.loss import Loss
+from bese.tokenizers.offsets import TokenForms
 from bese.tokenizers.specials import Encoded, Specials
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.threads import lazy
@@ -45,7 +46,8 @@ class TokenModel(ABC):
     loss = Loss.NONE
     challenge_miscount = ""  # This says how the challenge's script would miscount its bytes, if it would.
     missing_bytes = b""  # The model drops these byte values, because it has no token for them.
-    added: tuple[AddedToken, ...] | None = None  # Only a tokenizer.json has a list of added tokens.
+    added: tuple[AddedToken, ...] | None = None  # Only Hugging Face's files list added tokens.
+    offset_trimming: dict[str, Any] | None = None  # the post-processor that has `trim_offsets`, if any
 
     @abstractmethod
     def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
@@ -81,8 +83,9 @@ class TokenModel(ABC):
         """Return the tokens that are cut out of the text first, given the special texts that are allowed."""
         if self.added is None:
             return [AddedToken(text, token) for text, token in allowed.items()]
+        allowed_ids = set(allowed.values())
         return [
-            token._replace(id=NO_TOKEN) if token.special and token.text not in allowed else token
+            token._replace(id=NO_TOKEN) if token.special and token.id not in allowed_ids else token
             for token in self.added
         ]
 
@@ -97,6 +100,21 @@ class TokenModel(ABC):
     def token_lengths(self, batch: Batch, ids: np.ndarray) -> np.ndarray:
         """Return how many bytes of `batch` each of its ids covers. Each text's ids start with BOS."""
         return self._length_of_id.take(ids)
+
+    def ends_inside_byte(self, ids: np.ndarray) -> np.ndarray:
+        """Return whether each id ends with the first symbols of a byte, which the next id counts."""
+        return np.zeros(len(ids), bool)
+
+    def token_forms(self) -> TokenForms:
+        ids = np.arange(self.vocab_size)
+        texts = self.decode(ids, np.arange(len(ids) + 1)).to_list()
+        for token in self.added or ():
+            texts[token.id] = token.text.encode()
+        return TokenForms(texts, self.specials.unk)
+
+    def normalize(self, texts: list[str]) -> list[str]:
+        """Apply any normalizer that the model runs itself, and drop what it has no token for."""
+        return texts
 
     @lazy
     def _length_of_id(self) -> np.ndarray:

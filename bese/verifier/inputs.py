@@ -1,5 +1,6 @@
 """Open a shard folder with what counts its bytes: a tokenizer, a byte table or sidecars."""
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from bese.corpus.shards.folder import ShardFolder
 from bese.corpus.shards.token_stream import TokenStream
-from bese.corpus.shards.tokenizer import TokenizerLike, open_tokenizer, transform_of
+from bese.corpus.shards.tokenizer import TokenizerLike, open_copy, open_tokenizer
 from bese.errors import InputError
 from bese.formats.byte_table import CASEOPS_MARKERS, ByteTable, load_byte_table
 from bese.formats.identity import file_sha256
@@ -17,8 +18,8 @@ from bese.formats.manifest import Manifest
 from bese.formats.marks import Marks
 from bese.formats.shard import SPLITS, open_shard
 from bese.formats.shard_formats.layout import Layout
+from bese.legacy.tokenizer import as_recorded
 from bese.tokenizers import Tokenizer
-from bese.tokenizers.parsing import as_recorded
 from bese.verifier.lut import load_lut
 from bese.verifier.report import Report
 
@@ -77,12 +78,13 @@ def open_inputs(
     if manifest:
         _check_small_files(folder, manifest, report)
         table = table or load_byte_table(path / manifest.byte_table.file)
+        if transform is None and _is_manifests_tokenizer(path, manifest, given_tokenizer):
+            with contextlib.suppress(InputError):  # `_load_if_possible` reports it.
+                given_tokenizer = open_copy(path, manifest)
         given_tokenizer = given_tokenizer or path / manifest.tokenizer.file
-        if transform is None and _is_manifests_tokenizer(manifest, given_tokenizer):
-            transform = transform_of(manifest)
     tokenizer = _load_if_possible(given_tokenizer, transform, bool(lut) or has_sidecars, report)
     if tokenizer and manifest:
-        tokenizer = as_recorded(tokenizer, manifest.tokenizer)
+        tokenizer = as_recorded(tokenizer, manifest)
     if not (tokenizer or table or has_sidecars):
         raise InputError(f"{path}: these shards have no manifest. Name their --tokenizer, or give --lut.")
     marks = _choose_marks(folder, tokenizer, table, sidecars["val"], bos_id)
@@ -139,9 +141,13 @@ def _is_trusted_table(table: ByteTable, tokenizer: Tokenizer, marks: Marks) -> b
     return is_own and tokenizer.table_counts_source and not tokenizer.loss.defect
 
 
-def _is_manifests_tokenizer(manifest: Manifest, given: TokenizerLike) -> bool:
-    path = None if isinstance(given, Tokenizer) else Path(given)
-    return path is not None and path.is_file() and file_sha256(path) == manifest.tokenizer.sha256
+def _is_manifests_tokenizer(folder: Path, manifest: Manifest, given: TokenizerLike | None) -> bool:
+    """Return True if `given` is None, or the file that the export's copy was made from."""
+    if given is None or isinstance(given, Tokenizer) or not Path(given).is_file():
+        return given is None
+    with contextlib.suppress(InputError):
+        return open_copy(folder, manifest).foreign_file == Path(given).read_bytes()
+    return False
 
 
 def _load_if_possible(

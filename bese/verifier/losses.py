@@ -33,7 +33,13 @@ def estimate_lost_bits(source: Batch, kept: Batch, keeps_positions: bool) -> flo
     # A dropped byte is a symbol from 256 up, so that the code also says where the gaps are.
     symbols = source.data[: source.size] + 256 * (~is_kept).astype(np.int16)
     kept_text = np.pad(aligned[is_kept], (0, 8))
-    return _code_length(symbols, kept_text, np.zeros((1 << TABLE_BITS, 2), np.int32))
+    learned = _code_length(symbols, kept_text, np.zeros((1 << TABLE_BITS, 2), np.int32))
+    # That code pays to learn that nearly every byte stays. Where few change, a list of them is shorter.
+    changed, size = int((aligned != source.data[: source.size]).sum()), source.size
+    places = (math.lgamma(size + 1) - math.lgamma(changed + 1) - math.lgamma(size - changed + 1)) / math.log(
+        2
+    )
+    return min(learned, places + changed * math.log2(SYMBOLS) + 2 * math.log2(changed + 1))
 
 
 def _align_with_source(source: Batch, kept: Batch, keeps_positions: bool) -> np.ndarray:
@@ -53,8 +59,10 @@ def _count_by_kind(source: Batch, aligned: np.ndarray, losses: np.ndarray) -> No
             byte = get(source.data, at)
             differs = byte != get(aligned, at)
             lost += differs
-            letters += differs & (byte | 0x20 >= 0x61) & (byte | 0x20 <= 0x7A)
-            non_ascii += differs & (byte >= 0x80)
+            is_letter = (byte | 0x20 >= 0x61) & (byte | 0x20 <= 0x7A)
+            letters += is_letter & (byte ^ 0x20 == get(aligned, at))
+            takes_accent = is_letter & (get(aligned, at) >= 0x80) & (get(aligned, at) != GAP)
+            non_ascii += differs & ((byte >= 0x80) | takes_accent)
             newlines += differs & ((byte == 0x0A) | (byte == 0x0D))
             spaces += differs & ((byte == 0x20) | (byte == 0x09))
         losses[text, 0], losses[text, 1] = letters, lost - letters - non_ascii - newlines - spaces

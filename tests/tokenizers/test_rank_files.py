@@ -132,10 +132,13 @@ def test_a_wrong_split_for_a_known_file_is_warned_of_and_survives_the_export(ran
     assert (bese.load(copy).split, bese.load(copy).bos_id) == ("qwen2", 100257)
 
 
-def test_an_unknown_file_warns_unless_it_is_given_a_split(tmp_path):
+def test_an_unknown_file_is_refused_unless_it_is_given_a_split(tmp_path):
     (file := tmp_path / "mine.tiktoken").write_bytes(rank_file(BYTES) + b"= 256\n")
-    with pytest.warns(bese.BeseWarning, match="gpt2 is assumed.*--split"):
-        assert bese.load(file).split == "gpt2"
+    with pytest.raises(bese.InputError, match="Give --split"):
+        bese.load(file)
+    bese.export(["a 1234"], bese.load(file, split="cl100k"), tmp_path / "shards")
+    assert bese.verify(tmp_path / "shards", ["a 1234"], tokenizer=file).ok
+    assert bese.load((tmp_path / "shards/tokenizer.json").rename(tmp_path / "any name")).split == "cl100k"
     assert bese.load(file, split="gpt2").special_tokens == {
         "<pad>": 257,
         "<bos>": 258,

@@ -3,7 +3,6 @@
 import io
 import itertools
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -212,11 +211,29 @@ def test_a_refusal_names_the_flags_that_give_a_model(options, cause):
         convert(bese.train(prose(20), 330, **options), "sentencepiece", "ours")
 
 
-def test_training_warns_when_the_challenge_would_miscount():
-    with pytest.warns(bese.BeseWarning, match='would miscount.*like "  +"'):
-        bese.train(["def f():\n    return 1\n"] * 20 + prose(5), 330, model="sp-bpe")
-    with pytest.warns(bese.BeseWarning, match="first space, which 2 of these"):
-        bese.train([" a b", " b a", "ab"], 265, model="sp-bpe")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        bese.train(prose(20), 330, model="sp-bpe", recipe="challenge")
+@pytest.mark.parametrize("model", ["sp-bpe", "unigram"])
+def test_the_challenges_formula_counts_a_converted_model_exactly(model):
+    texts = ["def f():\n    return 1\n"] * 20 + prose(5) + [" a first space", "a\u2581sign"]
+    ours = bese.train(texts, 330, model=model)
+    library = sentencepiece.SentencePieceProcessor(model_proto=convert(ours, "sentencepiece", "ours"))
+    table = ByteTable.from_sentencepiece(library, as_challenge=True)
+    for text in texts:
+        ids = np.array([library.bos_id(), *library.encode(text)])
+        assert ids[1:].tolist() == ours.encode(text)
+        assert table.target_bytes(ids[:-1], ids[1:]).sum() == len(text.encode())
+
+
+def test_a_model_that_the_challenge_would_miscount_is_not_converted(test_data):
+    with pytest.raises(bese.InputError, match="would miscount"):
+        convert(bese.load(test_data / "sentencepiece/llama2.model"), "sentencepiece", "llama2")
+
+
+@pytest.mark.parametrize("symbols", [["▁"], ["▀", "▁", "▂"]])
+def test_the_sign_for_a_space_may_be_a_user_defined_symbol(symbols):
+    content, text = io.BytesIO(), "a▁b" + "c" * 64
+    options = {"model_type": "bpe", "vocab_size": 330, "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(prose(20)), model_writer=content, user_defined_symbols=symbols, **options
+    )
+    library = sentencepiece.SentencePieceProcessor(model_proto=content.getvalue())
+    assert parse_tokenizer(content.getvalue()).encode(text) == library.encode(text)

@@ -8,7 +8,8 @@ import tokenizers
 
 import bese
 from bese.tokenizers.published.library import LibraryModel
-from tests.support import read_split, unpack
+from bpe_fast import Batch
+from tests.support import read_jsonl, read_split, unpack
 from tests.tokenizers.peers import BYTE_LEVEL, byte_level_file, library_ids, run_with_old_library, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*have no token")
@@ -47,6 +48,8 @@ def test_a_model_folder_gives_the_librarys_ids_and_an_export_that_verifies(
 def test_both_engines_give_the_ids_of_tokenizers_0_23(models, real_texts):
     script = """
 import bese
+from bpe_fast import Batch
+from tests.support import read_jsonl
 files, texts = given
 same = []
 for file in files:
@@ -93,11 +96,11 @@ def test_vocab_and_merges_alone(models, name, real_texts, tmp_path):
     )
 
 
-def test_a_vocab_json_warns_if_the_tokenizer_json_beside_it_has_another_split(models, recwarn):
+def test_a_vocab_json_is_refused_if_the_tokenizer_json_beside_it_has_another_split(models, recwarn):
     bese.load(models / "gpt2/vocab.json")
     assert not recwarn
-    with pytest.warns(bese.BeseWarning, match="Give the folder"):
-        assert bese.load(models / "SmolLM2-135M-Instruct/vocab.json").split == "gpt2"
+    with pytest.raises(bese.InputError, match="Give the folder"):
+        bese.load(models / "SmolLM2-135M-Instruct/vocab.json")
 
 
 def test_a_dropped_byte_is_warned_of(models):
@@ -226,3 +229,11 @@ def test_a_document_that_the_model_would_cut_with_bos_is_refused(tmp_path):
     assert ours.encode("<s>") == [ours.bos_id]
     with pytest.raises(bese.InputError, match="makes its BOS"):
         bese.export(["a<s>b"], ours, tmp_path / "shards")
+
+
+@pytest.mark.parametrize("name", ["no-decoder-bytes", "word-suffix-space"])
+def test_marks_for_spaces_are_not_counted_as_text(test_data, name):
+    ours, texts = bese.load(test_data / "faults" / name), read_jsonl(test_data / "faults" / name / "c.jsonl")
+    ids, _ = ours.encode_documents(Batch.of([text.encode() for text in texts]))
+    assert ours.byte_table().target_bytes(ids[:-1], ids[1:]).sum() == sum(map(len, texts))
+    assert [ours.decode(ours.encode(text)) for text in texts] == texts

@@ -12,7 +12,7 @@ from bese.exporter import writer
 from bese.formats.dataset import open_dataset
 from tests.exporter.test_resume import failing, small_chunks
 from tests.exporter.trainers import tree
-from tests.support import read_corpus, read_jsonl, read_shard, write_shard
+from tests.support import export_with_plain_copy, read_corpus, read_jsonl, read_shard, write_shard
 from tests.verifier.entry import codes, message, write_lut
 
 VAL, SIDECAR = "fineweb_val_000000.bin", "fineweb_val_bytes_000000.bin"
@@ -143,21 +143,16 @@ def test_a_restart_goes_on_with_the_sidecar(caseops, documents, tmp_path):
         assert tree(tmp_path / str(call)) == tree(tmp_path / "whole")
 
 
-def test_an_export_from_before_the_transform_keeps_having_none(model, documents, tmp_path, command):
-    """The first release wrote these shards, and named the copy `tokenizer.model`."""
-    bese.export(documents, model, tmp_path, 5, transform="none")
-    (tmp_path / "tokenizer.transform-none.model").rename(tmp_path / "tokenizer.model")
-    manifest = (tmp_path / "manifest.json").read_text().replace(".transform-none", "")
-    (tmp_path / "manifest.json").write_text(manifest)
+@pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.transform-none.model"])
+def test_an_old_export_without_the_transform_keeps_having_none(model, documents, tmp_path, command, name):
+    export_with_plain_copy(documents, bese.load(model, transform="none"), tmp_path, name, val_docs=5)
     for given in None, model:
         assert codes(bese.verify(tmp_path, documents, tokenizer=given)) == {"lossy_tokenizer"}
     assert open_dataset(tmp_path).tokenizer_copy_name == "tokenizer.transform-none.model"
     (tmp_path / "manifest.json").rename(tmp_path / "manifest.json.partial")
-    with pytest.raises(bese.InputError, match="unfinished export, made with --transform none"):
+    with pytest.raises(bese.InputError, match="an unfinished export"):
         bese.export(documents, model, tmp_path, 5)
-    assert (
-        bese.export(documents, model, tmp_path, 5, transform="none")["tokenizer"]["file"] == "tokenizer.model"
-    )
+    assert bese.export(documents, model, tmp_path, 5, transform="none")["tokenizer"]["file"] == name
     assert command("verify", tmp_path, "--transform", "none")[0] == 0
 
 

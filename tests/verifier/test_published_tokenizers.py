@@ -11,6 +11,7 @@ import bese
 from bese.tokenizers.conversion import convert
 from bese.tokenizers.parsing import parse_tokenizer
 from tests.exporter.trainers import tree
+from tests.support import export_with_plain_copy
 from tests.verifier.entry import codes, message
 
 CORPUS = ["a\x04b\x04", "cafe\u0301 au lait", "", " the  <mask> nation, (new)", "\x04 last"]
@@ -117,10 +118,9 @@ def test_an_export_that_the_first_release_began_keeps_its_bos(test_data, documen
     content = lzma.decompress((test_data / "tokenizers/r50k_base.tiktoken.xz").read_bytes())
     (tmp_path / "r50k.tiktoken").write_bytes(content)
     r50k, out = bese.load(tmp_path / "r50k.tiktoken"), tmp_path / "out"
-    assert (
-        bese.export(documents, parse_tokenizer(content, "gpt2", legacy_ids=True), out)["tokenizer"]["bos_id"]
-        == 50257
-    )
+    first = parse_tokenizer(content, "gpt2", legacy_ids=True)
+    manifest = export_with_plain_copy(documents, first, out, "tokenizer.split-gpt2.tiktoken")
+    assert manifest["tokenizer"]["bos_id"] == 50257
     whole = tree(out)
     (out / "manifest.json").rename(out / "manifest.json.partial")
     bese.export(documents, r50k, out)

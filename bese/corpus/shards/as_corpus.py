@@ -7,7 +7,7 @@ from pathlib import Path
 from bese.corpus.chunks import Chunk, Notes
 from bese.corpus.shards.folder import ShardFolder
 from bese.corpus.shards.token_stream import TokenBlock
-from bese.corpus.shards.tokenizer import transform_of
+from bese.corpus.shards.tokenizer import open_copy
 from bese.errors import InputError
 from bese.formats.identity import file_sha256
 from bese.formats.shard import SPLITS
@@ -26,7 +26,7 @@ class ShardCorpus:
                 raise InputError(
                     f"{path / damaged[0]}: its checksum is not the manifest's. Copy or export it again."
                 )
-            tokenizer = load(path / manifest.tokenizer.file, transform=transform_of(manifest))
+            tokenizer = open_copy(path, manifest)
         elif tokenizer_file:
             tokenizer = load(tokenizer_file)
         else:

@@ -6,6 +6,7 @@ from pathlib import Path
 from bese.arguments import check_type
 from bese.errors import InputError, check_choice
 from bese.formats.manifest import Manifest
+from bese.legacy.tokenizer import as_recorded, transform_of
 from bese.tokenizers import Tokenizer, load
 from bese.tokenizers.transforms import TRANSFORMS
 
@@ -25,14 +26,9 @@ def open_tokenizer(given: TokenizerLike, transform: str | None) -> Tokenizer:
     return given
 
 
-def transform_of(manifest: Manifest) -> str | None:
-    """Return the transform that an export's SentencePiece file was used with. Other files state their own.
-
-    Only an export with sidecars applied CaseOps. Release 0.1 never did, whatever the file reserved.
-    """
-    if Path(manifest.tokenizer.file).suffix != ".model":
-        return None
-    return "caseops" if manifest.layout and manifest.layout.sidecars else "none"
+def open_copy(folder: Path, manifest: Manifest) -> Tokenizer:
+    """Return the tokenizer that an export keeps."""
+    return as_recorded(load(folder / manifest.tokenizer.file, transform=transform_of(manifest)), manifest)
 
 
 def specials_strip_space(tokenizer: Tokenizer) -> bool:

@@ -109,6 +109,9 @@ class BpeModel(TokenModel):
             lengths[token] = len(text.encode())
         return ByteTable.from_lengths(lengths, {*self.specials.controls.values(), self.specials.bos})
 
+    def ends_inside_byte(self, ids: np.ndarray) -> np.ndarray:
+        return self._ends_inside_byte[ids]
+
     def token_bytes(self, longest: int = MAX_TOKEN_SYMBOLS) -> dict[int, bytes]:
         """Return the bytes of each id that text can produce, in merge order. The alphabet must be bytes."""
         ids = np.array([*self.bpe.ids[self.alphabet.spelling.codes[0][0] :], *self.bpe.whole_pieces.values()])
@@ -141,6 +144,16 @@ class BpeModel(TokenModel):
         if self.whole_characters:
             record["whole_characters"] = True
         return record | {"merges": self.merges}
+
+    @lazy
+    def _ends_inside_byte(self) -> np.ndarray:
+        openers = {symbol for code in self.alphabet.spelling.codes for symbol in code[:-1]}
+        by_token = [symbol in openers for symbol in range(self.alphabet.spelling.size)]
+        for right in self.bpe.merges[:, 1].tolist():
+            by_token.append(by_token[right])
+        by_id = np.zeros(self.vocab_size, bool)
+        by_id[self.bpe.ids] = by_token
+        return by_id
 
     @lazy
     def _encoder(self) -> Encoder:

@@ -69,3 +69,7 @@ class ByteLevelModel(BpeModel):
 
     def keep(self, batch: Batch) -> Batch:
         return drop_bytes(batch, self.missing_bytes)
+
+    def normalize(self, texts: list[str]) -> list[str]:
+        kept = (text.encode(errors="surrogateescape").translate(None, self.missing_bytes) for text in texts)
+        return [text.decode(errors="surrogateescape") for text in kept]

@@ -17,10 +17,11 @@ import numpy as np
 import orjson
 
 from bese.errors import InputError
-from bese.formats.byte_table import ByteTable
+from bese.formats.byte_table import SENTENCEPIECE_SPACE, ByteTable
 from bese.tokenizers.added_tokens import AddedToken
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.models.longest_match import TokenTexts
+from bese.tokenizers.offsets import TokenForms
 from bese.tokenizers.published.vocabulary import (
     BYTE_CHARACTERS,
     JsonVocabulary,
@@ -30,6 +31,7 @@ from bese.tokenizers.published.vocabulary import (
     steps_of,
     token_bytes,
 )
+from bese.tokenizers.published.writing import byte_level_record
 from bese.tokenizers.specials import Encoded, with_bos
 from bese.tokenizers.stages import TokenModel
 from bpe_fast import Batch
@@ -38,6 +40,7 @@ from bpe_fast.threads import lazy
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 SPLITTING_STEPS = ("ByteLevel", "Split", "Digits", "Punctuation")  # These drop no text by default.
+SPACE_DROPPING_STEPS = ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")
 NOT_IN_UTF_8 = bytes([0xC0, 0xC1, *range(0xF5, 0x100)])
 
 
@@ -133,6 +136,23 @@ class LibraryModel(TokenModel):
     def byte_table(self, markers: bytes = b"") -> ByteTable:
         return self._texts[1]
 
+    def token_forms(self) -> TokenForms:
+        model, steps = self._record["model"], steps_of(self._record.get("pre_tokenizer"), "pretokenizers")
+        texts = self._spell_each_token() | {token.id: token.text.encode() for token in self.added or ()}
+        return TokenForms(
+            [texts.get(token, b"") for token in range(self.vocab_size)],
+            self.specials.unk,
+            unknown_is_word=model_type(model) in ("WordPiece", "WordLevel"),
+            drops_spaces=any(step["type"] in SPACE_DROPPING_STEPS for step in steps),
+        )
+
+    def normalize(self, texts: list[str]) -> list[str]:
+        rows = self._normalizer.encode(texts)
+        normal = [
+            bytes(row).translate(None, self.missing_bytes).decode(errors="surrogateescape") for row in rows
+        ]
+        return normal if self._is_byte_level else [text.replace(SENTENCEPIECE_SPACE, " ") for text in normal]
+
     def readable_tokens(self) -> list[str]:
         return [self._names.get(token, "") for token in range(self.vocab_size)]
 
@@ -140,11 +160,17 @@ class LibraryModel(TokenModel):
         raise AssertionError("a foreign file is saved as it came")
 
     @lazy
+    def _normalizer(self) -> "_LibraryTokenizer":
+        """Return a tokenizer whose ids are the normalized bytes. Version 1.0 runs no normalizer alone."""
+        record = byte_level_record({name: byte for byte, name in enumerate(BYTE_CHARACTERS)}, [], "none")
+        return _LibraryTokenizer(record | {"normalizer": self._record.get("normalizer")}, self.feature)
+
+    @lazy
     def _texts(self) -> tuple[TokenTexts, ByteTable]:
         """Return the texts of the ids, and their byte table.
 
-        A token may lose its space at the start of a text. That form is listed too, at its id plus
-        `vocab_size`.
+        A token may lose its space at the start of a text, or where a word goes on. That form is listed too,
+        at its id plus `vocab_size`.
         """
         texts, drops_first_space = self._decode_each_token()
         for token in self.specials.controls.values():
@@ -157,14 +183,26 @@ class LibraryModel(TokenModel):
             list(map(len, first)), {*self.specials.controls.values(), self.specials.bos}
         )
         table.has_leading_space[:], table.base_bytes[self.specials.bos] = has_space, 0
+        if suffix := self._record["model"].get("end_of_word_suffix"):
+            goes_on = [token for token, name in self._names.items() if not name.endswith(suffix)]
+            table.is_boundary_token[goes_on] = True
         return TokenTexts(inside + first), table
 
     def _decode_each_token(self) -> tuple[dict[int, bytes], bool]:
         """Return what each token decodes to between two others, and whether a text loses its first space."""
         added = {token.id: token.text.encode() for token in self.added or ()}
-        if self._is_byte_level and not self._record["model"].get("end_of_word_suffix"):
+        model = self._record["model"]
+        if model.get("end_of_word_suffix"):  # The space after a word is counted with the next token.
+            return {token: b" " + text for token, text in (self._spell_each_token() | added).items()}, True
+        if self._is_byte_level:
             texts = {token: token_bytes(name) or name.encode() for token, name in self._names.items()}
             return texts | added, False
+        if not self._record.get("decoder") and any(
+            name[:1] == SENTENCEPIECE_SPACE for name in self._names.values()
+        ):
+            # With no decoder the library would keep the sign, and put a space between all tokens.
+            texts, first = self._spell_each_token() | added, self._tokenizer.encode(["a"])[0][:1]
+            return texts, any(texts[token].startswith(b" ") for token in first)
         letters = (
             token
             for token, name in self._names.items()
@@ -181,6 +219,20 @@ class LibraryModel(TokenModel):
                 texts[token] = decode([anchor, token, anchor]).removeprefix(head).removesuffix(tail).encode()
         word = next((token for token, text in texts.items() if text[:1] == b" " and text[1:].isalpha()), None)
         return texts, word is not None and not decode([word]).startswith(" ")
+
+    def _spell_each_token(self) -> dict[int, bytes]:
+        """Return the text that each token's name stands for, without the marks of a word's start or end."""
+        model, texts = self._record["model"], {}
+        prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
+        for token, name in self._names.items():
+            name = name.removeprefix(prefix).removesuffix(suffix)
+            if model.get("byte_fallback") and (byte := BYTE_PIECE.fullmatch(name)):
+                texts[token] = bytes.fromhex(byte[1])
+            elif self._is_byte_level:
+                texts[token] = token_bytes(name) or name.encode()
+            else:
+                texts[token] = name.replace(SENTENCEPIECE_SPACE, " ").encode()
+        return texts
 
 
 class _LibraryTokenizer:

@@ -11,6 +11,7 @@ from typing import Any
 from bese.formats.files import parse_json_object, read_file, text_encoding, typed_field
 from bese.tokenizers.published.vocabulary import FLAGS, ROLE_NAMES, ROLES_FIELD, find_roles, read_vocabulary
 from bese.tokenizers.published.writing import added_token, byte_level_record
+from bese.tokenizers.specials import Specials
 
 # The first of these that a folder holds is its tokenizer.
 TOKENIZER_FILES = (
@@ -23,6 +24,7 @@ TOKENIZER_FILES = (
     "*.tiktoken",
 )
 SETTINGS_FILES = ("config", "special_tokens_map", "added_tokens", "tokenizer_config")
+FOLDER_FILES = (*TOKENIZER_FILES, "merges.txt", "vocab.bpe", *(f"{name}.json" for name in SETTINGS_FILES))
 # vocab.json and merges.txt leave the rest to the class that tokenizer_config.json names.
 GPT2_CLASSES = ("GPT2", "Roberta", "Bart", "Longformer", "Whisper", "CodeGen", "Deberta", "LED")
 
@@ -52,7 +54,7 @@ def files_of(path: Path) -> list[Path]:
 def apply_settings(record: dict[str, Any], folder: Path) -> bytes | None:
     """Return the tokenizer.json with what the files beside it say, or None if they change nothing."""
     read_vocabulary(record)  # This refuses a damaged file before it is edited.
-    settings = _read_settings(folder)
+    settings = read_settings(folder)
     changes = [
         _add_tokens(record, settings),
         _set_prefix_space(record, settings),
@@ -72,8 +74,8 @@ def merges_beside(file: Path) -> Path | None:
 
 def join_vocab_and_merges(vocab: dict[str, Any], merges_file: Path) -> bytes:
     """Return the tokenizer.json that is equivalent to a vocabulary, its merges and the settings there."""
-    settings = _read_settings(merges_file.parent)
-    kind = str(settings.get("tokenizer_class") or "GPT2").removesuffix("Fast").removesuffix("Tokenizer")
+    settings = read_settings(merges_file.parent)
+    kind = class_of(settings, default="GPT2")
     if kind not in (*GPT2_CLASSES, "Qwen2"):
         raise ValueError(
             f"a vocab.json for {settings['tokenizer_class']} is not supported without tokenizer.json"
@@ -106,7 +108,7 @@ def _usual_specials(record: dict[str, Any]) -> list[dict[str, Any]]:
     return [added_token(name, vocab[name], special=True, lstrip=name == "<mask>") for name in sorted(usual)]
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> dict[str, Any]:
     """Return tokenizer_config.json, with what only the other files say filled in."""
     model, names, added, settings = (_read_json(folder / f"{name}.json") for name in SETTINGS_FILES)
     role_ids = {key: model[key] for role in ROLE_NAMES if (key := f"{role}_token_id") in model}
@@ -114,6 +116,52 @@ def _read_settings(folder: Path) -> dict[str, Any]:
         token: {"content": text, "normalized": True} for text, token in added.items() if type(token) is int
     }
     return role_ids | names | {"added_tokens_decoder": listed} | settings
+
+
+def class_of(settings: dict[str, Any], default: str) -> str:
+    return str(settings.get("tokenizer_class") or default).removesuffix("Fast").removesuffix("Tokenizer")
+
+
+def added_entries(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the flags and the "id" of each token that the settings name. The id may be None.
+
+    A token that has a role, such as BOS, is special.
+    """
+    listed = typed_field(settings, "added_tokens_decoder", dict)
+    entries: dict[str, dict[str, Any]] = {}
+    for token in sorted(listed, key=int):
+        entries[typed_field(listed[token], "content", str)] = {"id": int(token), **_flags_of(listed[token])}
+    named = [settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    for key in "additional_special_tokens", "extra_special_tokens":
+        more = settings.get(key)
+        named += more.values() if isinstance(more, dict) else more if isinstance(more, list) else []
+    for token in named:
+        if isinstance(text := _text_of(token), str) and text:
+            entries.setdefault(text, {"id": None, **_flags_of(token)})["special"] = True
+            entries[text]["named"] = True
+    return entries
+
+
+def role_texts(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the texts of BOS, EOS and padding, where the settings name them."""
+    texts = {role: _text_of(settings.get(f"{role}_token")) for role in ROLE_NAMES}
+    return {role: text for role, text in texts.items() if isinstance(text, str) and text}
+
+
+def check_settings_add_nothing(settings: dict[str, Any], specials: Specials) -> None:
+    """Raise ValueError if a folder's settings differ from a tokenizer whose file cannot take them."""
+    ids = specials.ids
+    wrong = [
+        text for text, entry in added_entries(settings).items() if entry["id"] not in (None, ids.get(text))
+    ]
+    wrong += [
+        text for role, text in role_texts(settings).items() if ids.get(text, -1) != getattr(specials, role)
+    ]
+    if wrong:
+        raise ValueError(
+            f"its settings give {wrong[0]!r:.60} another id or role than its vocabulary does, which only a "
+            "tokenizer.json or a .model can follow"
+        )
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -129,23 +177,13 @@ def _text_of(token: Any) -> Any:
 
 
 def _add_tokens(record: dict[str, Any], settings: dict[str, Any]) -> bool:
-    """Add the tokens that only the settings list, and return whether anything changed.
-
-    A token that has a role, such as BOS, is special.
-    """
+    """Add the tokens that only the settings list, and return whether anything changed."""
     entries = {entry["content"]: entry for entry in record.get("added_tokens") or []}
     before = copy.deepcopy(entries)
-    listed = typed_field(settings, "added_tokens_decoder", dict)
-    for token in sorted(listed, key=int):
-        text = typed_field(listed[token], "content", str)
-        entries.setdefault(text, added_token(text, int(token), **_flags_of(listed[token])))
-
-    named = [settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-    if isinstance(more := settings.get("additional_special_tokens"), list):
-        named += more
-    for token in named:
-        if isinstance(text := _text_of(token), str) and text:
-            entries.setdefault(text, added_token(text, 0, **_flags_of(token)))["special"] = True
+    for text, entry in added_entries(settings).items():
+        entries.setdefault(text, added_token(text, 0, **_flags_of(entry)))
+        if entry.get("named"):
+            entries[text]["special"] = True
     record["added_tokens"] = list(entries.values())
     for token in read_vocabulary(record).added:
         if token.text not in before:
@@ -172,8 +210,8 @@ def _name_roles(record: dict[str, Any], settings: dict[str, Any]) -> bool:
     found = find_roles(record, special_ids)
     for role in ROLE_NAMES:
         numbered = (name for name, token in special_ids.items() if token == settings.get(f"{role}_token_id"))
-        name = _text_of(settings.get(f"{role}_token")) or next(numbered, None)
-        if isinstance(name, str) and name and special_ids[name] != found.get(role):
+        name = role_texts(settings).get(role) or next(numbered, None)
+        if name and special_ids[name] != found.get(role):
             roles[f"{role}_token"] = name
     if not roles:
         return False

@@ -2,7 +2,7 @@
 
 It translates a byte-level BPE into our stages. A file that they cannot express goes to library.py, so that no
 field is ignored. Truncation, padding and the post-processor do not change the ids of a text itself, so we
-read the post-processor only to find BOS and EOS.
+read the post-processor only to find BOS and EOS, and whether it trims offsets.
 """
 
 import itertools
@@ -48,9 +48,12 @@ def parse_tokenizer_json(record: dict[str, Any]) -> Tokenizer:
     """Return the tokenizer, or raise ValueError with the cause."""
     vocabulary = read_vocabulary(record)
     try:
-        return _parse_byte_level(record, vocabulary)
+        tokenizer = _parse_byte_level(record, vocabulary)
     except NeedsLibrary as feature:
-        return Tokenizer(LibraryModel(record, vocabulary, str(feature)))
+        tokenizer = Tokenizer(LibraryModel(record, vocabulary, str(feature)))
+    steps = steps_of(record.get("post_processor"), "processors")
+    tokenizer.model.offset_trimming = next((step for step in steps if step.get("trim_offsets")), None)
+    return tokenizer
 
 
 def _parse_byte_level(record: dict[str, Any], vocabulary: JsonVocabulary) -> Tokenizer:

@@ -12,6 +12,7 @@ from bese.formats.byte_table import SENTENCEPIECE_SPACE, ByteTable
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.models.longest_match import TokenTexts
 from bese.tokenizers.sentence_piece.engines import KernelEngine, LibraryEngine
+from bese.tokenizers.sentence_piece.settings import FolderSettings
 from bese.tokenizers.sentence_piece.vocabulary import (
     BPE,
     CONTROL,
@@ -32,20 +33,31 @@ class SentencePieceModel(TokenModel):
     """An `exact` model has no normalizer before it. It writes U+2581 and bad UTF-8 as byte pieces."""
 
     def __init__(
-        self, vocabulary: PieceVocabulary, special_texts: Sequence[str] = (), exact: bool = False
+        self,
+        vocabulary: PieceVocabulary,
+        special_texts: Sequence[str] = (),
+        exact: bool = False,
+        folder: FolderSettings | None = None,
     ) -> None:
         """The special tokens take the ids after the file's. Raise ValueError with the cause."""
         self.vocabulary, self.exact, library = vocabulary, exact, vocabulary.library
         self.description = "exact sentencepiece" if exact else "sentencepiece"
-        size, bos = len(vocabulary.names), library.bos_id()
         controls = {name: token for token, name in vocabulary.names_of(CONTROL, UNKNOWN).items()}
-        if bos < 0:
-            bos = controls["<bos>"] = size
+        roles = {
+            role: token for role in ("bos", "eos", "pad") if (token := getattr(library, f"{role}_id")()) >= 0
+        }
+        size, new = len(vocabulary.names), []
+        if folder:
+            self.added, roles = tuple(folder.added), roles | folder.roles
+            new = [token for token in folder.added if token.id >= size and not token.at_start]
+            size = max([size, *(token.id + 1 for token in new)])
+        if "bos" not in roles:
+            roles["bos"], controls["<bos>"], size = size, size, size + 1
         check_special_texts(special_texts)
-        tokens = dict(zip(special_texts, itertools.count(max(size, bos + 1))))
-        eos, pad = (token if token >= 0 else None for token in (library.eos_id(), library.pad_id()))
-        self.specials = Specials(bos, eos, pad, library.unk_id(), controls, tokens)
-        self.vocab_size = max(size, bos + 1) + len(tokens)
+        tokens = dict(zip(special_texts, itertools.count(size))) | {t.text: t.id for t in new if t.special}
+        self.specials = Specials.published(tokens, controls, **roles, unk=library.unk_id())
+        self.vocab_size = size + len(special_texts)
+        self._literals = self.specials.literals | {t.id: t.text.encode() for t in new if not t.special}
         if not vocabulary.byte_ids:
             self.loss |= Loss.DROPS_UNKNOWNS
         space = library.piece_to_id(SENTENCEPIECE_SPACE)
@@ -59,8 +71,8 @@ class SentencePieceModel(TokenModel):
         return self._texts.decode(ids, offsets)
 
     def byte_table(self, markers: bytes = b"") -> ByteTable:
-        lengths = self._texts.lengths_without(markers, self.specials.literals)
-        is_boundary = [*self.specials.controls.values(), *self.vocabulary.ids_of(UNUSED)]
+        lengths = self._texts.lengths_without(markers, self._literals)
+        is_boundary = [*self.specials.controls.values(), *self.vocabulary.ids_of(UNUSED), self.specials.bos]
         lengths[is_boundary] = 0
         table, spec = ByteTable.from_lengths(lengths, is_boundary), self.vocabulary.proto.normalizer_spec
         adds_prefix = (
@@ -73,6 +85,8 @@ class SentencePieceModel(TokenModel):
             table.has_leading_space[: len(is_text)] = is_text & (first_characters == self.vocabulary.space)
             table.base_bytes[table.has_leading_space] -= 1
             table.is_boundary_token[self.specials.bos] = adds_prefix or spec.remove_extra_whitespaces
+            restarts = [token.id for token in self.added or () if not token.normalized]
+            table.is_boundary_token[restarts] |= adds_prefix  # The text after these has a dummy space too.
         return table
 
     def challenge_table(self) -> ByteTable:
@@ -82,7 +96,7 @@ class SentencePieceModel(TokenModel):
         return table
 
     @lazy
-    def challenge_miscount(self) -> str:  # type: ignore[override]
+    def challenge_miscount(self) -> str:
         names = self.vocabulary.names_of(NORMAL, USER_DEFINED).values()
         wrong = [name for name in names if SENTENCEPIECE_SPACE in name[1:] and self.vocabulary.escapes]
         if self.loss.defect or not wrong:
@@ -109,7 +123,10 @@ class SentencePieceModel(TokenModel):
         return counted
 
     def readable_tokens(self) -> list[str]:
-        return self.vocabulary.pieces + [""] * (self.vocab_size - len(self.vocabulary.pieces))
+        pieces = self.vocabulary.pieces
+        return pieces + [
+            self._literals.get(token, b"").decode() for token in range(len(pieces), self.vocab_size)
+        ]
 
     def record(self) -> dict[str, Any]:
         proto = base64.b64encode(self.vocabulary.content).decode()
@@ -130,7 +147,7 @@ class SentencePieceModel(TokenModel):
     @lazy
     def _texts(self) -> TokenTexts:
         texts = self.vocabulary.texts + [b""] * (self.vocab_size - len(self.vocabulary.names))
-        for token, text in self.specials.literals.items():
+        for token, text in self._literals.items():
             texts[token] = text
         if not self.exact:
             texts[self.vocabulary.library.unk_id()] = self.vocabulary.proto.trainer_spec.unk_surface.encode()

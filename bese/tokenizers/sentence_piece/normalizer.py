@@ -114,7 +114,7 @@ def _marker_bytes(symbols: Sequence[bytes]) -> tuple[int, int, int, int]:
     points = sorted(ord(text) if len(text) == 1 else 0 for text in map(bytes.decode, symbols))
     if points and points[0] and points == [*range(points[0], points[0] + len(points))]:
         first, last = min(symbols), max(symbols)
-        if len(first) == 3 and first[:2] == last[:2]:
+        if len(first) == 3 and first[:2] == last[:2] and ord(SENTENCEPIECE_SPACE) not in points:
             return first[0], first[1], first[2], last[2]
     return 0xFF, 0xFF, 0xFF, 0xFF
 

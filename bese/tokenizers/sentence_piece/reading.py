@@ -1,35 +1,46 @@
 """This module builds a SentencePiece model's stages: any case transform, its normalizer, and its pieces."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.sentence_piece.model import SentencePieceModel
 from bese.tokenizers.sentence_piece.normalizer import Denormalizer, Normalizer
+from bese.tokenizers.sentence_piece.settings import SETTING_NAMES, FolderSettings, read_settings
 from bese.tokenizers.sentence_piece.vocabulary import USER_DEFINED, PieceVocabulary
 from bese.tokenizers.transforms import TRANSFORMS
 
 
-def parse_sentence_piece(
-    content: bytes, transform: str, special_texts: Sequence[str], exact: bool
-) -> Tokenizer:
-    """Return the tokenizer of a serialized model, or raise ValueError with the cause."""
-    return build_tokenizer(PieceVocabulary(content), transform, special_texts, exact)
-
-
-def default_transform(vocabulary: PieceVocabulary) -> str:
-    """Return the transform whose markers the model reserves, or "none"."""
-    reserved = [name for name in TRANSFORMS if name != "none" and _reserves_markers(vocabulary, name)]
-    return reserved[-1] if reserved else "none"
+def parse_model_file(content: bytes, transform: str | None, settings: dict[str, Any] | None) -> Tokenizer:
+    """Return the tokenizer of a .model, with the settings of its folder. Raise ValueError with the cause."""
+    vocabulary = PieceVocabulary(content)
+    default = "caseops" if _reserves_markers(vocabulary, "caseops") else "none"
+    folder = read_settings(vocabulary, settings) if settings else None
+    tokenizer = build_tokenizer(vocabulary, transform or default, folder=folder)
+    tokenizer.file_suffix = ".model"
+    if tokenizer.transform != default:
+        tokenizer.foreign_options["transform"] = tokenizer.transform
+    if folder and settings:
+        # The settings may hold paths on their author's machine, so only those that we read are kept.
+        keys = [
+            key for key in sorted(settings) if key in SETTING_NAMES or key.endswith(("_token", "_tokens"))
+        ]
+        tokenizer.foreign_options["settings"] = {key: settings[key] for key in keys}
+    return tokenizer
 
 
 def build_tokenizer(
-    vocabulary: PieceVocabulary, transform: str, special_texts: Sequence[str] = (), exact: bool = False
+    vocabulary: PieceVocabulary,
+    transform: str,
+    special_texts: Sequence[str] = (),
+    exact: bool = False,
+    folder: FolderSettings | None = None,
 ) -> Tokenizer:
     """Return the tokenizer, or raise ValueError with the cause.
 
     An `exact` model is one of ours that normalizes nothing, and so keeps even U+2581 and bad UTF-8.
     """
-    model, proto = SentencePieceModel(vocabulary, special_texts, exact), vocabulary.proto
+    model, proto = SentencePieceModel(vocabulary, special_texts, exact, folder), vocabulary.proto
     symbols = vocabulary.names_of(USER_DEFINED)
     if exact:
         spec = proto.normalizer_spec
@@ -41,6 +52,9 @@ def build_tokenizer(
         raise ValueError(f"it does not reserve the markers of the {transform} transform")
     texts = [name.encode() for name in symbols.values()]
     stages = [Normalizer(proto.normalizer_spec, texts, proto.trainer_spec.treat_whitespace_as_suffix)]
+    if folder and transform != "none":
+        raise ValueError(f"the {transform} transform takes the .model file alone, not its folder's settings")
+    stages[0].normalizes = bool(folder and folder.prefixes_once)
     if proto.denormalizer_spec.precompiled_charsmap:
         stages.insert(0, Denormalizer(proto.denormalizer_spec, [], space_as_suffix=False))
     return Tokenizer(model, [*TRANSFORMS[transform], *stages])

@@ -10,7 +10,6 @@ import re
 import numpy as np
 
 from bese.display import quoted
-from bese.errors import warn
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.models.bpe import BpeModel
@@ -46,7 +45,9 @@ def write_sentence_piece(tokenizer: Tokenizer) -> bytes:
 
 
 def _unwrap(tokenizer: Tokenizer, model: SentencePieceModel) -> bytes:
-    """Return the .model that is stored inside a SentencePiece tokenizer."""
+    """Return the .model that is stored inside a SentencePiece tokenizer. An exact one gets plain spaces."""
+    if model.added is not None:
+        raise ValueError("a .model cannot hold the settings of its folder. Use the folder as it is")
     if tokenizer.specials.tokens:
         raise ValueError(
             "its special tokens are not part of the SentencePiece model. Train one without --special"
@@ -55,11 +56,20 @@ def _unwrap(tokenizer: Tokenizer, model: SentencePieceModel) -> bytes:
         raise ValueError(
             "a .model cannot record the case transform. Train one with --transform caseops or none"
         )
-    if model.exact:
-        warn("SentencePiece itself reads U+2581 as a space, so there the model is not quite lossless.")
-    if model.challenge_miscount:
-        warn(f"the challenge's script would miscount this model: {model.challenge_miscount}.")
-    return model.vocabulary.content
+    if tokenizer.transform == "caseops":  # Its scripts count by a sidecar.
+        return model.vocabulary.content
+    if not model.exact:
+        if model.challenge_miscount:
+            raise ValueError(
+                f"the challenge's script would miscount it: {model.challenge_miscount}. Train one "
+                f"with {FLAGS}"
+            )
+        return model.vocabulary.content
+    proto = ModelProto.FromString(model.vocabulary.content)
+    proto.normalizer_spec.escape_whitespaces = False
+    for piece, text in zip(proto.pieces, model.vocabulary.pieces, strict=True):
+        piece.piece = text
+    return proto.SerializeToString()
 
 
 def _write_bpe(tokenizer: Tokenizer) -> bytes:
