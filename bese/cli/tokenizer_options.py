@@ -7,11 +7,11 @@ from bese.cli.options import AmountType, Command, add_options, threads_option, v
 from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import SPLITS
 
-SPLIT = click.Choice(list(SPLITS))
+SPLITS_HELP = f"One of {', '.join(SPLITS)}, or regex:PATTERN."
 TRANSFORM = click.Choice(list(TRANSFORMS))
 
 file_split_option = click.option(
-    "--split", type=SPLIT, help="The split of a tiktoken rank file. A published file has its own."
+    "--split", metavar="NAME", help=f"The split of a rank file that is not a published one. {SPLITS_HELP}"
 )
 file_transform_option = click.option(
     "--transform",
@@ -44,8 +44,8 @@ def training_options(command: Command) -> Command:
         ),
         click.option(
             "--split",
-            type=SPLIT,
-            help="The pieces that merges stay within. Default: gpt2, or none for a BESE alphabet.",
+            metavar="NAME",
+            help=f"The pieces that merges stay within. {SPLITS_HELP} Default: gpt2, or none for BESE.",
         ),
         click.option(
             "--transform",

@@ -13,6 +13,7 @@ from bese.tokenizer_training.wordpiece import learn_by_likelihood
 from bese.tokenizers.models.bpe import MAX_TOKEN_SYMBOLS, BpeModel
 from bese.tokenizers.models.wordpiece import WordPieceModel
 from bpe_fast import Batch, Model
+from bpe_fast.split import PatternError
 from bpe_fast.training.counting import PieceCounter
 from bpe_fast.training.trainer import Pair, continue_merges, encode_all, learn_merges
 from bpe_fast.training.whole_characters import learn_whole_characters
@@ -32,6 +33,8 @@ def learn_merge_model(text: TrainingText, settings: Settings) -> BpeModel:
             merges += _learn_across_pieces(text, settings, merges)
     except InputError:
         raise
+    except PatternError as error:
+        raise InputError(f"{error}.") from None
     except (ValueError, MemoryError) as error:
         raise InputError(f"cannot train on this much text: {error}. Lower --max-bytes.") from None
     too_long = np.flatnonzero(Model(merges, spelling).totals(1) > MAX_TOKEN_SYMBOLS)

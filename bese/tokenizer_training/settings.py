@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from bese.alphabets import ALPHABETS, Alphabet
 from bese.errors import InputError, check_choice, check_count
 from bese.tokenizers.own_file import alphabet_behind, markers_of
+from bese.tokenizers.pipeline import check_split_argument
 from bese.tokenizers.specials import CONTROL_NAMES, check_special_texts
 from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.model import MAX_TOKENS
-from bpe_fast.split import SPLITS
 
 MODELS = ("bpe", "chars", "wordpiece", "unigram", "sp-bpe")
 SENTENCEPIECE_MODELS = ("unigram", "sp-bpe")
@@ -48,7 +48,7 @@ def check_settings(
     """Return the settings for these arguments of `bese.train`, or raise InputError."""
     check_choice("model", model, MODELS)
     check_choice("alphabet", alphabet, ALPHABETS)
-    check_choice("split", "none" if split is None else split, SPLITS)
+    check_split_argument(split)
     check_choice("recipe", recipe, RECIPES)
     check_choice("transform", transform, TRANSFORMS)
     check_count("the vocabulary size", vocab_size, least=1, most=MAX_TOKENS)

@@ -11,6 +11,7 @@ from bese.tokenizers.published.byte_level import ByteLevelModel
 from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.writing import write_rank_file, write_tokenizer_json
 from bese.tokenizers.sentence_piece.writing import write_sentence_piece
+from bpe_fast.split import REGEX
 
 MAX_VOCABULARY_BYTES = 2**27  # These formats spell out every token.
 
@@ -49,6 +50,8 @@ def _plain_bpe(tokenizer: Tokenizer) -> BpeModel:
         )
     if tokenizer.transforms:
         raise ValueError("that format cannot express its transform")
+    if model.split.startswith(REGEX):
+        raise ValueError("other libraries would read its regex split in their own ways")
     if model.missing_bytes:
         raise ValueError(f"that format needs all 256 bytes, and it lacks {len(model.missing_bytes)}")
     if not all(token.special for token in model.added or ()):

@@ -13,6 +13,7 @@ from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.hub import download, hub_name
 from bese.tokenizers.parsing import UnknownSplit, as_utf_8, is_tokenizer_json, parse_json, parse_tokenizer
 from bese.tokenizers.parsing import unpickle_tokenizer as unpickle_tokenizer  # Pickles of 0.1 look here.
+from bese.tokenizers.pipeline import check_split_argument
 from bese.tokenizers.published.known_ranks import recognise
 from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.model_folder import (
@@ -63,8 +64,7 @@ def load_with_options_that_apply(path: Path, split: str | None, transform: str |
     """Do as `load` does, but ignore an option that this kind of file does not take."""
     from bese.legacy import tokenizer as legacy  # That module imports this package.
 
-    if split is not None:
-        check_choice("split", split, SPLITS)
+    check_split_argument(split)
     if transform is not None:
         check_choice("transform", transform, TRANSFORMS)
     name = hub_name(path)
@@ -78,7 +78,9 @@ def load_with_options_that_apply(path: Path, split: str | None, transform: str |
             options["settings"] = read_settings(local)
         tokenizer = legacy.parse_to_match_byte_table(content, file) or parse_tokenizer(content, **options)
     except UnknownSplit as error:
-        raise InputError(f"{shown}: {error}. Give --split, one of {', '.join(SPLITS)}.") from None
+        raise InputError(
+            f"{shown}: {error}. Give --split, one of {', '.join(SPLITS)} or regex:PATTERN."
+        ) from None
     except InputError:
         raise
     except ValueError as error:

@@ -16,7 +16,7 @@ from bese.tokenizers.offsets import TokenForms, find_spans, spans_of_lengths, wi
 from bese.tokenizers.specials import Encoded
 from bese.tokenizers.stages import TokenModel, Transform
 from bpe_fast.batch import Batch, Scratch
-from bpe_fast.split import split_batch
+from bpe_fast.split import PatternError, check_split, split_batch
 from bpe_fast.threads import ObjectPool, lazy
 
 SECTION_BYTES = 1 << 19  # The stages take this much text at a time, which bounds each thread's memory.
@@ -137,10 +137,16 @@ class Pipeline:
                 batch = segments.texts
         return batch, cuts
 
+    def _split(self, batch: Batch, scratch: Scratch) -> Batch:
+        try:
+            return split_batch(batch, self._model.split, scratch)
+        except PatternError as error:
+            raise InputError(f"{error}.") from None
+
     def _encode_section(self, batch: Batch, bos: int | None) -> Encoded:
         with self._scratches.borrow() as scratch:
             texts, cuts = self._prepare(batch, scratch)
-            pieces = split_batch(texts, self._model.split, scratch)
+            pieces = self._split(texts, scratch)
             ids, offsets = self._model.encode(texts, pieces, None if cuts else bos)
         for number, segments in reversed([*enumerate(cuts.values())]):
             ids, offsets = segments.insert_tokens(ids, offsets, None if number else bos)
@@ -151,7 +157,7 @@ class Pipeline:
         model, bos = self._model, self._model.specials.bos
         if self._transforms and isinstance(self._transforms[0], AlignedTransform):
             batch, all_origins = apply_with_origins(self._transforms, batch, Scratch())
-            ids = model.encode(batch, split_batch(batch, model.split, Scratch()), bos)[0]
+            ids = model.encode(batch, self._split(batch, Scratch()), bos)[0]
             lengths = model.token_lengths(batch, ids)
         else:  # The byte table counts the source itself, in which a marker is nothing.
             ids, all_origins = self.encode(batch, bos)[0], ()
@@ -184,10 +190,17 @@ class Pipeline:
         with self._scratches.borrow() as scratch:
             for section in batch.sections(ALIGNED_SECTION_BYTES) if batch.texts else [batch]:
                 texts, origins = apply_with_origins(self._transforms, section, scratch)
-                ids, offsets = self._model.encode(texts, split_batch(texts, self._model.split, scratch), bos)
+                ids, offsets = self._model.encode(texts, self._split(texts, scratch), bos)
                 parts.append((ids, offsets))
                 lengths.append(source_lengths(texts, origins, self._model.token_lengths(texts, ids), offsets))
         return *_concatenate(parts), np.concatenate(lengths)
+
+
+def check_split_argument(split: str | None) -> None:
+    try:
+        check_split("none" if split is None else split)
+    except ValueError as error:
+        raise InputError(f"{error}. Change --split.") from None
 
 
 def invert(transforms: Sequence[Transform], batch: Batch) -> Batch:

@@ -48,7 +48,7 @@ class BpeModel(TokenModel):
         if whole_characters and alphabet.name != "bytes":
             raise ValueError("only the bytes alphabet keeps characters whole")
         self.loss = Loss.NONE if alphabet.lossless else Loss.REPLACES_BYTES
-        self.description = f"{self.kind}, {alphabet.name}, {self.split} split"
+        self.description = f"{self.kind}, {alphabet.name}, {self.split.partition(':')[0]} split"
         if bpe.cross_words_after is not None:
             self.description += f" up to {bpe.cross_words_after:,} ids"
         if whole_characters:
