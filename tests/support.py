@@ -113,6 +113,10 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def without_manifest(files):
+    return {name: content for name, content in files.items() if name != "manifest.json"}
+
+
 def read_corpus(corpus, **options):
     """The documents, through the project's reader."""
     with (

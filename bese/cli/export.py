@@ -8,6 +8,7 @@ import click
 import bese
 from bese.cli import options
 from bese.cli.tokenizer_options import file_split_option, file_transform_option, special_text_option
+from bese.corpus.storage.stored_file import name_of
 from bese.formats.shard_formats import SHARD_FORMATS
 from bese.reports.inspection import shards_as_text
 
@@ -18,7 +19,18 @@ from bese.reports.inspection import shards_as_text
     "--tokenizer", "tokenizer_file", required=True, type=options.PATH, help="Encode with this file or folder."
 )
 @options.output_option("Write the shards into this folder.")
+@options.val_corpus_option
 @options.val_docs_option
+@options.weights_option("training tokens")
+@click.option("--shuffle", type=click.IntRange(0), metavar="SEED", help="Shuffle the training documents.")
+@click.option("--dedup", is_flag=True, help="Keep only the first of equal training documents.")
+@click.option(
+    "--leaks",
+    type=click.Choice(["drop", "keep"], case_sensitive=False),
+    default="drop",
+    show_default=True,
+    help="Drop or keep the training documents that copy validation text.",
+)
 @click.option(
     "--shard-format",
     type=click.Choice(list(SHARD_FORMATS), case_sensitive=False),
@@ -58,4 +70,4 @@ def command(
     """Write a corpus as shards, with a byte table. Run it again to finish an interrupted export."""
     tokenizer = bese.load(tokenizer_file, split=split, transform=transform)
     manifest = bese.export(corpus, tokenizer, output, **rest)
-    click.echo(shards_as_text(manifest, title=str(output)))
+    click.echo(shards_as_text(manifest, str(output), [name_of(source.name) for source in corpus]))

@@ -52,6 +52,16 @@ class NumberListType(click.ParamType):
         return [int(item) for item in value.split(",")]
 
 
+class WeightsType(click.ParamType):
+    name = "w,w,..."
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[float]:
+        try:
+            return [float(item.strip().removesuffix("%")) for item in value.split(",")]
+        except ValueError:
+            self.fail(f"{value!r} is not a list of numbers. Give one such as 3,1 or 0.7,0.3.", param, ctx)
+
+
 def _as_locations(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]) -> list[Location]:
     return [Location(name) for name in names]
 
@@ -70,8 +80,21 @@ val_docs_option = click.option(
     "--val-docs",
     type=click.IntRange(0),
     metavar="N",
-    help="The first N documents are validation. Default: 5% of the text, up to 1 MB.",
+    help="The first N documents are validation. Default: the corpus's own split, or 5% up to 1 MB.",
 )
+val_corpus_option = click.option(
+    "--val-corpus",
+    multiple=True,
+    metavar="CORPUS",
+    callback=lambda *arguments: _as_locations(*arguments) or None,
+    help="This text is the validation set. Repeat it for several.",
+)
+
+
+def weights_option(unit: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--weights", type=WeightsType(), help=f"Each source's share of the {unit}, in any scale."
+    )
 
 
 def corpus_option(purpose: str, required: bool = False) -> Callable[[Command], Command]:

@@ -7,6 +7,7 @@ import bese
 from bese.cli import options
 from bese.cli.tokenizer_options import training_options
 from bese.corpus.reading import Corpus
+from bese.corpus.selection import Request
 from bese.errors import visible
 from bese.reports.comparison import as_table
 from bese.tokenizer_training.settings import check_settings
@@ -31,7 +32,9 @@ def command(
     output: Path,
     overwrite: bool,
     cross_words_after: int | None,
+    val_corpus: list[bese.Location] | None,
     val_docs: int | None,
+    weights: list[float] | None,
     max_bytes: int | None,
     threads: int | None,
     read: bese.ReadOptions,
@@ -44,5 +47,6 @@ def command(
         if after and size < max(vocab_sizes):
             after = min(after, size)  # a smaller vocabulary may end before any merge crosses words
         all_settings.append(check_settings(vocab_size=size, cross_words_after=after, **training_flags))
-    rows = run_sweep(Corpus(corpus, read), all_settings, output, val_docs, max_bytes, threads, overwrite)
+    request = Request(val_docs, Corpus(val_corpus, read) if val_corpus else None, weights)
+    rows = run_sweep(Corpus(corpus, read), all_settings, output, request, max_bytes, threads, overwrite)
     click.echo(f"{as_table(rows).to_text()}\nThe picture is {visible(output / 'sweep.png')}.")

@@ -3,7 +3,15 @@
 import click
 
 from bese.alphabets import ALPHABETS
-from bese.cli.options import AmountType, Command, add_options, threads_option, val_docs_option
+from bese.cli.options import (
+    AmountType,
+    Command,
+    add_options,
+    threads_option,
+    val_corpus_option,
+    val_docs_option,
+    weights_option,
+)
 from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import SPLITS
 
@@ -77,7 +85,9 @@ def training_options(command: Command) -> Command:
             default="exact",
             help="For unigram and sp-bpe: keep every byte, or use the challenge's lossy settings.",
         ),
+        val_corpus_option,
         val_docs_option,
+        weights_option("sampled bytes"),
         click.option(
             "--max-bytes",
             type=AmountType(),

@@ -25,7 +25,7 @@ from bese.tokenizers.loading import check_tokenizer_output
 @reader_options
 def command(corpus: list[bese.Location], output: Path, overwrite: bool, **options: Any) -> None:
     """Train a tokenizer on files, folders, globs, URLs or - for stdin."""
-    check_writable(output, inputs=local_inputs(corpus, options["read"]))
+    check_writable(output, inputs=local_inputs([*corpus, *(options["val_corpus"] or [])], options["read"]))
     check_tokenizer_output(output, None, overwrite)
     tokenizer = bese.train(corpus, **options)
     tokenizer.save(output, overwrite=overwrite)

@@ -25,6 +25,7 @@ class BosId(click.ParamType):
 @click.command("verify")
 @click.argument("shard_dir", type=options.PATH)
 @options.corpus_option("The source text. Repeat it for several, in their order.")
+@options.val_corpus_option
 @click.option("--tokenizer", type=options.PATH, help="The shards' tokenizer. Default: the copy beside them.")
 @click.option(
     "--lut", type=options.PATH, help="Check this byte table (.npz, .npy or .pt), not the tokenizer's."
@@ -59,6 +60,8 @@ def command(
     """
     if as_json and markdown:
         raise bese.InputError("--json and --markdown exclude each other. Give one.")
+    if split and not tokenizer:
+        raise bese.InputError("--split says how to read the file that --tokenizer names. Give both.")
     manifest = find_manifest(shard_dir)
     flags = click.get_current_context().params
     given = {name: value for name, value in vars(read).items() if flags.get(name) is not None}

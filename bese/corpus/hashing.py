@@ -25,23 +25,6 @@ def hash_documents(batch: Batch, keys: Keys = STORED_KEYS) -> np.ndarray:
     return hashes.view(np.uint64)
 
 
-class OverlapCounter:
-    """This class counts how many of the given hashes also occur in the arrays passed to `mark_seen`."""
-
-    def __init__(self, hashes: np.ndarray) -> None:
-        self._hashes, self._copies = np.unique(hashes, return_counts=True)
-        self._seen = np.zeros(len(self._hashes), bool)
-
-    def mark_seen(self, others: np.ndarray) -> None:
-        if len(self._hashes):
-            nearest = np.searchsorted(self._hashes, others) % len(self._hashes)
-            self._seen[nearest[self._hashes[nearest] == others]] = True
-
-    @property
-    def seen(self) -> int:
-        return int(self._copies[self._seen].sum())
-
-
 def hash_trimmed(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     """Return each document's hash and length, without the white space at its ends."""
     bounds = np.zeros(2 * batch.texts + 1, np.int64)  # The stretches between documents count as texts too.

@@ -18,10 +18,11 @@ class Workers:
     chunk_bytes: int = CHUNK_BYTES
     is_cluster: bool = False
     send: Callable[[Any], Any] = lambda function: function  # A cluster gets it once, not with each task.
+    share: float = 1  # of the threads, if several maps run side by side
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Yield results in order, with few enough in flight that memory does not depend on the corpus."""
-        count = self.count()
+        count = round(self.count() * self.share)
         waiting = count if self.is_cluster else min(count, 4)  # Queued tasks hide delay but cost memory.
         return map_in_order(self.executor, self.send(function), items, ahead=count + waiting + 2)
 

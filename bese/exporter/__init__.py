@@ -1,8 +1,8 @@
 """This package turns a corpus into a folder of shards, and resumes an export that was interrupted.
 
-Read `api.py` first. Workers encode the documents (`encoding.py`), and one thread assigns their tokens to
-shards (`writer.py`). `folder.py` and `resume.py` handle restarts. Each trainer's file format is in
-`bese.formats.shard_formats`.
+Read `api.py` first. `bese.corpus.selection` says which documents are validation. Workers encode the others
+and look for leaks (`encoding.py`). One thread puts them in order (`mixing.py`, `shuffling.py`) and assigns
+their tokens to shards (`writer.py`). `folder.py` and `resume.py` handle restarts.
 """
 
 from bese.exporter.api import export

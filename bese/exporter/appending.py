@@ -1,6 +1,7 @@
 """Append arrays to files on a few threads, and keep each file's checksum."""
 
 import dataclasses
+import itertools
 import os
 from collections import deque
 from concurrent.futures import Executor, Future
@@ -8,6 +9,11 @@ from pathlib import Path
 
 import numpy as np
 from zlib_ng import zlib_ng
+
+from bese.formats.files import atomic_writer
+from bese.formats.manifest import CompanionEntry
+
+BLOCK_BYTES = 1 << 20
 
 
 @dataclasses.dataclass
@@ -17,6 +23,9 @@ class GrowingFile:
     offset: int  # the room that is left for a header
     size: int = 0  # This includes the writes that are still under way.
     crc32: int = 0  # This covers only the writes that are done.
+
+    def to_entry(self) -> CompanionEntry | None:
+        return CompanionEntry(self.name, self.size, self.crc32) if self.size else None
 
 
 class Appender:
@@ -54,3 +63,20 @@ def write_at(path: Path, offset: int, values: np.ndarray) -> int:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     return zlib_ng.crc32(values.data)
+
+
+def move_end(first: GrowingFile, second: GrowingFile, size: int) -> None:
+    """Move the first file's last bytes to the start of the second, which is short.
+
+    They stay in the first file too, beyond its `size`, so the journal holds until it is written again.
+    """
+    rest = np.fromfile(second.path, np.uint8, offset=second.offset)
+    first.size, first.crc32, second.size, second.crc32 = first.size - size, 0, second.size + size, 0
+    with first.path.open("rb") as source, atomic_writer(second.path) as target:
+        source.seek(first.offset)
+        for done in range(0, first.size, BLOCK_BYTES):
+            first.crc32 = zlib_ng.crc32(source.read(min(first.size - done, BLOCK_BYTES)), first.crc32)
+        target.seek(second.offset)
+        for block in itertools.chain(iter(lambda: source.read(BLOCK_BYTES), b""), [rest.tobytes()]):
+            target.write(block)
+            second.crc32 = zlib_ng.crc32(block, second.crc32)

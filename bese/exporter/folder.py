@@ -7,20 +7,33 @@ it lists only what has reached the disk. The caller must hold the folder's lock.
 import contextlib
 import dataclasses
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import numpy as np
 
 from bese.corpus.shards.folder import ShardFolder, matches_checksum
 from bese.errors import InputError
 from bese.exporter.plan import Plan
-from bese.formats.files import write_atomically
+from bese.formats.files import sync_folder, write_atomically
 from bese.formats.identity import file_sha256
-from bese.formats.manifest import MANIFEST_NAME, Manifest, ShardEntry, is_export, read_manifest
+from bese.formats.manifest import (
+    MANIFEST_NAME,
+    ORIGINS_HEADER_BYTES,
+    ORIGINS_NAME,
+    SPILL_NAME,
+    Manifest,
+    ShardEntry,
+    is_export,
+    read_manifest,
+)
 from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, shard_header
 from bese.formats.shard_formats import is_export_name, is_sidecar_name
 from bese.formats.shard_formats.base import IndexedFormat
 
 # This setting says that the user keeps the original tokenizer in this folder, so we must not replace it.
 TOKENIZER_WAS_THERE = "tokenizer_was_there"
+ORIGINS_STEP = 1 << 20
 
 
 def read_manifest_or_journal(path: Path) -> Manifest | None:
@@ -29,12 +42,19 @@ def read_manifest_or_journal(path: Path) -> Manifest | None:
     return read_manifest(file) if file.exists() else None
 
 
+def sync(paths: Iterable[Path]) -> None:
+    """Wait until these files are on the disk."""
+    for path in paths:
+        with path.open("rb") as stream:
+            os.fsync(stream.fileno())
+
+
 class ExportFolder:
     def __init__(self, path: Path, plan: Plan, recorded: Manifest | None) -> None:
         self.path, self.plan = path, plan
         self._journal = self.unfinished(MANIFEST_NAME)
         self.complete = is_export(path)
-        self.earlier = recorded if recorded and recorded.all_shards() else None
+        self.earlier = recorded if recorded and recorded.has_documents else None
         self._ours = set(recorded.file_names()) if recorded else set()
         if recorded and recorded.settings.get(TOKENIZER_WAS_THERE):
             self._ours.discard(recorded.tokenizer.file)
@@ -49,7 +69,7 @@ class ExportFolder:
         """Return whether the files match this manifest, which must have the plan's layout."""
         if self.complete and not self._holds_finished_files(manifest):
             return False
-        parts = [part for shard in manifest.all_shards() for part in self.plan.layout.parts(shard)]
+        parts = self.plan.layout.all_parts(manifest)
         return all(matches_checksum(self._find(part.file), part) for part in parts)
 
     def clear(self) -> None:
@@ -64,7 +84,7 @@ class ExportFolder:
     def rewind_to(self, manifest: Manifest) -> None:
         """Leave exactly the manifest's tokens on disk, under unfinished names."""
         self.write_journal(manifest)
-        parts = [part for shard in manifest.all_shards() for part in self.plan.layout.parts(shard)]
+        parts = self.plan.layout.all_parts(manifest)
         for part in parts:
             self._find(part.file).replace(self.unfinished(part.file))
             os.truncate(self.unfinished(part.file), part.offset + part.size)
@@ -78,18 +98,38 @@ class ExportFolder:
             manifest = dataclasses.replace(manifest, settings=manifest.settings | {TOKENIZER_WAS_THERE: True})
         write_atomically(self._journal, manifest.to_json())
 
+    def read_origins(self, size: int) -> Iterator[np.ndarray]:
+        """Yield the origins in the file's first `size` bytes, a part at a time."""
+        for at in range(0, size, 8 * ORIGINS_STEP):
+            count = min(ORIGINS_STEP, (size - at) // 8)
+            yield np.fromfile(self._find(ORIGINS_NAME), "<i8", count, offset=ORIGINS_HEADER_BYTES + at)
+
     def finish(self, manifest: Manifest) -> None:
+        """Give the files their final names, and the manifest last, each only once it is on the disk."""
+        sync(self.unfinished(part.file) for part in self.plan.layout.all_parts(manifest))
         self.write_journal(manifest)
+        self.unfinished(SPILL_NAME).unlink(missing_ok=True)
+        names = [name for shard in manifest.all_shards() for name in shard.file_names()]
         for shard in manifest.all_shards():
             self._finish_shard(shard)
-        for shard in manifest.all_shards():
-            for name in shard.file_names():
-                self.unfinished(name).replace(self.path / name)
+        if manifest.origins:
+            names.append(ORIGINS_NAME)
+            with self.unfinished(ORIGINS_NAME).open("r+b") as stream:
+                header = {"descr": "<i8", "fortran_order": False, "shape": (manifest.origins.size // 8,)}
+                np.lib.format.write_array_header_1_0(stream, header)
+        sync(map(self.unfinished, names))
+        for name in names:
+            self.unfinished(name).replace(self.path / name)
+        for folder in {(self.path / name).parent for name in names}:
+            sync_folder(folder)
         self._journal.replace(self.path / MANIFEST_NAME)
+        sync_folder(self.path)
 
     def _finish_shard(self, shard: ShardEntry) -> None:
         """Write the parts that had to wait for the shard's totals."""
         shard_format, dtype = self.plan.layout.format, self.plan.layout.dtype
+        for part in self.plan.layout.parts(shard):  # A shard may have given its end to the last one.
+            os.truncate(self.unfinished(part.file), part.offset + part.size)
         with self.unfinished(shard.file).open("r+b") as stream:
             stream.write(shard_format.header(shard.tokens, dtype))
         if shard.index and isinstance(shard_format, IndexedFormat):
@@ -134,14 +174,19 @@ class ExportFolder:
 
     def _remove_leftovers(self, kept: set[str]) -> None:
         """Remove what a killed export wrote after its last checkpoint."""
-        half_written = tuple(f".{name}." for name in (self._journal.name, *self.plan.small_files))
+        half_written = tuple(f".{name}." for name in self.plan.small_files)
         emptied = {name.partition("/")[0] for name in self._ours}
         for name in self._list_names():
             final = name.removesuffix(UNFINISHED_SUFFIX)
             is_unlisted = (
-                final != name and final not in kept and (is_export_name(final) or is_sidecar_name(final))
+                final != name
+                and final not in kept
+                and (is_export_name(final) or is_sidecar_name(final) or final in (ORIGINS_NAME, SPILL_NAME))
             )
-            if is_unlisted or (name.endswith(".tmp") and name.startswith(half_written)):
+            is_half_written = name.startswith(half_written) or (
+                f"{UNFINISHED_SUFFIX}." in name and name[0] == "."
+            )
+            if is_unlisted or (name.endswith(".tmp") and is_half_written):
                 (self.path / name).unlink()
                 emptied.add(name.partition("/")[0])
         for split in emptied.intersection(SPLITS):
@@ -156,7 +201,7 @@ class ExportFolder:
         would_be_read = {shard.name for shard in layout.format.find_shards(self.path)}
         for name in self._list_names():
             is_in_the_way = (
-                name == MANIFEST_NAME
+                name in (MANIFEST_NAME, ORIGINS_NAME)
                 or (name in small_files and not self._holds(name, small_files[name]))
                 or (name in subfolders and not (self.path / name).is_dir())
                 or name in would_be_read

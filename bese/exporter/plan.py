@@ -2,11 +2,12 @@
 
 import functools
 import hashlib
+import logging
 from dataclasses import dataclass
 from typing import Any
 
-from bese.errors import InputError, warn
-from bese.formats.manifest import Manifest, SplitEntry, TableEntry, TokenizerEntry
+from bese.errors import InputError
+from bese.formats.manifest import Manifest, Selection, SourceEntry, SplitEntry, TableEntry, TokenizerEntry
 from bese.formats.marks import Marks
 from bese.formats.shard import MAX_VOCAB_SIZE, SPLITS
 from bese.formats.shard_formats import SHARD_FORMATS, ShardFormat
@@ -14,8 +15,8 @@ from bese.formats.shard_formats.layout import Layout
 from bese.tokenizers import Tokenizer
 
 BYTE_TABLE_NAME = "byte_table.npz"
-# Release 0.1 did not have these settings, so a manifest leaves them out while they have these values.
-IMPLIED_SETTINGS = {"shard_format": "golf", "eos": False}
+
+logger = logging.getLogger(__name__)
 
 
 def choose_layout(tokenizer: Tokenizer, shard_format: ShardFormat, eos: bool) -> Layout:
@@ -34,11 +35,13 @@ def choose_layout(tokenizer: Tokenizer, shard_format: ShardFormat, eos: bool) ->
     if shard_format.opens_with_bos:
         marks = Marks(tokenizer.bos_id, tokenizer.eos_id if eos else None)
     elif tokenizer.eos_id is None:
-        warn(f"the tokenizer has no EOS, so its BOS (id {tokenizer.bos_id}) closes each document instead.")
+        logger.info(
+            f"the tokenizer has no EOS, so its BOS (id {tokenizer.bos_id}) closes each document instead."
+        )
         marks = Marks(eos=tokenizer.bos_id)
     else:
         marks = Marks(eos=tokenizer.eos_id)
-    return Layout(shard_format, dtype, marks, has_sidecars=not tokenizer.table_counts_source)
+    return Layout(shard_format, dtype, marks, has_sidecars=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Plan:
     tokenizer_name: str  # of its copy in the folder
     layout: Layout
     prefix: str
+    selection: Selection
     val_docs: int
     shard_tokens: int
     max_tokens: int  # 0 means that there is no budget.
@@ -91,8 +95,8 @@ class Plan:
             TableEntry(BYTE_TABLE_NAME, sha256[BYTE_TABLE_NAME]),
             reader={},
             splits={split: SplitEntry(0, 0, 0, []) for split in SPLITS},
-            settings={
-                name: value for name, value in self.settings.items() if IMPLIED_SETTINGS.get(name) != value
-            },
+            selection=self.selection,
+            sources=[SourceEntry() for _ in self.selection.heads],
+            settings=self.settings,
             layout=self.layout.to_entry(),
         )

@@ -1,18 +1,11 @@
-"""Recognize earlier work by its content. Finished documents are read and hashed again, but not encoded."""
+"""Recognize earlier work that was made with the same tokenizer and settings."""
 
 import dataclasses
-import hashlib
-import logging
 
-from bese.corpus.chunks import Notes
-from bese.corpus.hashing import hash_documents
-from bese.corpus.reading import CorpusPass
-from bese.exporter.plan import IMPLIED_SETTINGS, Plan, choose_layout
+from bese.exporter.plan import Plan, choose_layout
 from bese.formats.manifest import Manifest
+from bese.formats.shard_formats.layout import Layout
 from bese.legacy.tokenizer import as_recorded
-from bpe_fast import Batch
-
-logger = logging.getLogger(__name__)
 
 
 class ExportMismatch(Exception):
@@ -20,14 +13,15 @@ class ExportMismatch(Exception):
 
 
 def adapt_to_earlier_export(plan: Plan, earlier: Manifest) -> Plan:
-    """Change the plan to match an export of an earlier release, which kept the tokenizer differently."""
+    """Change the plan to match an earlier export, whose release may have kept the tokenizer differently."""
     tokenizer = as_recorded(plan.tokenizer, earlier)
     if tokenizer is not plan.tokenizer:
         layout = choose_layout(tokenizer, plan.layout.format, plan.settings["eos"])
-        return dataclasses.replace(
+        plan = dataclasses.replace(
             plan, tokenizer=tokenizer, tokenizer_name=earlier.tokenizer.file, layout=layout
         )
-    return plan
+    has_sidecars = Layout.of(earlier).has_sidecars or not tokenizer.table_counts_source
+    return dataclasses.replace(plan, layout=dataclasses.replace(plan.layout, has_sidecars=has_sidecars))
 
 
 def check_same_plan(earlier: Manifest, plan: Plan) -> None:
@@ -35,13 +29,15 @@ def check_same_plan(earlier: Manifest, plan: Plan) -> None:
     wanted = plan.empty_manifest
     if _tokenizer_identity(earlier) != _tokenizer_identity(wanted):
         raise ExportMismatch("made with a different tokenizer, --split or --transform")
-    settings = IMPLIED_SETTINGS | earlier.settings | {"prefix": earlier.prefix}
+    settings = earlier.settings | {"prefix": earlier.prefix}
     for name, value in (plan.settings | {"prefix": plan.prefix}).items():
         flag, before = f"--{name.replace('_', '-')}", settings.get(name)
         if before != value and isinstance(value, bool):
             raise ExportMismatch(f"made {'with' if before else 'without'} {flag}")
         if before != value:
             raise ExportMismatch(f"made with {flag} {before} instead of {value}")
+    if earlier.selection != wanted.selection:
+        raise ExportMismatch("whose documents were selected otherwise")
     if earlier.layout != wanted.layout or not _has_planned_names(earlier, plan):
         raise ExportMismatch("whose files are laid out differently")
 
@@ -57,23 +53,3 @@ def _has_planned_names(manifest: Manifest, plan: Plan) -> bool:
         for name, split in manifest.splits.items()
         for number, shard in enumerate(split.shards)
     )
-
-
-def skip_finished(
-    reading: CorpusPass, earlier: Manifest, digest: "hashlib._Hash", complete: bool
-) -> Batch | None:
-    """Read past the finished documents, adding them to `digest`. Return what follows in the last batch."""
-    left = finished = sum(split.documents for split in earlier.splits.values())
-    rest = None
-    for chunk, hashes in reading.map(hash_documents):
-        digest.update(hashes[:left].data)
-        if len(hashes) > left:
-            rest, left = chunk.load(Notes()).section(left, len(hashes)), 0
-            break
-        left -= len(hashes)
-    has_grown = complete and earlier.whole_corpus and rest is not None
-    if left or has_grown or digest.hexdigest() != earlier.source_digest:
-        raise ExportMismatch("made from a corpus that differs from this one")
-    if not complete:
-        logger.info(f"resuming after {finished:,} documents")
-    return rest

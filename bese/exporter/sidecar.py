@@ -5,8 +5,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from bese.errors import InputError
-from bese.exporter.encoding import EncodedDocuments
-from bese.exporter.plan import Plan
 from bese.formats.marks import Marks
 from bese.formats.shard import TOKEN_DTYPE
 from bese.tokenizers import Tokenizer
@@ -28,14 +26,6 @@ def needs_sidecar(tokenizer: Tokenizer, validation: Iterable[Batch], special_tex
         counted += int(table.target_bytes(ids[:-1], ids[1:]).sum())
         source += batch.size
     return counted > (1 + MAX_GROWTH) * source
-
-
-def validation_counts(encoded: EncodedDocuments, first_document: int, plan: Plan) -> np.ndarray | None:
-    """Return the sidecar's entries for the validation documents in a batch, or None without a sidecar."""
-    if encoded.source_lengths is None:
-        return None
-    offsets = encoded.offsets[: plan.val_docs - first_document + 1]
-    return fit_counts(encoded.source_lengths[: offsets[-1]], offsets, plan.layout.marks, first_document)
 
 
 def fit_counts(lengths: np.ndarray, offsets: np.ndarray, marks: Marks, first_document: int) -> np.ndarray:

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bese.exporter.appending import Appender, GrowingFile
-from bese.exporter.encoding import EncodedDocuments
+from bese.exporter.appending import Appender, GrowingFile, move_end
 from bese.exporter.folder import ExportFolder
-from bese.formats.manifest import CompanionEntry, ShardEntry, SplitEntry
-from bese.formats.shard import HEADER_BYTES
+from bese.formats.manifest import ShardEntry, SplitEntry
+from bese.formats.shard import HEADER_BYTES, TOKEN_DTYPE
 from bese.formats.shard_formats.base import Cut, IndexedFormat
 
 
@@ -24,7 +23,6 @@ class SplitWriter:
         self._name, self._folder, self._appender = name, folder, appender
         self._plan, self._layout = folder.plan, folder.plan.layout
         self.documents, self.tokens = earlier.documents, earlier.tokens
-        self._source_bytes = earlier.source_bytes
         self._shards: list[GrowingShard] = []
         for entry in earlier.shards:
             parts = {part.file: part for part in self._layout.parts(entry)}
@@ -32,11 +30,8 @@ class SplitWriter:
             for file in filter(None, (shard.tokens, shard.index, shard.sidecar)):
                 file.size, file.crc32 = parts[file.name].size, parts[file.name].crc32
 
-    def append(
-        self, encoded: EncodedDocuments, first: int, stop: int, counts: np.ndarray | None = None
-    ) -> None:
-        """Add the documents from `first` up to `stop`. `counts` has the sidecar's entry for each id."""
-        offsets = encoded.offsets[first : stop + 1]
+    def append(self, ids: np.ndarray, offsets: np.ndarray, counts: np.ndarray | None = None) -> None:
+        """Add documents. `counts` has the sidecar's entry for each id."""
         at, end = int(offsets[0]), int(offsets[-1])
         while at < end:
             if not self._shards or self._end_of_room(offsets, at) == at:
@@ -49,26 +44,36 @@ class SplitWriter:
                 self._appender.append(shard.index, entries)
             if shard.sidecar and counts is not None:
                 self._appender.append(shard.sidecar, counts[at:cut])
-            self._appender.append(shard.tokens, encoded.ids[at:cut])
+            self._appender.append(shard.tokens, ids[at:cut])
             at = cut
-        self.documents += stop - first
+        self.documents += len(offsets) - 1
         self.tokens += end - int(offsets[0])
-        self._source_bytes += int(encoded.source_offsets[stop] - encoded.source_offsets[first])
 
-    def to_entry(self) -> SplitEntry:
+    def even_out_tail(self) -> None:
+        """If the last shard is too short for its trainer, share the last two shards' tokens evenly."""
+        shortest = min(self._layout.format.usual_batch, self._plan.shard_tokens // 2)
+        if len(self._shards) < 2 or self._tokens_in(self._shards[-1]) >= shortest:
+            return
+        before, last = self._shards[-2:]
+        moved = (self._tokens_in(before) - self._tokens_in(last)) // 2
+        move_end(before.tokens, last.tokens, moved * self._layout.dtype.itemsize)
+        if before.sidecar and last.sidecar:
+            move_end(before.sidecar, last.sidecar, moved * TOKEN_DTYPE.itemsize)
+
+    def to_entry(self, source_bytes: int) -> SplitEntry:
         """Return the split's entry for the manifest. The appender must have no writes under way."""
         shards = [
             ShardEntry(
                 shard.tokens.name,
                 self._tokens_in(shard),
                 shard.tokens.crc32,
-                _companion(shard.index),
-                _companion(shard.sidecar),
+                shard.index.to_entry() if shard.index else None,
+                shard.sidecar.to_entry() if shard.sidecar else None,
                 self._layout.format.metadata_name(shard.tokens.name),
             )
             for shard in self._shards
         ]
-        return SplitEntry(self.documents, self.tokens, self._source_bytes, shards)
+        return SplitEntry(self.documents, self.tokens, source_bytes, shards)
 
     def _tokens_in(self, shard: GrowingShard) -> int:
         return shard.tokens.size // self._layout.dtype.itemsize
@@ -99,7 +104,3 @@ class SplitWriter:
 
     def _new_file(self, name: str, header_bytes: int) -> GrowingFile:
         return GrowingFile(name, self._folder.unfinished(name), header_bytes)
-
-
-def _companion(file: GrowingFile | None) -> CompanionEntry | None:
-    return CompanionEntry(file.name, file.size, file.crc32) if file else None

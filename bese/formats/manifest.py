@@ -1,7 +1,4 @@
-"""`manifest.json` says what a shard folder holds. It is written last, so its presence means "complete".
-
-Version 2 adds `layout`, and the files beside each shard. An export that needs neither still has version 1.
-"""
+"""`manifest.json` says what a shard folder holds. It is written last, so its presence means "complete"."""
 
 import json
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
@@ -12,15 +9,20 @@ from typing import Any, get_args, get_origin
 from bese.errors import InputError
 from bese.formats.files import check_version, parse_json_object, read_file, typed_field
 from bese.formats.shard import SPLITS
+from bese.legacy.manifest import upgrade_manifest
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_FORMAT = "bese-shards"
-MANIFEST_VERSION = 2
+MANIFEST_VERSION = 3
+# This file has an int64 for each training document: its source's number, and below that its own number there.
+ORIGINS_NAME, ORIGINS_HEADER_BYTES, ORIGIN_BITS = "origins.npy", 128, 40
+SPILL_NAME = "shuffle.spill"
+VALIDATION_RULES = ("given", "first", "challenge", "shards", "named", "share")
 
 
 @dataclass(frozen=True)
 class CompanionEntry:
-    """This describes a shard's index or sidecar."""
+    """This describes a file that grows along with the shards, such as an index or a sidecar."""
 
     file: str
     size: int  # in bytes, of what was appended after the header
@@ -74,35 +76,89 @@ class LayoutEntry:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """A selection says which documents go where. `bese.corpus.selection` chooses and applies it."""
+
+    validation: str  # the rule that chose it, one of VALIDATION_RULES
+    heads: list[int]  # for each source, how many of its first documents are validation
+    sections: bool = False  # Text files were cut into sections for that.
+    # "drop" or "keep". The challenge's corpus stays as "published", and 0.2 left its exports "unchecked".
+    leaks: str = "drop"
+    weights: list[float] | None = None  # each source's share of the training tokens
+    by_size: bool = False  # The weights are only the sources' sizes, so each is read once, to its end.
+    shuffle: int | None = None
+    dedup: bool = False
+
+    def flags(self) -> list[str]:
+        """Return the flags with which `bese export` selects so, apart from --val-corpus."""
+        weights = ",".join(map(str, self.weights)) if self.weights and not self.by_size else None
+        values = {
+            "--val-docs": sum(self.heads) if self.validation == "first" else None,
+            "--weights": weights,
+            "--shuffle": self.shuffle,
+            "--leaks": "keep" if self.leaks in ("keep", "unchecked") else None,
+        }
+        words = [word for flag, value in values.items() if value is not None for word in (flag, str(value))]
+        return words + ["--dedup"] * self.dedup
+
+
+@dataclass(frozen=True)
+class SourceEntry:
+    """This says what a source gave to the training split. A document counts each time that it is used."""
+
+    documents: int = 0
+    tokens: int = 0
+    source_bytes: int = 0
+    read: int = 0  # documents, with those that were dropped
+    epochs: float | None = None  # None if the export ended before the source did
+
+
+@dataclass(frozen=True)
+class Dropped:
+    leaks: int = 0
+    duplicates: int = 0
+
+
+@dataclass(frozen=True)
 class Manifest:
     prefix: str
     tokenizer: TokenizerEntry
     byte_table: TableEntry
     reader: dict  # the options that turned the corpus into documents, so that verify reads it alike
     splits: dict[str, SplitEntry]
+    selection: Selection
+    sources: list[SourceEntry]
+    dropped: Dropped = Dropped()
     lossy_source: str = ""  # a lossy tokenizer that the text came through before this one, if any
     settings: dict = field(default_factory=dict)  # the export's other arguments
     source_digest: str = ""  # of the documents' hashes, in order
     skipped_records: int = 0
     unknown_tokens: int = 0
-    whole_corpus: bool = True  # False if a token budget ended the export
+    whole_corpus: bool = True  # False if a token budget or the weights ended the export
     dropped_bytes: int | None = None  # of the source, that left no token behind
     layout: LayoutEntry | None = None
+    origins: CompanionEntry | None = None  # None if training has the sources' documents in their order
+    spill: CompanionEntry | None = None  # an unfinished shuffle's documents
 
     def to_json(self) -> bytes:
         entries = asdict(
             self, dict_factory=lambda items: {key: item for key, item in items if item is not None}
         )
-        record = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION if self.layout else 1, **entries}
+        record = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, **entries}
         return json.dumps(record, indent=2).encode() + b"\n"
 
     def all_shards(self) -> list[ShardEntry]:
         return [shard for split in self.splits.values() for shard in split.shards]
 
+    @property
+    def has_documents(self) -> bool:
+        return bool(self.all_shards() or self.spill)
+
     def file_names(self) -> list[str]:
         """List every file of the export but the manifest itself."""
         shard_files = [name for shard in self.all_shards() for name in shard.file_names()]
-        return [self.tokenizer.file, self.byte_table.file, *shard_files]
+        others = (self.tokenizer, self.byte_table, self.origins, self.spill)
+        return [entry.file for entry in others if entry] + shard_files
 
 
 def is_export(folder: Path) -> bool:
@@ -138,9 +194,14 @@ def read_manifest(path: Path) -> Manifest:
         if record.get("format") != MANIFEST_FORMAT:
             raise ValueError("`bese export` did not write it")
         check_version(record, MANIFEST_VERSION)
-        manifest = build_entry(Manifest, record)
+        manifest = build_entry(Manifest, upgrade_manifest(record))
         if sorted(manifest.splits) != sorted(SPLITS):
             raise ValueError('"splits" must hold "val" and "train"')
+        selection, sources = manifest.selection, manifest.sources
+        if selection.validation not in VALIDATION_RULES:
+            raise ValueError(f"{selection.validation!r} is no rule for validation")
+        if not 0 < len(sources) == len(selection.heads) == len(selection.weights or sources):
+            raise ValueError('"selection" must describe each of the "sources"')
         for name in manifest.file_names():
             # --overwrite deletes these files, so none may lie outside the folder.
             plain = name.rpartition("/")[2]
@@ -171,6 +232,9 @@ def build_entry(entry_type: Any, record: Any) -> Any:
         value = typed_field(record, member.name, json_type)
         if is_dataclass(kind):
             value = build_entry(kind, value)
+        elif container is list and not is_dataclass(item_types[0]):
+            if not all(type(item) is item_types[0] and item >= 0 for item in value):
+                raise ValueError(f'"{member.name}" should hold {item_types[0].__name__}s from 0 on')
         elif container is list:
             value = [build_entry(item_types[0], item) for item in value]
         elif container is dict:

@@ -1,11 +1,12 @@
 """Describe a tokenizer or a shard folder, as JSON and as text."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bese.corpus.shards.folder import ShardFolder
-from bese.display import Table, number, quoted
+from bese.display import Table, count_of, number, quoted
 from bese.errors import visible
 from bese.formats.shard import SPLITS
 from bese.tokenizers import Tokenizer
@@ -70,7 +71,7 @@ def describe_shards(path: Path) -> Facts:
     return {"tokenizer": None, "splits": splits, "layout": layout}
 
 
-def shards_as_text(facts: Facts, title: str = "") -> str:
+def shards_as_text(facts: Facts, title: str = "", source_names: Sequence[str] = ()) -> str:
     """Return a summary and a table of the splits. The default title is the tokenizer's file name."""
     lines = ["There is no manifest. `bese verify --tokenizer FILE` counts the documents and bytes."]
     if tokenizer := facts["tokenizer"]:
@@ -86,7 +87,36 @@ def shards_as_text(facts: Facts, title: str = "") -> str:
             lines[-1] += f" EOS (id {layout['eos_id']}) closes each document."
         if layout.get("sidecars"):
             lines[-1] += " Sidecar files count the validation tokens' bytes."
-    return "\n".join([*map(visible, lines), _splits_table(facts["splits"]).to_text()])
+    lines = [*map(visible, lines), _splits_table(facts["splits"]).to_text()]
+    return "\n".join(lines + (_selection_lines(facts, source_names) if "selection" in facts else []))
+
+
+def _selection_lines(facts: Facts, names: Sequence[str]) -> list[str]:
+    """Say what each source gave to training, and what was dropped."""
+    sources, selection, dropped = facts["sources"], facts["selection"], facts["dropped"]
+    lines, total = [], max(facts["splits"]["train"]["tokens"], 1)
+    if len(sources) > 1 or sources[0].get("epochs", 1) > 1:
+        names = names if len(names) == len(sources) else [str(place + 1) for place in range(len(sources))]
+        rows = [
+            [
+                name,
+                *map(number, (head, source["documents"], source["tokens"])),
+                f"{source['tokens'] / total:.2%}",
+                f"{source['epochs']:.2f}" if "epochs" in source else "under 1",
+            ]
+            for name, head, source in zip(names, selection["heads"], sources, strict=True)
+        ]
+        header = ["source", "val documents", "train documents", "train tokens", "share", "epochs"]
+        lines += ["", Table(header, rows).to_text()]
+    leaks = {
+        "drop": f"Dropped {count_of(dropped['leaks'], 'leak')} of validation text.",
+        "keep": "Any leaks of validation text are KEPT.",
+        "published": "The challenge's documents are as published.",
+    }
+    said = [leaks.get(selection["leaks"], "Leaks of validation text were not looked for.")]
+    said += [f"Dropped {count_of(dropped['duplicates'], 'duplicate')}."] * selection["dedup"]
+    said += [f"Shuffled with seed {selection['shuffle']}."] if "shuffle" in selection else []
+    return [*lines, " ".join(said)]
 
 
 def _splits_table(splits: Facts) -> Table:

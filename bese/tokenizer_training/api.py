@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
-from bese.corpus.validation import choose_validation
+from bese.corpus.selection import Request, Splits, ValDocs, choose_splits
 from bese.corpus.workers import start_workers
-from bese.display import count_of
 from bese.errors import check_count, warn
 from bese.tokenizer_training.characters import learn_characters
 from bese.tokenizer_training.merges import learn_merge_model
@@ -25,7 +24,9 @@ def train(
     *,
     model: str = "bpe",
     special_tokens: Sequence[str] = (),
-    val_docs: int | None = 0,
+    val_docs: ValDocs = "auto",
+    val_corpus: CorpusLike | None = None,
+    weights: Sequence[float] | None = None,
     max_bytes: int | None = None,
     recipe: str = "exact",
     read: ReadOptions | None = None,
@@ -36,8 +37,9 @@ def train(
     """Train a tokenizer on text, a `Path`, or an iterable of those.
 
     The bytes alphabet defaults to the gpt2 split and 1,024 ids, and the BESE alphabets to no split and 288.
-    The first `val_docs` documents are held out; None picks the share that the commands do. A corpus beyond
-    `max_bytes` is sampled. `recipe="challenge"` gives SentencePiece the challenge's lossy settings.
+    Validation is chosen as `export` chooses it, and neither it nor its leaks are learned. A corpus beyond
+    `max_bytes` is sampled, and `weights` are the sources' shares of the sampled bytes. `recipe="challenge"`
+    gives SentencePiece the challenge's lossy settings.
 
     `transform` is "case", our reversible case transform, or "caseops", the challenge's. Merges may join words
     once the vocabulary has `cross_words_after` ids. With `whole_characters`, no merge joins part of a
@@ -55,22 +57,18 @@ def train(
         whole_characters,
     )
     check_count("max_bytes", max_bytes, least=1)
-    return train_on(Corpus(corpus, read), settings, val_docs, max_bytes, threads)
+    held_out = None if val_corpus is None else Corpus(val_corpus, read)
+    splits = choose_splits(Corpus(corpus, read), Request(val_docs, held_out, weights))
+    splits.announce()
+    return train_on(splits, settings, max_bytes, threads)
 
 
-def train_on(
-    corpus: Corpus, settings: Settings, val_docs: int | None, max_bytes: int | None, threads: int | None
-) -> Tokenizer:
+def train_on(splits: Splits, settings: Settings, max_bytes: int | None, threads: int | None) -> Tokenizer:
     """Do what `train` does, with settings that have been checked."""
     with start_workers(threads) as workers:
-        text = TrainingText(corpus, settings, choose_validation(corpus, val_docs), max_bytes, workers)
+        text = TrainingText(splits, settings, max_bytes, workers)
         tokenizer = _learn(text, settings)
     tokenizer.provenance = text.provenance
-    if copies := text.provenance.held_out_copies:
-        warn(
-            f"the training text has copies of {count_of(copies, 'validation document')}. Remove the "
-            "duplicates."
-        )
     if settings.vocab_size and tokenizer.vocab_size < settings.vocab_size:
         warn(
             f"stopped early with {tokenizer.vocab_size:,} of {settings.vocab_size:,} ids: the corpus has "

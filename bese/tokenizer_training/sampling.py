@@ -23,6 +23,7 @@ class Sampler:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self.fills_limit = False  # If True, the sample is as large as can be, and may depend on the order.
         self.total_bytes = 0
         shortest = min(SHORTEST_SEGMENT, limit)
         self._segment_bytes = int(np.clip(limit // MIN_SEGMENTS, shortest, LONGEST_SEGMENT))
@@ -43,7 +44,7 @@ class Sampler:
         segments = _cut_into_segments(batch, self._segment_bytes)
         buckets = _buckets_of(hash_documents(segments))
         wanted = buckets <= self._buckets_that_fit()
-        return _select_texts(segments, wanted), buckets[wanted]
+        return select_texts(segments, wanted), buckets[wanted]
 
     def choose(self, candidates: Iterable[Candidates]) -> Iterator[Batch]:
         """Yield the sample, given the candidates of each batch."""
@@ -51,11 +52,11 @@ class Sampler:
         room = self.limit - int(self._bucket_bytes[:next_bucket].sum())
         # The next bucket is left out, unless that leaves half the sample empty. Then one segment recurs so
         # often that some of its copies must be taken.
-        if room < self.limit / 2:
+        if room < self.limit / 2 and not self.fills_limit:
             room = 0
         for segments, buckets in candidates:
             extra_bytes = np.cumsum(np.diff(segments.offsets) * (buckets == next_bucket))
-            yield _select_texts(segments, (buckets < next_bucket) | (extra_bytes <= room))
+            yield select_texts(segments, (buckets < next_bucket) | (extra_bytes <= room))
             room -= int(extra_bytes[-1]) if len(extra_bytes) else 0
 
     def _buckets_that_fit(self) -> int:
@@ -80,7 +81,7 @@ def _cut_into_segments(batch: Batch, size: int) -> Batch:
     return Batch(batch.data, np.sort(np.concatenate([batch.offsets, cuts])))
 
 
-def _select_texts(batch: Batch, wanted: np.ndarray) -> Batch:
+def select_texts(batch: Batch, wanted: np.ndarray) -> Batch:
     lengths = np.diff(batch.offsets)
     data = batch.data[: batch.size][np.repeat(wanted, lengths)]
     return Batch(np.pad(data, (0, PADDING)), np.concatenate([[0], np.cumsum(lengths[wanted])]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from bese.formats.files import typed_field
 
-KEPT_HASHES = 16
+KEPT_HASHES = 256
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,11 @@ class DocumentSet:
 
 @dataclass(frozen=True)
 class Provenance:
-    trained: DocumentSet
+    trained: DocumentSet  # with the leaks that training dropped
     held_out: DocumentSet
     smallest_hashes: tuple[int, ...]  # These are a sample of the training documents that are not empty.
     held_out_copies: int = 0  # This many held-out documents also occur among the training documents.
+    held_out_parts: tuple[DocumentSet, ...] = ()  # from the start of each source, if there were several
 
     def count_seen(
         self, hashes: np.ndarray, head: DocumentSet, whole: DocumentSet | None, recurring: int = 0
@@ -56,6 +57,9 @@ class Provenance:
         return max(hits, copies) or None
 
     def to_record(self) -> dict[str, Any]:
+        parts = [
+            {"documents": part.documents, "hash_sum": f"{part.hash_sum:016x}"} for part in self.held_out_parts
+        ]
         return {
             "documents": self.trained.documents,
             "hash_sum": f"{self.trained.hash_sum:016x}",
@@ -63,20 +67,25 @@ class Provenance:
             "held_out_hash_sum": f"{self.held_out.hash_sum:016x}",
             "smallest_hashes": [f"{value:016x}" for value in self.smallest_hashes],
             **({"held_out_copies": self.held_out_copies} if self.held_out_copies else {}),
+            **({"held_out_parts": parts} if parts else {}),
         }
 
     @classmethod
     def from_record(cls, record: Any) -> "Provenance":
         """Read what `to_record` wrote, or raise ValueError with the cause."""
-        trained, held_out = (
-            DocumentSet(typed_field(record, count, int), _parse_hash(typed_field(record, total, str)))
-            for count, total in (("documents", "hash_sum"), ("held_out", "held_out_hash_sum"))
-        )
+        trained, held_out = _parse_set(record), _parse_set(record, "held_out", "held_out_hash_sum")
         copies = typed_field(record, "held_out_copies", int) if "held_out_copies" in record else 0
-        if min(trained.documents, held_out.documents, copies) < 0:
+        parts = typed_field(record, "held_out_parts", list) if "held_out_parts" in record else []
+        if copies < 0:
             raise ValueError("a number of documents is negative")
         smallest = tuple(map(_parse_hash, typed_field(record, "smallest_hashes", list)))
-        return cls(trained, held_out, smallest, copies)
+        return cls(trained, held_out, smallest, copies, tuple(map(_parse_set, parts)))
+
+
+def _parse_set(record: Any, count: str = "documents", total: str = "hash_sum") -> DocumentSet:
+    if typed_field(record, count, int) < 0:
+        raise ValueError("a number of documents is negative")
+    return DocumentSet(record[count], _parse_hash(typed_field(record, total, str)))
 
 
 def _parse_hash(text: Any) -> int:

@@ -5,22 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class FieldsAsKeys:
-    """This lets `report["ok"]` stand for `report.ok`, as in the JSON."""
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
-
-
 @dataclass
-class Problem(FieldsAsKeys):
+class Problem:
     code: str
     message: str
     severity: str  # "error", or "warning", which fails only under --strict
 
 
 @dataclass
-class SplitReport(FieldsAsKeys):
+class SplitReport:
     documents: int | None = 0  # None for shards with no document marks
     tokens: int = 0
     source_bytes: int | None = None
@@ -29,7 +22,7 @@ class SplitReport(FieldsAsKeys):
 
 
 @dataclass
-class Blame(FieldsAsKeys):
+class Blame:
     id: int
     piece: str
     claimed_bytes: int
@@ -38,7 +31,7 @@ class Blame(FieldsAsKeys):
 
 
 @dataclass
-class Difference(FieldsAsKeys):
+class Difference:
     split: str
     document: int  # from 0, within the split
     source_bytes: int
@@ -49,14 +42,14 @@ class Difference(FieldsAsKeys):
 
 
 @dataclass
-class LostText(FieldsAsKeys):
+class LostText:
     lost_bytes: dict[str, int]  # source bytes that do not come back, by kind
     estimated_bits_per_byte: float
     sample_bytes: int  # the size of the text that the estimate was made on
 
 
 @dataclass
-class Findings(FieldsAsKeys):
+class Findings:
     """The checks fill this in. `Report` adds the ways to print it."""
 
     ok: bool = True

@@ -27,8 +27,8 @@ class ValidationText:
         filled = np.flatnonzero(trimmed_lengths)
         self._whole, first, copies = np.unique(hashes[filled], return_index=True, return_counts=True)
         self._first = filled[first]  # Of equal documents, the first stands for all.
-        self.copies = np.zeros(texts.texts, np.int64)
-        self.copies[self._first] = copies
+        self._copies = np.zeros(texts.texts, np.int64)
+        self._copies[self._first] = copies
 
         sampled = self._first[self._lengths[self._first] >= MIN_DOCUMENT]
         self._holders = sampled[np.argsort(self._lengths[sampled], kind="stable")]
@@ -40,6 +40,10 @@ class ValidationText:
         _sample(texts, self._holders, self._rank_bits, entries, self._screen)
         entries.sort()
         self._entries = entries[np.append(True, entries[1:] != entries[:-1])[: len(entries)]]
+
+    def count(self, leaked: set[int]) -> int:
+        """Return how many validation documents are equal to these, which `find_leaks` gave."""
+        return int(self._copies[list(leaked)].sum())
 
     def find_leaks(self, batch: Batch) -> np.ndarray:
         """Return a row for each leak: its number in the batch, and that of the validation document."""

@@ -15,7 +15,7 @@ ESTIMATE_METHOD = (
 
 
 class Report(Findings):
-    """This holds what `verify` found. The fields of `--json` can be read as attributes or keys."""
+    """This holds what `verify` found. Its attributes are the fields of `--json`."""
 
     def to_text(self) -> str:
         parts = [verdict(self)]
@@ -48,8 +48,6 @@ def verdict(report: Report) -> str:
     if "source_bytes" in report.unchecked:
         return f"{passed}, as far as it can be checked without the source text."
     codes = {problem.code for problem in report.problems}
-    if "longer_text" in codes:
-        return f"{passed}: the tokenizer is LOSSY, and its text is longer than the source. Correct any score."
     if codes & {"wrong_count", "uncounted_text"}:
         lossy = ", and the tokenizer is LOSSY" if report.lossless is False else ""
         return f"{passed}: no byte count is too high, but some text goes uncounted{lossy}."

@@ -11,6 +11,7 @@ from bese.corpus.shards.token_stream import TokenBlock
 from bese.formats.byte_table import ByteTable
 from bese.tokenizers.loss import Loss
 from bese.verifier.inputs import SplitInputs, marker_bytes
+from bese.verifier.leaks import ValidationText
 from bese.verifier.source_digests import letters_of
 from bpe_fast.batch import PADDING, Batch
 from bpe_fast.intrinsics import get
@@ -41,9 +42,12 @@ class BlockDigest(NamedTuple):
     highest_id: int
     rows: np.ndarray  # SHARD_ROW. Where the shards have no documents, one row covers the block.
     blame: WrongLengths
+    leaked: np.ndarray  # the validation documents that its text leaks
 
 
-def digest_block(split: SplitInputs, keys: Keys, decode: bool, block: TokenBlock) -> BlockDigest:
+def digest_block(
+    split: SplitInputs, keys: Keys, decode: bool, validation: ValidationText | None, block: TokenBlock
+) -> BlockDigest:
     tokens = block.read()
     if split.has_documents:
         ids, offsets, start = block.documents(tokens)
@@ -51,15 +55,23 @@ def digest_block(split: SplitInputs, keys: Keys, decode: bool, block: TokenBlock
         ids, offsets, start = tokens, np.array([0, len(tokens)]), block.start
     highest = int(tokens.max(initial=0))
     ids_out_of_range = int(np.count_nonzero(tokens >= split.id_limit)) if highest >= split.id_limit else 0
-    rows = digest_documents(split, keys, decode and split.has_documents, ids, offsets, start)
+    can_decode = split.tokenizer and split.has_documents and len(ids)
+    decoded = decode_documents(split, ids, offsets) if can_decode and (decode or validation) else None
+    rows = digest_documents(split, keys, decoded if decode else None, ids, offsets, start)
+    leaked = validation.find_leaks(decoded)[:, 1] if validation and decoded else np.zeros(0, np.int64)
     blame = _blame(split, ids, start) if split.may_miscount and len(ids) else Counter()
     return BlockDigest(
-        block.shard, len(tokens), zlib_ng.crc32(tokens.data), ids_out_of_range, highest, rows, blame
+        block.shard, len(tokens), zlib_ng.crc32(tokens.data), ids_out_of_range, highest, rows, blame, leaked
     )
 
 
+def decode_block(split: SplitInputs, block: TokenBlock) -> Batch:
+    ids, offsets, _ = block.documents(block.read())
+    return decode_documents(split, ids, offsets).copy() if len(ids) else Batch.of([])
+
+
 def digest_documents(
-    split: SplitInputs, keys: Keys, decode: bool, ids: np.ndarray, offsets: np.ndarray, start: int
+    split: SplitInputs, keys: Keys, decoded: Batch | None, ids: np.ndarray, offsets: np.ndarray, start: int
 ) -> np.ndarray:
     """Return a SHARD_ROW for each document. The first begins at `start` in the split's tokens."""
     rows, tokenizer = np.zeros(len(offsets) - 1, SHARD_ROW), split.tokenizer
@@ -79,8 +91,7 @@ def digest_documents(
     rows["counted"] = rows["by_sidecar" if split.counts_by_sidecar else "by_table"]
     if tokenizer and Loss.DROPS_UNKNOWNS in tokenizer.loss:
         rows["unknowns"] = _occurrences(tokenizer.specials.unk, ids, offsets)
-    if decode and tokenizer:
-        decoded = decode_documents(split, ids, offsets)
+    if decoded:
         rows["hash"] = hash_documents(decoded, keys)
         if split.may_miscount:
             rows["letters"] = hash_documents(letters_of(decoded), keys)

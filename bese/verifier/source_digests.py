@@ -4,6 +4,7 @@ This module never reads the shards, and `shard_digests.py` never reads the sourc
 change both sides of the comparison alike.
 """
 
+import functools
 import hashlib
 
 import numpy as np
@@ -13,15 +14,13 @@ from bese.corpus.shards.tokenizer import specials_strip_space
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.missing_bytes import drop_bytes
+from bese.verifier.leaks import ValidationText
 from bese.verifier.losses import LOSS_KINDS, count_losses
 from bpe_fast.batch import PADDING, Batch
 
 # The shards may hold a document in three forms: as it is, as the tokenizer normalizes it, or as an
 # alternative, in which a special token's text was taken for that token or unknown text became <unk>.
 SOURCE, NORMALIZED, ALTERNATIVE = range(3)
-FOLDED_LETTERS = np.array(
-    [ord(chr(byte).lower()) * bytes([byte]).isalnum() for byte in range(128)] + [0] * 128, np.uint8
-)
 SOURCE_ROW = np.dtype(
     [
         ("lengths", "i8", 3),
@@ -30,20 +29,45 @@ SOURCE_ROW = np.dtype(
         ("stored_hash", "u8"),  # the unkeyed hash by which a tokenizer's file knows a document
         ("dropped", "i8"),  # the bytes that the vocabulary cannot spell
         ("losses", "i8", len(LOSS_KINDS)),
+        ("leak", "i8"),  # the number + 1 of a validation document that this one leaks
         ("sha256", "u1", 32),  # for validation documents only
     ]
 )
 
 
+@functools.cache
+def _folded_letters() -> np.ndarray:
+    """Return the lower case of each letter and digit of Unicode's first plane, and 0 for all else."""
+    characters = map(chr, range(1 << 16))
+    return np.array([ord(char.upper().lower()[0]) * char.isalnum() for char in characters], np.uint16)
+
+
 def letters_of(batch: Batch) -> Batch:
-    """Keep only the ASCII letters, in lower case, and the digits. An honest transform leaves those alone."""
-    folded = FOLDED_LETTERS[batch.data[: batch.size]]
+    """Keep the letters, in lower case, and the digits, as uint16. An honest transform leaves those alone."""
+    codes = batch.data[: batch.size].astype(np.uint16)
+    leads = np.flatnonzero(codes >= 0xC2)
+    first, second, third, fourth = (batch.data[leads + at].astype(np.uint16) for at in range(4))
+    codes[codes >= 0x80] = 0
+    two, three = (first & 31) << 6 | second & 63, first << 12 | (second & 63) << 6 | third & 63
+    ends = batch.offsets[np.searchsorted(batch.offsets, leads, "right")]
+    is_whole = (second >> 6 == 2) & (leads + 2 + (first >= 0xE0) + (first >= 0xF0) <= ends)
+    codes[leads] = np.where(first < 0xE0, two, three) * (is_whole & (first < 0xF0))
+    folded = _folded_letters()[codes]
+    # A character of a later plane has no case to speak of, and is known by its last bits.
+    folded[leads] |= (0xD800 | (third & 31) << 6 | fourth & 63) * (is_whole & (first == 0xF0))
     places = np.flatnonzero(folded)
-    return Batch(np.pad(folded[places], (0, PADDING)), np.searchsorted(places, batch.offsets))
+    return Batch(
+        np.pad(folded[places].view(np.uint8), (0, PADDING)), 2 * np.searchsorted(places, batch.offsets)
+    )
 
 
 def digest_source(
-    tokenizer: Tokenizer | None, keys: Keys, letters: bool, fingerprints: bool, batch: Batch
+    tokenizer: Tokenizer | None,
+    keys: Keys,
+    letters: bool,
+    fingerprints: bool,
+    validation: ValidationText | None,
+    batch: Batch,
 ) -> np.ndarray:
     rows, normalized = np.zeros(batch.texts, SOURCE_ROW), batch
 
@@ -69,6 +93,9 @@ def digest_source(
         rows["stored_hash"] = hash_documents(batch)
     if letters:
         rows["letters"] = hash_documents(letters_of(normalized), keys)
+    if validation:
+        leaks = validation.find_leaks(batch)
+        rows["leak"][leaks[:, 0]] = leaks[:, 1] + 1
     if fingerprints:
         digests = b"".join(hashlib.sha256(text).digest() for text in batch.to_list())
         rows["sha256"] = np.frombuffer(digests, np.uint8).reshape(-1, 32)

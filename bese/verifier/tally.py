@@ -28,7 +28,9 @@ class Tally:
         self.ids_out_of_range = self.highest_id = self.unknown_tokens = 0
         self.checksums = [0] * len(split.stream.files)
         self.blame: WrongLengths = Counter()
+        self.leaked_by_shards: set[int] = set()  # validation documents
         # These come from the source alone.
+        self.leaked_by_source: set[int] = set()
         self.source_documents = self.dropped_bytes = 0
         self.normalized_documents = 0  # The tokenizer's normalization changes these.
         self.source_lengths = np.zeros(3, np.int64)  # in each of the source's three forms
@@ -107,6 +109,7 @@ class Tally:
         self.ids_out_of_range += digest.ids_out_of_range
         self.highest_id = max(self.highest_id, digest.highest_id)
         self.blame.update(digest.blame)
+        self.leaked_by_shards.update(digest.leaked.tolist())
         size = digest.tokens * self.split.stream.dtype.itemsize
         self.checksums[digest.shard] = zlib_ng.crc32_combine(self.checksums[digest.shard], digest.crc32, size)
 
@@ -114,13 +117,16 @@ class Tally:
         self.source_documents += len(source_rows)
         self.source_lengths += source_rows["lengths"].sum(axis=0)
         self.dropped_bytes += int(source_rows["dropped"].sum())
+        self.leaked_by_source.update((source_rows["leak"][source_rows["leak"] > 0] - 1).tolist())
         hashes = source_rows["hashes"]
         self.normalized_documents += int((hashes[:, NORMALIZED] != hashes[:, SOURCE]).sum())
         if self.name == "val":
             self.fingerprint.update(source_rows["sha256"].tobytes())
 
-    def compare(self, shard_rows: np.ndarray, source_rows: np.ndarray, source: Source) -> None:
-        """Compare each row of the shards with the same row of the source."""
+    def compare(
+        self, shard_rows: np.ndarray, source_rows: np.ndarray, source: Source, numbers: np.ndarray
+    ) -> None:
+        """Compare each row of the shards with the same row of the source. `numbers` are their places."""
         if (
             self._may_be_cut
             and shard_rows["start"][-1] + shard_rows["tokens"][-1] == self.split.stream.tokens
@@ -146,11 +152,13 @@ class Tally:
         self._other_letters += int((other_text & (shard_rows["letters"] != source_rows["letters"])).sum())
         self.one_byte_over += int((shard_rows["counted"] == source_rows["lengths"][:, NORMALIZED] + 1).sum())
         for row in _first_rows(miscounted | other_text, DIFFERENCES_SHOWN - len(self.wrong_examples)):
-            self.wrong_examples.append(self._describe(row, shard_rows[row], source.text(row)))
+            self.wrong_examples.append(self._describe(int(numbers[row]), shard_rows[row], source.text(row)))
             if other_text[row]:
                 self._examine_other_text(self._decode(shard_rows[row]), self._normalize(source.text(row)))
         for row in _first_rows(changed, DIFFERENCES_SHOWN - len(self.normalized_examples)):
-            self.normalized_examples.append(self._describe(row, shard_rows[row], source.text(row)))
+            self.normalized_examples.append(
+                self._describe(int(numbers[row]), shard_rows[row], source.text(row))
+            )
         self.add_source(source_rows)
 
     def _check_sidecar(self, counted: np.ndarray, lengths: np.ndarray, source: Source) -> np.ndarray:
@@ -198,8 +206,7 @@ class Tally:
             source_row["lengths"][:] = shard_row["counted"]
             self.ends_cut = True
 
-    def _describe(self, row: int, shard_row: np.void, text: bytes) -> Difference:
-        document = self.source_documents + row
+    def _describe(self, document: int, shard_row: np.void, text: bytes) -> Difference:
         counted = int(shard_row["counted"]) if self.split.counts_bytes else None
         if not self.split.tokenizer:
             return Difference(self.name, document, len(text), counted, None, excerpt(text, 0), None)

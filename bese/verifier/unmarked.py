@@ -35,7 +35,9 @@ def locate_documents(tally: Tally, source: Source, max_documents: int, keys: Key
         if end < len(ids) and _is_other_text(tally, ids[end:], expected[end:]):
             tally.other_text_from = documents + len(offsets) - 1
         if len(offsets) > 1:
-            yield digest_documents(split, keys, True, ids[:end], offsets, place)
+            yield digest_documents(
+                split, keys, decode_documents(split, ids[:end], offsets), ids[:end], offsets, place
+            )
         place, documents = place + end, documents + len(offsets) - 1
         if agreed < len(expected):
             break
@@ -48,7 +50,7 @@ def _is_other_text(tally: Tally, ids: np.ndarray, expected: np.ndarray) -> bool:
     both = np.concatenate([ids, expected.astype(ids.dtype)])
     letters: Batch = letters_of(decode_documents(tally.split, both, np.array([0, len(ids), len(both)])))
     found, wanted = letters.to_list()
-    compared = max(min(len(found), len(wanted)) - 1, 0)  # The last letter may be cut in two.
+    compared = min(len(found), len(wanted))
     return found[:compared] != wanted[:compared]
 
 

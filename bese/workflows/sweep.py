@@ -7,7 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from bese.corpus.reading import Corpus
-from bese.corpus.validation import choose_validation
+from bese.corpus.selection import Request, Splits, choose_splits
+from bese.errors import InputError
 from bese.extras import require
 from bese.formats.files import (
     check_replaceable,
@@ -16,7 +17,7 @@ from bese.formats.files import (
     read_file,
     write_atomically,
 )
-from bese.reports.comparison import Measurement, measure, read_held_out
+from bese.reports.comparison import Measurement, measure
 from bese.reports.pictures import plot_sweep
 from bese.tokenizer_training.api import train_on
 from bese.tokenizer_training.merges import model_from_merges
@@ -30,7 +31,7 @@ def run_sweep(
     corpus: Corpus,
     all_settings: Sequence[Settings],
     folder: Path,
-    val_docs: int | None,
+    request: Request,
     max_bytes: int | None,
     threads: int | None,
     overwrite: bool = False,
@@ -43,13 +44,15 @@ def run_sweep(
         check_replaceable(folder / "sweep.png")
     for settings in all_settings:
         check_tokenizer_output(folder / f"tokenizer_{settings.vocab_size}.json", None, overwrite)
-    val_docs = choose_validation(corpus, val_docs)
-    for source in corpus.sources:
-        source.allow_second_pass()
-    text = read_held_out(corpus, val_docs)
+    splits = choose_splits(corpus, request)
+    splits.announce()
+    if not (text := splits.validation).size:
+        raise InputError(
+            "there is no text to measure on. Give a corpus with more documents, or raise --val-docs."
+        )
     largest_first = sorted(all_settings, key=lambda settings: -settings.vocab_size)
     rows = {}
-    for tokenizer in _train_each(corpus, largest_first, val_docs, max_bytes, threads):
+    for tokenizer in _train_each(splits, largest_first, max_bytes, threads):
         name = f"tokenizer_{tokenizer.vocab_size}.json"  # sizes that the corpus cannot fill become one
         tokenizer.save(folder / name, overwrite=overwrite)
         rows[tokenizer.vocab_size] = measure(name, tokenizer, text)
@@ -68,13 +71,13 @@ def _holds_sweep(folder: Path) -> bool:
 
 
 def _train_each(
-    corpus: Corpus, largest_first: list[Settings], val_docs: int, max_bytes: int | None, threads: int | None
+    splits: Splits, largest_first: list[Settings], max_bytes: int | None, threads: int | None
 ) -> Iterator[Tokenizer]:
-    largest = train_on(corpus, largest_first[0], val_docs, max_bytes, threads)
+    largest = train_on(splits, largest_first[0], max_bytes, threads)
     yield largest
     for settings in largest_first[1:]:
         if not isinstance(largest.model, BpeModel):
-            yield train_on(corpus, settings, val_docs, max_bytes, threads)
+            yield train_on(splits, settings, max_bytes, threads)
             continue
         # Merges are learned one by one, so a smaller vocabulary's are the first of a larger one's.
         merges = largest.merges[: settings.size_before_specials - settings.alphabet.spelling.size]

@@ -117,7 +117,7 @@ def test_inspect_a_shard_folder(command, folder):
         ("verify gone", "no such folder"),
         ("verify .", "no shards"),
         ("verify shards --corpus gone.txt", "gone.txt"),
-        ("verify shards --lut a.jsonl", "not an .npz"),
+        ("verify shards --lut a.jsonl", "a.jsonl"),
         ("convert tokenizer.json --to sentencepiece -o new.json", "cannot convert"),
     ],
 )

@@ -4,7 +4,7 @@ import bese
 from bese.corpus.chunks import Notes
 from bese.corpus.reading import Corpus
 from bese.formats.dataset import open_dataset
-from tests.support import files_in, read_corpus, read_shard, write_shard
+from tests.support import files_in, read_corpus, read_shard, without_manifest, write_shard
 
 
 @pytest.mark.parametrize("chunk_bytes", [4, 100, 10**6])
@@ -19,11 +19,11 @@ def test_every_document_comes_back_across_shards(tokenizer, documents, tmp_path,
 
 
 def test_retokenizing_keeps_the_split(tokenizer, documents, tmp_path):
-    other = bese.train(documents, 100, "bese-lossless")
+    other = bese.train(documents, 100, "bese-lossless", val_docs=7)
     bese.export(documents, tokenizer, tmp_path / "first", val_docs=7, shard_tokens=500)
     bese.export(tmp_path / "first", other, tmp_path / "second")
     bese.export(documents, other, tmp_path / "direct", val_docs=7)
-    assert files_in(tmp_path / "second") == files_in(tmp_path / "direct")
+    assert without_manifest(files_in(tmp_path / "second")) == without_manifest(files_in(tmp_path / "direct"))
     with pytest.raises(bese.InputError, match="also the corpus"):
         bese.export(tmp_path / "first", other, tmp_path / "first", overwrite=True)
 
@@ -31,7 +31,7 @@ def test_retokenizing_keeps_the_split(tokenizer, documents, tmp_path):
 def test_the_challenges_shards_pass_on_that_they_are_lossy(test_data, tokenizer, tmp_path):
     tokens, source = read_shard(test_data / "baseline/fineweb_val_000000.bin"), tmp_path / "sp1024"
     write_shard(source / "fineweb_val_000000.bin", tokens)
-    write_shard(source / "fineweb_train_000000.bin", tokens[:999])
+    write_shard(source / "fineweb_train_000000.bin", [1, *tokens[999:1:-1]])
     write_shard(source / "fineweb_val_bytes_000000.bin", [9] * len(tokens))
     with pytest.raises(bese.InputError, match="--source-tokenizer"):
         read_corpus(source)

@@ -6,7 +6,7 @@ import pytest
 import bese
 from bese.corpus import chunks
 from bese.corpus.reading import Corpus
-from bese.corpus.validation import choose_validation
+from bese.corpus.selection import Request, choose_splits
 from tests.support import prose, read_corpus, write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("error::bese.BeseWarning")
@@ -116,7 +116,7 @@ def test_a_separator_parts_documents(file):
 def test_a_lone_text_is_cut_for_validation_and_keeps_every_byte(file, piece, ending, repeats):
     file.write_text(piece * repeats, "utf-8")
     corpus = Corpus(file)
-    held = choose_validation(corpus, None)
+    held = choose_splits(corpus, Request()).validation.texts
     sections = read_corpus(file, **corpus.options.to_record())
     assert b"".join(sections) == file.read_bytes()
     assert all(section.endswith(ending) for section in sections)
@@ -125,12 +125,12 @@ def test_a_lone_text_is_cut_for_validation_and_keeps_every_byte(file, piece, end
 
 def test_the_default_share_is_capped_and_leaves_training_text(tmp_path):
     def share(documents):
-        return choose_validation(Corpus(write_jsonl(tmp_path / "a.jsonl", documents)), None)
+        return choose_splits(Corpus(write_jsonl(tmp_path / "a.jsonl", documents)), Request()).validation.texts
 
     assert [
         share(["x" * 100] * 200),
         share(["x" * 100_000] * 300),
-        share(["a", "b" * 999]),
+        share(["a" * 99, "b" * 999]),
         share(["a"]),
     ] == [10, 10, 1, 0]
 

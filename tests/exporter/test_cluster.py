@@ -48,11 +48,11 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_shards(cluster, tokenizer
     expected = bese.verify(tmp_path / "local", corpus)
     added, add = [], Writer.add
 
-    def add_and_kill(writer, encoded, sidecar_counts):
-        added.append(len(encoded.hashes))
+    def add_and_kill(writer, documents):
+        added.append(len(documents.origins))
         if len(added) == 4:
             doomed.kill()
-        add(writer, encoded, sidecar_counts)
+        add(writer, documents)
 
     with mock.patch.object(Writer, "add", add_and_kill):
         bese.export(corpus, tokenizer, tmp_path / "remote", 500, shard_tokens=200_000, scheduler=address)
@@ -68,6 +68,13 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_shards(cluster, tokenizer
     assert bese.verify(tmp_path / "there", corpus, scheduler=address) == bese.verify(
         tmp_path / "here", corpus
     )
+
+    sources = [corpus, write_jsonl(tmp_path / "b.jsonl", prose(300) * 2 + prose(200, seed=5))]
+    options = {"weights": [2, 1], "shuffle": 1, "dedup": True, "max_tokens": 400_000, "overwrite": True}
+    for name, scheduler in ("here", None), ("there", address):
+        bese.export(sources, tokenizer, tmp_path / name, scheduler=scheduler, **options)
+    assert tree(tmp_path / "there") == tree(tmp_path / "here")
+    assert bese.verify(tmp_path / "there", sources, scheduler=address, strict=True).ok
 
     corpus.write_bytes(corpus.read_bytes() + b"broken\n")
     with pytest.raises(bese.InputError, match=r"a.jsonl, line 5001"):

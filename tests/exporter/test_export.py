@@ -34,7 +34,7 @@ def test_shards_hold_each_document_after_a_bos(tokenizer, documents, tmp_path, s
 
 
 def test_the_files_depend_on_neither_threads_nor_the_corpuss_form(tokenizer, tmp_path):
-    documents = prose(300) * 30
+    documents = prose(9000)
     forms = {1: documents, 2: iter(documents), 4: write_jsonl(tmp_path / "a.jsonl", documents)}
     for threads, form in forms.items():
         bese.export(form, tokenizer, tmp_path / str(threads), 4000, threads, shard_tokens=300_000)
@@ -147,7 +147,7 @@ def test_bad_input_leaves_nothing_that_looks_complete(tokenizer, tmp_path, conte
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(bese.InputError):
         bese.export(tmp_path / "a.jsonl", tokenizer, tmp_path / "out")
-    assert not [name for name in files_in(tmp_path / "out") if name.endswith(("manifest.json", ".bin"))]
+    assert not [path for path in tmp_path.glob("out/*") if path.name.endswith(("manifest.json", ".bin"))]
     bese.export("mended", bese.train("the", 261), tmp_path / "out")
 
 

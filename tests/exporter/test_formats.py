@@ -5,7 +5,6 @@ import itertools
 import json
 import random
 import shutil
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +22,8 @@ from bese.formats.shard import open_shard
 from bese.formats.shard_formats import base, datatrove, megatron
 from tests.exporter import trainers
 from tests.exporter.test_resume import failing, small_chunks
-from tests.support import prose, read_corpus, write_shard
+from tests.exporter.trainers import cut_into
+from tests.support import prose, read_corpus, without_manifest, write_shard
 from tests.verifier.entry import codes
 
 FORMATS = ["golf", "llmc", "nanogpt", "megatron", "datatrove"]
@@ -56,7 +56,7 @@ def flat(lists):
 @pytest.mark.parametrize("eos", [False, True])
 @pytest.mark.parametrize("shard_format", FORMATS)
 def test_a_trainer_reads_the_ids_and_we_read_them_back(tokenizer, corpus, tmp_path, shard_format, eos):
-    bese.export(corpus, tokenizer, tmp_path, 4, shard_tokens=400, shard_format=shard_format, eos=eos)
+    bese.export(corpus, tokenizer, tmp_path, 4, **cut_into(400, shard_format), eos=eos)
     for split, texts in ("val", corpus[:4]), ("train", corpus[4:]):
         expected = flat(marked(tokenizer, texts, shard_format, eos))
         assert trainers.read_tokens(shard_format, tmp_path, split) == expected
@@ -80,7 +80,7 @@ def test_the_indexes_hold_whole_documents(tokenizer, corpus, tmp_path):
         for module in base, megatron, datatrove:
             stack.enter_context(mock.patch.object(module, "INDEX_STEP", 3))
         for name in "megatron", "datatrove":
-            bese.export(corpus, tokenizer, tmp_path / name, shard_tokens=200, shard_format=name)
+            bese.export(corpus, tokenizer, tmp_path / name, **cut_into(200, name))
             assert bese.verify(tmp_path / name, corpus, strict=True).ok
     assert trainers.read_megatron(tmp_path / "megatron", "train") == expected
     files = trainers.read_datatrove(tmp_path / "datatrove", "train")
@@ -96,7 +96,7 @@ def test_a_large_vocabulary_gets_32_bit_ids(large, tmp_path, shard_format):
     manifest = bese.export(corpus, large, tmp_path, 1, special_text="token", shard_format=shard_format)
     expected = flat(marked(large, corpus[1:], shard_format, special_text="token"))
     assert trainers.read_tokens(shard_format, tmp_path, "train") == expected and max(expected) > 2**16
-    assert (manifest["version"], manifest["layout"]["id_type"][-2:]) == (2, "32")
+    assert manifest["layout"]["id_type"][-2:] == "32"
     assert bese.verify(tmp_path, corpus, tokenizer=large, strict=True).lossless
     with pytest.raises(bese.InputError, match=f"reads no {shard_format} shards of u?int32 ids"):
         open_dataset(tmp_path)
@@ -130,7 +130,7 @@ def test_train_gpt_refuses_a_format_by_name(tokenizer, corpus, tmp_path, shard_f
 @pytest.mark.parametrize("shard_format", FORMATS[2:])
 def test_an_interrupt_at_any_write_or_rename_is_made_good(tokenizer, tmp_path, shard_format, owner, name):
     corpus = prose(60)
-    settings = {"val_docs": 15, "threads": 1, "shard_tokens": 4000, "shard_format": shard_format}
+    settings = {"val_docs": 15, "threads": 1, **cut_into(4000, shard_format)}
     bese.export(corpus, tokenizer, tmp_path / "whole", **settings)
     with small_chunks(6000):
         for call in itertools.count():
@@ -222,17 +222,23 @@ def test_blocks_of_any_size_find_the_same_documents(tmp_path_factory, documents,
 
 
 @pytest.mark.parametrize(
-    ("lengths", "shard_tokens", "remedy"),
-    [((0, 1000), 1000, 1001), ((2100, 600_000), 2**19 + 1, 600_001), ((1049, 2000), 1000, 1050)],
+    ("tokens", "shard_tokens", "expected"),
+    [(2118, 1000, [1000, 559, 559]), (2500, 1000, [1000, 1000, 500]), (118, 1000, [118])],
 )
-def test_a_short_last_shard_is_warned_of_with_a_size_that_avoids_it(
-    tokenizer, tmp_path, lengths, shard_tokens, remedy
-):
-    corpus = ["#" * length for length in lengths]
-    with pytest.warns(bese.BeseWarning, match=f"too small.*--shard-tokens {remedy} "):
-        bese.export(corpus, tokenizer, tmp_path, 1, shard_tokens=shard_tokens)
-    with warnings.catch_warnings(action="error"):
-        bese.export(corpus, tokenizer, tmp_path, 1, shard_tokens=remedy, overwrite=True)
+def test_a_short_last_llmc_shard_is_evened_out(tokenizer, tmp_path, tokens, shard_tokens, expected):
+    corpus = ["".join(random.Random(0).choices("#$%&", k=tokens - 1))]
+    manifest = bese.export(corpus, tokenizer, tmp_path, shard_tokens=shard_tokens, shard_format="llmc")
+    assert [shard["tokens"] for shard in manifest["splits"]["train"]["shards"]] == expected
+    assert trainers.read_tokens("llmc", tmp_path, "train") == flat(marked(tokenizer, corpus, "llmc"))
+    assert bese.verify(tmp_path, corpus, strict=True).ok
+    assert (
+        bese.export(corpus, tokenizer, tmp_path, shard_tokens=shard_tokens, shard_format="llmc") == manifest
+    )
+
+
+def test_a_shard_size_is_refused_where_a_split_is_one_file(tokenizer, tmp_path):
+    with pytest.raises(bese.InputError, match="Leave out --shard-tokens"):
+        bese.export("text", tokenizer, tmp_path, shard_tokens=10, shard_format="nanogpt")
 
 
 @pytest.mark.parametrize("name", [*FORMATS[1:], "caseops"])
@@ -245,7 +251,8 @@ def test_a_frozen_export_with_a_version_2_manifest(tmp_path, name):
     (folder / "manifest.json").rename(folder / "manifest.json.partial")
     options = {} if name == "caseops" else {"shard_format": name, "eos": True}
     bese.export(corpus, frozen / "tokenizer.json", folder, 1, **options)
-    assert trainers.tree(folder) == trainers.tree(frozen)
+    assert without_manifest(trainers.tree(folder)) == without_manifest(trainers.tree(frozen))
+    assert bese.verify(folder, corpus, strict=True).splits == report.splits
 
 
 def test_the_command_writes_and_describes_a_format(tokenizer, corpus, tmp_path, command):

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 import bese
-from bese.corpus.reading import Corpus
+from bese.corpus import workers
 from bese.exporter import appending, encoding, writer
 from tests.support import files_in, prose, run_bese, write_jsonl
 
@@ -21,7 +21,7 @@ SETTINGS = {"val_docs": 3000, "shard_tokens": 400_000}
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    return write_jsonl(tmp_path_factory.mktemp("corpus") / "a.jsonl", prose(500) * 30)
+    return write_jsonl(tmp_path_factory.mktemp("corpus") / "a.jsonl", prose(15_000))
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +48,12 @@ def failing(owner, name, at_call):
 
 
 def small_chunks(size):
-    chunks = Corpus.chunks
-    return mock.patch.object(Corpus, "chunks", lambda corpus, *_: chunks(corpus, size))
+    start = workers.Workers
+    return mock.patch.object(workers, "Workers", lambda *arguments: start(*arguments, chunk_bytes=size))
 
 
 def interrupt(corpus, tokenizer, folder):
-    with failing(writer.Writer, "add", 4):
+    with failing(writer.Writer, "add", 3):
         bese.export(corpus, tokenizer, folder, **SETTINGS)
     splits = json.loads((folder / "manifest.json.partial").read_text())["splits"]
     return splits["val"]["documents"] + splits["train"]["documents"]

@@ -71,3 +71,9 @@ def tree(folder):
         path.relative_to(folder).as_posix(): path.read_bytes() if path.is_file() else None
         for path in folder.rglob("*")
     }
+
+
+def cut_into(shard_tokens, shard_format):
+    """The arguments for shards of this size, if the format has more than one."""
+    size = {} if shard_format in ("nanogpt", "megatron") else {"shard_tokens": shard_tokens}
+    return {"shard_format": shard_format, **size}

@@ -10,7 +10,15 @@ from bese.errors import InputError
 from bese.formats import dataset as dataset_module
 from bese.formats.byte_table import ByteTable
 from bese.formats.dataset import count_target_bytes, open_dataset
-from bese.formats.manifest import Manifest, ShardEntry, SplitEntry, TableEntry, TokenizerEntry
+from bese.formats.manifest import (
+    Manifest,
+    Selection,
+    ShardEntry,
+    SourceEntry,
+    SplitEntry,
+    TableEntry,
+    TokenizerEntry,
+)
 from tests.gpt.toy import TOKEN_BYTES, TOKENIZER, write_dataset
 from tests.support import read_shard, write_shard
 
@@ -31,7 +39,15 @@ def add_manifest(folder, **changes):
         shards = [ShardEntry(p.name, len(read_shard(p)), zlib.crc32(p.read_bytes()[1024:])) for p in paths]
         splits[split] = SplitEntry(1, sum(shard.tokens for shard in shards), 600, shards)
     tokenizer = TokenizerEntry("toy.json", sha256["toy.json"], "toy", 40, 1, lossless=True)
-    manifest = Manifest("fineweb", tokenizer, TableEntry("table.npz", sha256["table.npz"]), {}, splits)
+    manifest = Manifest(
+        "fineweb",
+        tokenizer,
+        TableEntry("table.npz", sha256["table.npz"]),
+        {},
+        splits,
+        Selection("first", [1]),
+        [SourceEntry()],
+    )
     (folder / "manifest.json").write_bytes(replace(manifest, **changes).to_json())
 
 

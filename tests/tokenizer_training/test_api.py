@@ -4,6 +4,7 @@ import pytest
 
 import bese
 from bese.corpus.reading import Corpus
+from bese.corpus.selection import Request, choose_splits
 from bese.corpus.workers import start_workers
 from bese.tokenizer_training.settings import check_settings
 from bese.tokenizer_training.text import TextCollector, TrainingText
@@ -29,7 +30,7 @@ def test_every_form_of_a_corpus_gives_the_same_file(documents, tmp_path):
         tmp_path,
         bese.Location(f"{tmp_path}/*"),
     ]
-    assert len({bese.train(form, 300).file_content for form in forms}) == 1
+    assert len({bese.train(form, 300, val_docs=None).file_content for form in forms}) == 1
 
 
 def test_validation_documents_are_never_seen(documents):
@@ -72,7 +73,9 @@ def test_bad_input_is_refused(corpus, options, message):
 def sample(corpus, max_bytes, threads=2):
     with start_workers(threads) as workers:
         batches = (
-            TrainingText(Corpus(corpus), SETTINGS, 0, max_bytes, workers).collect(TextCollector, 0).batches
+            TrainingText(choose_splits(Corpus(corpus), Request(0)), SETTINGS, max_bytes, workers)
+            .collect(TextCollector, 0)
+            .batches
         )
     return sorted(text for batch in batches for text in batch.to_list())
 

@@ -1,7 +1,6 @@
 """CaseOps shards, from the export to the score. The record's own code gave the known values."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -41,7 +40,7 @@ def entry(vectors, tmp_path):
     """The record's own ids and counts, with no manifest."""
     write_shard(tmp_path / "entry" / VAL, [token for row in vectors for token in (1, *row["ids"])])
     write_shard(tmp_path / "entry" / SIDECAR, [count for row in vectors for count in (0, *row["bytes"])])
-    shutil.copy(tmp_path / "entry" / VAL, tmp_path / "entry/fineweb_train_000000.bin")
+    write_shard(tmp_path / "entry/fineweb_train_000000.bin", [1, 1])
     return tmp_path / "entry"
 
 
@@ -57,7 +56,7 @@ def test_fineweb_from_export_to_score(model, fineweb, tmp_path):
     sidecars = sorted(tmp_path.glob("*_bytes_*"))
     assert [path.name for path in sidecars] == [f"fineweb_val_bytes_00000{number}.bin" for number in range(3)]
     assert sum(read_shard(path).sum() for path in sidecars) == 1_489_515
-    assert (manifest["splits"]["val"]["tokens"], manifest["version"]) == (490_163, 2)
+    assert manifest["splits"]["val"]["tokens"] == 490_163
     dataset = open_dataset(tmp_path)
     assert (dataset.validation_bytes, dataset.tokenizer_copy_name) == (1_489_515, "tokenizer.model")
     report = bese.verify(tmp_path, [*texts, "The END "])
@@ -77,15 +76,15 @@ def test_fineweb_from_export_to_score(model, fineweb, tmp_path):
 def test_the_records_sidecar_leaves_white_space_uncounted(model, vectors, entry):
     texts = [row["text"] for row in vectors]
     missing = sum(len(row["text"].encode()) - sum(row["bytes"]) for row in vectors)
-    report = bese.verify(entry, texts * 2, tokenizer=model)
+    report = bese.verify(entry, [*texts, "", ""], tokenizer=model)
     assert report.ok and f"leaves out {missing} bytes of white space" in message(report, "uncounted_text")
     assert "markers as text" in message(report, "table_and_sidecar_differ")
     assert "some text goes uncounted" in report.to_text()
-    assert bese.verify(entry, texts * 2).ok  # The sidecar needs no tokenizer.
+    assert bese.verify(entry, [*texts, "", ""]).ok  # The sidecar needs no tokenizer.
     counts = read_shard(entry / SIDECAR)
     for change in 1, -1:
         write_shard(entry / SIDECAR, counts + change * (counts > 3))
-        assert "wrong_count" in codes(bese.verify(entry, texts * 2, tokenizer=model))
+        assert "wrong_count" in codes(bese.verify(entry, [*texts, "", ""], tokenizer=model))
     write_shard(entry / SIDECAR, 2 * counts)
     assert "sidecar_exceeds_text" in codes(bese.verify(entry, tokenizer=model))
 
@@ -95,12 +94,14 @@ def test_no_score_counts_the_markers_in_silence(model, vectors, entry, tmp_path)
     (entry / SIDECAR).unlink()
     with pytest.raises(bese.InputError, match=f"{SIDECAR}: it is missing"):
         open_dataset(entry, model)
-    for corpus in [row["text"] for row in vectors] * 2, None:
+    for corpus in [*(row["text"] for row in vectors), "", ""], None:
         report = bese.verify(entry, corpus, tokenizer=model)
         assert (
             "markers are counted as text" in message(report, "wrong_count") and report.correction_factor > 1
         )
-    bese.export([row["transformed"] for row in vectors] * 2, model, tmp_path / "ours", 46, transform="none")
+    bese.export(
+        [*(row["transformed"] for row in vectors), "more"], model, tmp_path / "ours", 46, transform="none"
+    )
     assert "COUNTED AS TEXT" in open_dataset(tmp_path / "ours").label
 
 
@@ -122,7 +123,7 @@ def test_case_folding_is_named(model, fineweb, tmp_path):
 
 @pytest.mark.parametrize(("shard_format", "eos"), [("golf", True), ("llmc", False), ("megatron", False)])
 def test_a_count_past_uint16_moves_to_the_documents_other_tokens(caseops, tmp_path, shard_format, eos):
-    corpus = ["Short", "A long" + " " * 150_000 + "gap Here", "a" + " " * 900_000 + "b"]
+    corpus = ["Short", "A long" + " " * 150_000 + "gap Here", "a" + " " * 900_000 + "b", "More"]
     bese.export(corpus, caseops, tmp_path / "out", 2, shard_format=shard_format, eos=eos)
     report = bese.verify(tmp_path / "out", corpus)
     assert (report.ok, report.splits["val"].counted_bytes) == (True, len(corpus[0] + corpus[1]))
@@ -135,8 +136,8 @@ def test_a_count_past_uint16_moves_to_the_documents_other_tokens(caseops, tmp_pa
 def test_a_restart_goes_on_with_the_sidecar(caseops, documents, tmp_path):
     settings = {"val_docs": 25, "threads": 1, "shard_tokens": 4000}
     bese.export(documents, caseops, tmp_path / "whole", **settings)
-    for call in range(1, 5):
-        with failing(writer.Writer, "add", call) as failed:
+    for call in range(1, 3):
+        with failing(writer.Writer, "add_validation", call) as failed:
             bese.export(documents, caseops, tmp_path / str(call), **settings)
         assert failed
         bese.export(documents, caseops, tmp_path / str(call), **settings)

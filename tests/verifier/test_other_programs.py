@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 
 import bese
-from tests.support import read_jsonl, write_shard
+from tests.support import read_jsonl, with_bos, write_shard
 from tests.verifier.entry import codes, message, true_lengths, write_lut
 
 VAL, TRAIN = "fineweb_val_000000.bin", "fineweb_train_000000.bin"
@@ -29,7 +29,9 @@ def test_no_documents_are_invented(tmp_path, command):
     lut = write_lut(tmp_path / "lut.npz", [2] * 8)
     guessed = bese.verify(tmp_path, lut=lut)
     assert guessed.splits["val"].documents == 0 and "--bos-id none" in message(guessed, "missing_bos")
-    status, out, _ = command("verify", tmp_path, "--lut", lut, "--bos-id", "None", "--json")
+    (tmp_path / "a.txt").write_text("twelve bytes")
+    flags = "--corpus", tmp_path / "a.txt", "--bos-id", "None", "--json"
+    status, out, _ = command("verify", tmp_path, "--lut", lut, *flags)
     val = json.loads(out)["splits"]["val"]
     assert (status, val["documents"], val["counted_bytes"]) == (0, None, 12)
 
@@ -132,7 +134,6 @@ def write_sized(folder, total, documents):
         (1_000_000, 50_000, False, "50,000 documents"),
         (155_769_746, 50_000, True, "older"),
         (151_080_363, 49_000, True, "49,000 documents"),
-        (1_000_000, 500, True, None),
     ],
 )
 def test_the_official_size_needs_no_corpus(tmp_path, total, documents, ok, words):
@@ -183,3 +184,25 @@ def test_an_argument_of_a_wrong_type_is_named(tokenizer, tmp_path, wrong):
         with pytest.raises(bese.InputError, match=name):
             bese.verify(**{"shard_dir": tmp_path / "ours", name: wrong})
     assert not (tmp_path / "new").exists()
+
+
+def test_counts_that_nothing_can_check_are_not_passed(tokenizer, documents, tmp_path):
+    write_shard(tmp_path / VAL, with_bos(tokenizer, documents))
+    lut = write_lut(tmp_path / "lut.npz", 2 * tokenizer.byte_table().base_bytes)
+    with pytest.raises(bese.InputError, match="--corpus"):
+        bese.verify(tmp_path, lut=lut)
+    with pytest.raises(bese.InputError, match="--corpus"):
+        bese.verify(write_sized(tmp_path / "sidecar", 1_000_000, 500))
+
+
+@pytest.mark.parametrize("text", ["Привет, большой мир", "天地玄黄，宇宙洪荒", "𐌰𐌱𐌲 𐌳𐌴𐌵", "مرحبا بالعالم"])
+def test_unmarked_shards_are_compared_in_any_script(tokenizer, tmp_path, text):
+    write_shard(tmp_path / VAL, [*tokenizer.encode("first"), *tokenizer.encode(text[::-1])])
+    report = bese.verify(tmp_path, ["first", text], tokenizer=tokenizer, bos_id="none")
+    assert "wrong_text" in codes(report)
+
+
+def test_a_split_needs_its_tokenizer(tokenizer, tmp_path, command):
+    bese.export("text", tokenizer, tmp_path)
+    status, _, err = command("verify", tmp_path, "--split", "gpt2")
+    assert status == 2 and "--tokenizer" in err

@@ -60,7 +60,7 @@ def test_nfc(record, tmp_path):
 def test_a_prefix_space(record, tmp_path):
     record["pre_tokenizer"] = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}
     _, report = export(record, tmp_path, shard_format="megatron")
-    assert (codes(report), counted(report)) == ({"lossy_tokenizer"}, 3)
+    assert (codes(report), counted(report)) == ({"lossy_tokenizer"}, 1)
 
 
 def test_a_gap_in_the_ids(record, tmp_path):
@@ -106,7 +106,9 @@ def test_a_tokenizer_that_its_library_runs(tmp_path, command):
     assert report.lossless is False and "case folding" in message(report, "lossy_tokenizer")
     bese.export(["(a)(b)"], tmp_path / "theirs.json", tmp_path / "longer", 1)
     report = bese.verify(tmp_path / "longer", ["(a)(b)"])
-    assert (report.ok, "longer_text" in codes(report), report.correction_factor) == (True, True, 11 / 6)
+    assert (report.ok, report.correction_factor) == (True, 1)
+    by_table = bese.verify(tmp_path / "longer", ["(a)(b)"], lut=tmp_path / "longer/byte_table.npz")
+    assert (by_table.ok, by_table.correction_factor) == (False, 11 / 6)
 
     (tmp_path / "model").mkdir()
     shutil.copy(tmp_path / "theirs.json", tmp_path / "model/tokenizer.json")

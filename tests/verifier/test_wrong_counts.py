@@ -50,9 +50,13 @@ def test_a_declared_normalization_is_lossy_but_not_miscounted(test_data, fineweb
 
 
 def test_no_piece_for_a_lone_space(test_data, fineweb, tmp_path):
-    with pytest.warns(bese.BeseWarning, match="lone space"):
-        bese.export(fineweb, test_data / "sentencepiece/no_space_piece.model", tmp_path, val_docs=200)
-    for report in bese.verify(tmp_path, fineweb), bese.verify(tmp_path):
+    bese.export(fineweb, test_data / "sentencepiece/no_space_piece.model", tmp_path, val_docs=200)
+    ours = bese.verify(tmp_path, fineweb)
+    assert ours.ok and ours.splits["val"].counted_bytes == pytest.approx(1_489_515, abs=200)
+    for name in "manifest.json", "fineweb_val_bytes_000000.bin":  # As its entrant had it.
+        (tmp_path / name).unlink()
+    for corpus in fineweb, None:
+        report = bese.verify(tmp_path, corpus, tokenizer=tmp_path / "tokenizer.model")
         assert not report.ok
         assert report.splits["val"].counted_bytes == 1_814_040
         assert "21.8% too many" in message(report, "wrong_count") and "U+2581" in message(

@@ -23,7 +23,7 @@ def test_an_honest_export_and_its_fingerprint(exported, documents):
     digests = b"".join(hashlib.sha256(text.encode()).digest() for text in documents[:10])
     assert (report.ok, report.lossless, report.validation_in_training) == (True, True, 0)
     assert report.validation_fingerprint == hashlib.sha256(digests).hexdigest()
-    assert report["splits"]["val"]["documents"] == report.to_dict()["splits"]["val"]["documents"] == 10
+    assert report.splits["val"].documents == report.to_dict()["splits"]["val"]["documents"] == 10
     assert bese.verify(exported, strict=True).ok
 
 
@@ -84,14 +84,36 @@ def test_other_text_of_the_same_length(exported, documents):
 
 def test_validation_documents_in_the_training_shards(tokenizer, documents, tmp_path):
     corpus = ["", *documents, *documents[2:5], ""]
-    bese.export(corpus, tokenizer, tmp_path, val_docs=10)
+    bese.export(corpus, tokenizer, tmp_path, val_docs=10, leaks="keep")
     for report in bese.verify(tmp_path, corpus), bese.verify(tmp_path):
-        assert (report.ok, report.validation_in_training, codes(report)) == (
-            True,
-            3,
-            {"validation_in_training"},
-        )
-    assert not bese.verify(tmp_path, corpus, strict=True).ok
+        assert (report.ok, report.validation_in_training) == (False, 3)
+        assert codes(report) == {"validation_in_training"}
+
+
+@pytest.mark.parametrize("alphabet", ["bytes", "bese"])
+@pytest.mark.parametrize("has_marks", [True, False])
+def test_near_copies_in_another_programs_shards(documents, tmp_path, alphabet, has_marks):
+    tokenizer, long = bese.train(prose(20, seed=1), 300, alphabet), [text * 2 for text in documents[:3]]
+    copies = [
+        documents[3] + "\n",
+        f"Posted today: {long[0]} Share this!",
+        long[1][40:],
+        long[2].replace("the", "a", 1),
+    ]
+    val, train = long + documents[3:10], documents[10:] + copies
+    for name, texts in ("val", val), ("train", train):
+        ids = [token for token in with_bos(tokenizer, texts) if has_marks or token != tokenizer.bos_id]
+        write_shard(tmp_path / f"a_{name}_000000.bin", ids)
+    options = {"tokenizer": tokenizer, "val_docs": 10, "bos_id": None if has_marks else "none"}
+    for corpus in [val + train, None][: 1 + has_marks]:
+        report = bese.verify(tmp_path, corpus, **options)
+        assert (report.ok, report.validation_in_training) == (False, 4)
+
+
+def test_text_that_only_a_lossy_tokenizer_makes_alike_is_no_leak(tmp_path):
+    corpus = ["天" * 200, "地" * 200, "other"]
+    bese.export(corpus, bese.train("some text", 50, "bese"), tmp_path, val_docs=1)
+    assert (bese.verify(tmp_path, corpus).validation_in_training, bese.verify(tmp_path).ok) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +136,7 @@ def test_validation_documents_in_the_tokenizers_text(documents, tmp_path, traine
 
 def test_documents_stay_in_step_over_many_chunks(tokenizer, tmp_path):
     corpus = [*prose(200) * 20, "語 " * 600_000, "", *prose(200, seed=3) * 10]
-    bese.export(corpus, tokenizer, tmp_path, val_docs=3000, shard_tokens=700_001)
+    bese.export(corpus, tokenizer, tmp_path, val_docs=3000, shard_tokens=700_001, leaks="keep")
     report = bese.verify(tmp_path, corpus, threads=3)
     assert (report.lossless, report.validation_in_training) == (True, 3000)
 
@@ -177,11 +199,8 @@ def test_a_cut_validation_set_has_nowhere_to_hide(tokenizer, documents, tmp_path
     assert codes(bese.verify(tmp_path, documents, tokenizer=tokenizer)) == {"no_documents"}
 
 
-@pytest.mark.parametrize("copied", [True, False])
-@pytest.mark.filterwarnings("ignore:the training text has copies")
-def test_a_leak_into_the_tokenizer_is_told_from_one_into_the_shards(documents, tmp_path, copied):
+def test_a_leak_into_the_shards_is_not_blamed_on_the_tokenizer(documents, tmp_path):
     leaky = documents + documents[:3]
-    tokenizer = bese.train(leaky if copied else documents, 270, val_docs=10)
-    bese.export(documents if copied else leaky, tokenizer, tmp_path, val_docs=10)
-    report = bese.verify(tmp_path, documents if copied else leaky)
-    assert (report.validation_in_tokenizer, report.validation_in_training) == ((3, 0) if copied else (0, 3))
+    bese.export(leaky, bese.train(leaky, 270, val_docs=10), tmp_path, val_docs=10, leaks="keep")
+    report = bese.verify(tmp_path, leaky)
+    assert (report.validation_in_tokenizer, report.validation_in_training) == (0, 3)

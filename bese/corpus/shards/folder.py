@@ -17,7 +17,7 @@ from bese.formats.marks import Marks
 from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, TokenFile, damaged_shard
 from bese.formats.shard_formats import SHARD_FORMATS, ShardFormat, is_export_name
 from bese.formats.shard_formats.base import FoundShard, IndexedFormat
-from bese.formats.shard_formats.layout import ChecksummedRange, Layout
+from bese.formats.shard_formats.layout import ChecksummedRange, Layout, loose_parts
 
 LARGEST_MANIFEST = 1 << 26
 
@@ -109,9 +109,10 @@ class ShardFolder:
         return [part.file for part in parts if not matches_checksum(self.path / part.file, part)]
 
     def damaged_companions(self) -> list[str]:
-        """Name the indexes, sidecars and metadata files that are not what the manifest says."""
+        """Name the indexes, sidecars and other files that are not what the manifest says."""
         assert self.manifest
-        layout, damaged = Layout.of(self.manifest), []
+        layout = Layout.of(self.manifest)
+        damaged = [p.file for p in loose_parts(self.manifest) if not matches_checksum(self.path / p.file, p)]
         for shard in self.manifest.all_shards():
             damaged += [
                 part.file

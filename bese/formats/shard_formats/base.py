@@ -43,7 +43,6 @@ class ShardFormat(ABC):
     header_bytes = 0
     index_header_bytes = 0
     usual_batch = 0  # Its trainer takes this many tokens from one shard at a time, if it never joins shards.
-    smallest_batch = 0  # A split with fewer tokens is of no use to its trainer.
 
     def id_type(self, vocab_size: int) -> np.dtype | None:
         """Return how ids of this vocabulary are stored, or None if the format cannot hold them."""

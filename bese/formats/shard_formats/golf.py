@@ -23,7 +23,6 @@ class GolfFormat(ShardFormat):
     own_names = SHARD_NAME
     opens_with_bos = True
     header_bytes = HEADER_BYTES
-    usual_batch = 2**19 + 1  # The last input token needs a target.
 
     def shard_name(self, prefix: str, split: str, number: int) -> str:
         return shard_name(prefix, split, number)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bese.errors import InputError
-from bese.formats.manifest import LayoutEntry, Manifest, ShardEntry
+from bese.formats.manifest import ORIGINS_HEADER_BYTES, LayoutEntry, Manifest, ShardEntry
 from bese.formats.marks import Marks
 from bese.formats.shard import HEADER_BYTES
 from bese.formats.shard_formats import SHARD_FORMATS, ShardFormat
@@ -43,7 +43,7 @@ class Layout:
         return cls(shard_format, dtype, Marks(bos, entry.eos_id), entry.sidecars)
 
     def to_entry(self) -> LayoutEntry | None:
-        """Return None for the challenge's plain layout, whose manifest every release can read."""
+        """Return None for the challenge's plain layout, which a manifest leaves out."""
         entry = LayoutEntry(self.format.name, self.dtype.name, self.marks.eos, self.has_sidecars)
         return None if entry == LayoutEntry() else entry
 
@@ -62,3 +62,13 @@ class Layout:
             if entry:
                 parts.append(ChecksummedRange(entry.file, offset, entry.size, entry.crc32))
         return parts
+
+    def all_parts(self, manifest: Manifest) -> list[ChecksummedRange]:
+        parts = [part for shard in manifest.all_shards() for part in self.parts(shard)]
+        return parts + loose_parts(manifest)
+
+
+def loose_parts(manifest: Manifest) -> list[ChecksummedRange]:
+    """Return the ranges of the files that belong to no one shard."""
+    files = (manifest.origins, ORIGINS_HEADER_BYTES), (manifest.spill, 0)
+    return [ChecksummedRange(entry.file, offset, entry.size, entry.crc32) for entry, offset in files if entry]

@@ -11,7 +11,7 @@ from bese.formats.shard_formats.golf import GolfFormat
 
 class LlmcFormat(GolfFormat):
     name = "llmc"
-    smallest_batch = 1024 + 1  # one sequence of GPT-2's length
+    usual_batch = 2**19 + 1  # The last input token needs a target.
 
     def id_type(self, vocab_size: int) -> np.dtype:
         return TOKEN_DTYPE if vocab_size <= MAX_VOCAB_SIZE else WIDE_TOKEN_DTYPE

@@ -1,6 +1,7 @@
 """Check that the byte count is right."""
 
 from bese.display import count_of
+from bese.formats.official import OFFICIAL_SET
 from bese.tokenizers.published.library import LibraryModel
 from bese.verifier.checks.causes import blame, describe_gap, explain_miscount
 from bese.verifier.inputs import Inputs
@@ -24,18 +25,10 @@ def check_against_source(tally: Tally, report: Report) -> None:
         else:
             report.fail("wrong_count", message)
     elif tally.is_aligned and tally.counted_bytes - tally.documents > (1 + MAX_GROWTH) * tally.source_bytes:
+        cause = "the tokenizer's normalization adds markers, and they are counted as text"
         if tally.split.tokenizer and isinstance(tally.split.tokenizer.model, LibraryModel):
-            report.warn(
-                "longer_text",
-                f"{tally.name} has {figures}, which flatters a score. The cause: this tokenizer's decoder "
-                "writes a longer text than the source, as BERT's does with spaces around punctuation.",
-            )
-        else:
-            report.fail(
-                "wrong_count",
-                f"{tally.name} has {figures}. The cause: the tokenizer's normalization adds markers, and "
-                "they are counted as text.",
-            )
+            cause = "this tokenizer's decoder writes a longer text than the source, as BERT's does"
+        report.fail("wrong_count", f"{tally.name} has {figures}. The cause: {cause}.")
 
 
 def check_total(tally: Tally, size_is_known: bool, report: Report) -> None:
@@ -84,8 +77,8 @@ def check_against_tokenizer(tally: Tally, has_manifest: bool, report: Report) ->
     message = f"{tally.name} counts {counted:,} bytes, and its tokens stand for {true_bytes:,}"
     if tally.split.counts_by_sidecar:
         message = f"{message}{describe_gap(counted, true_bytes)}. Only the source can tell which is right."
-        if counted > (1 + MAX_GROWTH) * true_bytes and not has_manifest:
-            report.warn("sidecar_exceeds_text", f"by its sidecar, {message}")
+        if counted > (1 + MAX_GROWTH) * true_bytes and not (has_manifest or OFFICIAL_SET.has_bytes(counted)):
+            report.fail("sidecar_exceeds_text", f"by its sidecar, {message} Give it with --corpus.")
         else:
             report.notes.append(f"By its sidecar, {message}")
         return

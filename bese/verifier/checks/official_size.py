@@ -11,11 +11,17 @@ OFFICIAL_FOLDER_START = "fineweb10B_"
 NEAR = 0.25  # Known miscounts reach 22%.
 
 
-def check_official_size(inputs: Inputs, val: Tally, val_docs: int | None, report: Report) -> None:
-    if not val.split.counts_bytes or not val.split.stream.tokens:
-        return
-    if not (reason := _why_taken_for_official(inputs, val, val_docs)):
-        return
+def check_official_size(inputs: Inputs, val: Tally, val_docs: int | None, report: Report) -> bool:
+    """Return True if the shards were taken for the official set, and so had a size to be compared with."""
+    reason = (
+        val.split.counts_bytes and val.split.stream.tokens and _why_taken_for_official(inputs, val, val_docs)
+    )
+    if reason:
+        _compare_size(inputs, val, reason, report)
+    return bool(reason)
+
+
+def _compare_size(inputs: Inputs, val: Tally, reason: str, report: Report) -> None:
     counted = val.counted_bytes
     if OFFICIAL_SET.has_bytes(counted):
         report.notes.append(f"The count agrees with the {OFFICIAL_SET.bytes:,} bytes of {OFFICIAL_SET.name}.")

@@ -1,5 +1,6 @@
 """Run every check over a finished comparison, in the order in which the report lists the findings."""
 
+from bese.errors import InputError
 from bese.verifier.checks import counts, structure, text, validation
 from bese.verifier.checks.official_size import check_official_size
 from bese.verifier.comparison import Comparison
@@ -29,6 +30,8 @@ def run_checks(inputs: Inputs, comparison: Comparison, val_docs: int | None, rep
         counts.check_unknown_tokens(tally, report)
         if inputs.manifest:
             structure.check_manifest(inputs.manifest, inputs.folder.names(tally.name), tally, report)
+    if inputs.manifest:
+        validation.check_sources(inputs.manifest, comparison, report)
     text.check_dropped_bytes(inputs, comparison, report)
     if comparison.val.split.stream.tokens:
         validation.add_fingerprints(comparison, report)
@@ -90,7 +93,12 @@ def _check_without_source(
         counts.check_against_tokenizer(tally, inputs.manifest is not None, report)
         if report.ok:
             structure.check_encoding(tally, report)
-    check_official_size(inputs, comparison.val, val_docs, report)
+    is_official = check_official_size(inputs, comparison.val, val_docs, report)
+    if report.ok and not (is_official or inputs.tokenizer):
+        raise InputError(
+            f"{inputs.folder.path}: nothing here can show that these byte counts are right. Give the text "
+            "with --corpus, or the shards' --tokenizer."
+        )
     declared = inputs.manifest.tokenizer if inputs.manifest else inputs.tokenizer
     if declared and not declared.lossless:
         report.notes.append("This kind of tokenizer is LOSSY; the source would show how much it loses.")
@@ -102,7 +110,7 @@ def _list_unchecked(inputs: Inputs, comparison: Comparison, report: Report) -> l
     fields = ["lossless"]
     if report.validation_token_fingerprint:
         fields += ["validation_fingerprint", "validation_in_training", "validation_in_tokenizer"]
-    names += [name for name in fields if report[name] is None]
+    names += [name for name in fields if getattr(report, name) is None]
     tallies = comparison.val, comparison.train
     matches_source = comparison.source and all(
         tally.is_aligned and not tally.wrong_examples for tally in tallies
