@@ -7,14 +7,30 @@ from bese.cli import options
 from bese.errors import AccountingError, visible
 from bese.extras import require
 from bese.formats.files import lock_folder
+from bese.workflows.arms import parse_arms, parse_settings
 
 
 @click.command("experiment")
 @options.corpus_argument
 @click.option(
-    "--tokenizer", "files", multiple=True, required=True, type=options.PATH, help="Repeat it for each."
+    "--tokenizer",
+    "files",
+    multiple=True,
+    required=True,
+    type=options.PATH,
+    help="Repeat it for each. The first is the baseline.",
 )
-@options.output_option("The experiment's folder. Use it again to go on, or to add tokenizers and seeds.")
+@options.output_option(
+    "The experiment's folder. Use it again to go on, or to add tokenizers, arms and seeds."
+)
+@click.option(
+    "--arm",
+    "arms",
+    multiple=True,
+    metavar="NAME:SETTING=VALUE,...",
+    help="Compare this change with the base.",
+)
+@click.option("--grid", "grids", multiple=True, metavar="SETTING=V,V,...", help="Add an arm for each value.")
 @click.option("--seeds", type=options.NumberListType(), default="1,2,3", show_default=True)
 @click.option("--preset", type=click.Choice(["cpu", "h100"]), default="cpu", show_default=True)
 @click.option(
@@ -30,7 +46,7 @@ from bese.formats.files import lock_folder
     help="Train each run for this long, not for equal steps.",
 )
 @click.option(
-    "--set", "overrides", metavar="NAME=VALUE", multiple=True, help="Change a setting of train_gpt.py."
+    "--set", "overrides", metavar="NAME=VALUE", multiple=True, help="Change a setting for every arm."
 )
 @click.option(
     "--jobs", type=click.IntRange(1), help="Runs at a time. Default: one for each core, or with h100 one."
@@ -44,6 +60,8 @@ def command(
     corpus: list[bese.Location],
     files: tuple[Path, ...],
     output: Path,
+    arms: tuple[str, ...],
+    grids: tuple[str, ...],
     seeds: list[int],
     preset: str,
     gpt_presets: tuple[str, ...],
@@ -54,7 +72,8 @@ def command(
     val_docs: int | None,
     read: bese.ReadOptions,
 ) -> None:
-    """Train a GPT on the same text for each tokenizer, preset and seed, at equal compute or equal time."""
+    """Tell whether an idea works: train a GPT for each tokenizer, arm and seed, and compare the scores."""
+    settings, changes = parse_settings(overrides, "--set"), parse_arms(arms, grids)
     tokenizers = {file.stem: bese.load(file) for file in files}
     if len(tokenizers) < len(files):
         raise bese.InputError(
@@ -70,20 +89,20 @@ def command(
     from bese.workflows.experiment_results import write_results
     from bpe_fast.threads import thread_count
 
-    settings = {name.lower(): value for name, _, value in (override.partition("=") for override in overrides)}
     with lock_folder(output):
-        experiment = Experiment(output, preset, settings, seconds)
-        runs = [
-            experiment.plan_run(name, tokenizer.vocab_size, seed, gpt_preset)
-            for seed in dict.fromkeys(seeds)
-            for name, tokenizer in tokenizers.items()
-            for gpt_preset in dict.fromkeys(gpt_presets or [None])
-        ]
+        experiment = Experiment(output, preset, settings, seconds, changes, gpt_presets)
+        runs = experiment.plan_runs(
+            {name: tokenizer.vocab_size for name, tokenizer in tokenizers.items()}, seeds
+        )
         try:
             for name, tokenizer in tokenizers.items():
-                experiment.prepare(name, tokenizer, corpus, val_docs, read)
+                experiment.prepare(name, tokenizer, corpus, read, val_docs=val_docs)
         except AccountingError as failure:
             click.echo(f"error: {failure}", err=True)
             raise SystemExit(1) from None
-        experiment.train(runs, jobs or (thread_count(None) if preset == "cpu" else 1), gpus)
-        click.echo(f"{write_results(output)}\n\nThe picture is {visible(output / 'results.png')}.")
+        experiment.rehearse(runs)
+        failures = experiment.train(runs, jobs or (thread_count(None) if preset == "cpu" else 1), gpus)
+        if tables := write_results(output):
+            click.echo(f"{tables}\n\nThe picture is {visible(output / 'results.png')}.")
+        if failures:
+            raise bese.InputError(" ".join(failures))

@@ -36,7 +36,7 @@ COMMANDS = {
     "plot": "Draw the loss curves of runs.",
     "compress": "Compress a file with a saved run.",
     "decompress": "Restore a compressed file.",
-    "experiment": "Train the same GPT for several tokenizers.",
+    "experiment": "Compare tokenizers or settings, by training with each.",
     "record": "Pack runs into a submission, or check one.",
 }
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141

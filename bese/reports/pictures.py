@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from bese.extras import require
 from bese.formats.files import atomic_writer
@@ -13,8 +13,8 @@ from bese.reports.comparison import Measurement
 BLUE, ORANGE = "#1f6fb2", "#d9730d"
 
 
-def new_figure(height: float) -> Any:
-    return require("matplotlib.figure", extra="plots").Figure(figsize=(9, height), layout="constrained")
+def new_figure(height: float, width: float = 9) -> Any:
+    return require("matplotlib.figure", extra="plots").Figure(figsize=(width, height), layout="constrained")
 
 
 def plot_sweep(rows: Sequence[Measurement], title: str, picture: Path) -> None:
@@ -36,28 +36,40 @@ def plot_sweep(rows: Sequence[Measurement], title: str, picture: Path) -> None:
     _save(figure, picture)
 
 
-def plot_scores(lossless: dict[str, list[float]], lossy: dict[str, list[float]], picture: Path) -> None:
-    """Draw each seed's score and their mean. Lossy tokenizers get a panel of their own."""
-    panels = [
-        ("Lossless", lossless, BLUE),
-        ("LOSSY: an easier text, so not comparable with the lossless", lossy, ORANGE),
-    ]
-    panels = [(title, scores, colour) for title, scores, colour in panels if scores]
-    figure = new_figure(1.4 + 0.42 * (len(lossless) + len(lossy)))
-    heights = [len(scores) for _, scores, _ in panels]
-    column = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (title, scores, colour) in zip(column, panels, strict=True):
-        for row, values in enumerate(scores.values()):
-            axes.plot(values, [row] * len(values), "o", color=colour, alpha=0.55)
-            axes.plot(fmean(values), row, "|", color="black", markersize=16)
-            axes.annotate(f"{fmean(values):.3f}", (max(values), row), (9, -3), textcoords="offset points")
-        axes.set_yticks(range(len(scores)), [name.replace("$", r"\$") for name in scores])
-        axes.set(ylim=(len(scores) - 0.5, -0.5), xmargin=0.12)
-        axes.set_title(title, loc="left", fontsize=11)
+class ScoreRow(NamedTuple):
+    name: str
+    lossless: bool
+    scores: list[float]  # one for each seed
+    difference: float | None  # from the baseline
+    interval: tuple[float, float] | None
+    verdict: str
+
+
+def plot_scores(rows: Sequence[ScoreRow], picture: Path) -> None:
+    """Draw each seed's score, and beside it the difference from the baseline. Lossy rows come last."""
+    rows = sorted(rows, key=lambda row: not row.lossless)
+    figure = new_figure(1.4 + 0.42 * len(rows), width=11)
+    scores, differences = figure.subplots(1, 2, sharey=True)
+    for y, row in enumerate(rows):
+        colour, mean = BLUE if row.lossless else ORANGE, fmean(row.scores)
+        scores.plot(row.scores, [y] * len(row.scores), "o", color=colour, alpha=0.55)
+        scores.plot(mean, y, "|", color="black", markersize=16)
+        scores.annotate(f"{mean:.3f}", (max(row.scores), y), (9, -3), textcoords="offset points")
+        if row.interval:
+            differences.plot(row.interval, [y, y], "|-", color=colour)
+        if row.difference is not None:
+            differences.plot(row.difference, y, "o", color=colour)
+        differences.annotate(row.verdict, (1.03, y), xycoords=("axes fraction", "data"), va="center")
+    names = [row.name.replace("$", r"\$") + ("" if row.lossless else " (LOSSY)") for row in rows]
+    scores.set_yticks(range(len(rows)), names)
+    scores.set(ylim=(len(rows) - 0.5, -0.5), xmargin=0.2, xlabel="a dot for each seed, a bar for their mean")
+    scores.set_title("Validation bits per byte (lower is better)", loc="left", fontsize=11)
+    differences.axvline(0, color="black", linewidth=1)
+    differences.set_xlabel("mean and 95% interval, paired by seed")
+    differences.set_title("Difference from the baseline", loc="left", fontsize=11)
+    for axes in scores, differences:
         axes.grid(axis="x", alpha=0.3)
-    column[-1].set_xlabel(
-        "validation bits per byte (lower is better); a dot for each seed, a bar for their mean"
-    )
+        axes.locator_params(axis="x", nbins=5)
     _save(figure, picture)
 
 
