@@ -133,4 +133,7 @@ def _exit_soon_after_interrupt() -> None:
 def main() -> None:
     gc.set_threshold(100_000)  # Imports make many objects and no garbage.
     _exit_soon_after_interrupt()
-    cli(prog_name="bese")
+    try:
+        cli(prog_name="bese")
+    finally:
+        gc.freeze()  # Else the last collections would walk all of Numba's objects, for a fifth of a second.

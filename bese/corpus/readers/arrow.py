@@ -20,6 +20,13 @@ from bpe_fast.batch import PADDING, Batch
 MAX_INDEX_BYTES = 1 << 27  # Four bytes of text, read as a size, give more. A text may hold the marks too.
 END_OF_STREAM = bytes(4)  # the last message's length
 JOINED_TABLES = "more follows the end of its table. Keep each table in a file of its own."
+LARGE_BYTES = pyarrow.large_binary()
+OFFSET_TYPES = {
+    pyarrow.string(): np.int32,
+    pyarrow.binary(): np.int32,
+    pyarrow.large_string(): np.int64,
+    LARGE_BYTES: np.int64,
+}
 AS_BYTES = {
     pyarrow.string(): pyarrow.binary(),
     pyarrow.large_string(): pyarrow.large_binary(),
@@ -73,11 +80,15 @@ def column_to_batch(column: Any, name: str, rows_before: int, options: ReadOptio
     """Copy a column's buffers into a batch. Only a column with a bad row is read row by row."""
     if len(column) == 0:
         return Batch.of([])
-    column = column.cast(pyarrow.large_binary())
     if isinstance(column, pyarrow.ChunkedArray):
-        column = column.combine_chunks()
+        column = column.chunk(0) if column.num_chunks == 1 else column.cast(LARGE_BYTES).combine_chunks()
+    if column.type not in OFFSET_TYPES:  # A cast imports pyarrow.compute, which takes 0.15 s.
+        column = column.cast(LARGE_BYTES)
     _, offset_buffer, data_buffer = column.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(column) + 1, 8 * column.offset)
+    kind = OFFSET_TYPES[column.type]
+    offsets = np.frombuffer(offset_buffer, kind, column.offset + len(column) + 1)[column.offset :].astype(
+        np.int64
+    )
     check_document_size(int(np.diff(offsets).max()), name)
     data = np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
     batch = Batch(np.concatenate([data, np.zeros(PADDING, np.uint8)]), offsets - offsets[0])
@@ -86,7 +97,7 @@ def column_to_batch(column: Any, name: str, rows_before: int, options: ReadOptio
     if not column.null_count and (is_text or options.encoding == BINARY):
         return batch
     texts = []
-    for row, text in enumerate(column.to_pylist(), rows_before + 1):
+    for row, text in enumerate(column.cast(LARGE_BYTES).to_pylist(), rows_before + 1):
         if text is None:
             notes.report_bad_record(
                 f'{name}, row {row}: "{options.text_field}" is null, not a string.', options
