@@ -31,6 +31,7 @@ from bese.corpus.reading import CorpusLike
 from bese.errors import AccountingError, InputError, visible, warn
 from bese.formats.files import check_version, parse_json_object, read_file, typed_field, write_atomically
 from bese.formats.run import CHECKPOINT_NAME, RUN_NAME, WEIGHTS_NAME
+from bese.gpt.config import parse_setting
 from bese.gpt.launch import rehearse
 from bese.gpt.model_file import source_digest
 from bese.legacy.experiment import upgrade_plan
@@ -142,7 +143,7 @@ class Experiment:
         self._settings = PRESETS[preset] | overrides
         own_preset = self._settings["preset"].lower()
         self._presets = [*dict.fromkeys("" if name == own_preset else name for name in gpt_presets)] or [""]
-        config = gpt.make_config(**self._settings | {"preset": self._presets[0] or own_preset})
+        config = gpt.make_config(**self._settings_of(BASE, self._presets[0]))
         if not config.tie_embeddings or config.mlp_hidden or float(overrides.get("max_wallclock_seconds", 0)):
             raise InputError(
                 "equal compute needs TIE_EMBEDDINGS=1, MLP_HIDDEN=0 and MAX_WALLCLOCK_SECONDS=0. Leave out "
@@ -274,6 +275,10 @@ class Experiment:
 
     def _settings_of(self, arm: str, preset: str) -> dict[str, Any]:
         settings = self._settings | ({"preset": preset} if preset else {}) | self._arms[arm]
+        if (arm, preset) != (BASE, self._presets[0]):
+            # A --set must act on the baseline. Another variant may have no use for it.
+            idle = _unchecked_config(settings).idle_settings().keys() - self._arms[arm].keys()
+            settings = {name: value for name, value in settings.items() if name not in idle}
         is_small = gpt.make_config(**settings).preset == "small"
         if self._seconds and is_small and "warmdown_iters" not in settings:
             # This preset warms down over half of its steps, and their number is not known here.
@@ -305,7 +310,7 @@ class Experiment:
         return width
 
     def _start(self, run: Run, jobs: int, gpus: int) -> "subprocess.Popen[bytes]":
-        settings = {"threads": max(thread_count(None) // jobs, 1)} | run.settings
+        settings: dict[str, Any] = {"threads": max(thread_count(None) // jobs, 1)} | run.settings
         # The trainer also reads its settings from the environment, so none of the user's may slip in.
         names = {field.name.upper() for field in dataclasses.fields(self._configs[run.variant.arm])}
         environment = {name: value for name, value in os.environ.items() if name not in names}
@@ -318,6 +323,17 @@ class Experiment:
         run.folder.parent.mkdir(parents=True, exist_ok=True)
         with run.error_file.open("wb") as errors:
             return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=errors)
+
+
+def _unchecked_config(settings: dict[str, Any]) -> gpt.Config:
+    """Return the config that `make_config` would, even if some of the settings have no effect."""
+    config = gpt.make_config(
+        **{name: settings[name] for name in ("preset", "model_file") if name in settings}
+    )
+    specs = [spec for spec in dataclasses.fields(config) if spec.name in settings]
+    return dataclasses.replace(
+        config, **{spec.name: parse_setting(spec, settings[spec.name]) for spec in specs}
+    )
 
 
 @contextlib.contextmanager

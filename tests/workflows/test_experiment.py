@@ -49,6 +49,12 @@ def test_every_vocabulary_gets_the_same_parameters(preset, tmp_path):
         experiment.plan_runs({"a": 50_000}, [1])
 
 
+def test_an_arm_may_have_no_use_for_a_shared_setting(tmp_path):
+    shared, arms = {"eval_mode": "ttt", "ttt_lr": "0.01"}, parse_arms(["plain:EVAL_MODE=stream"], [])
+    runs = Experiment(tmp_path, "cpu", shared, arms=arms).plan_runs({"a": 300}, [1])
+    assert [run.settings.get("ttt_lr") for run in runs] == ["0.01", None]
+
+
 def test_a_value_may_hold_commas_and_a_name_anything():
     arms = parse_arms(["a:SEQ_LEN_SCHEDULE=8@0.5,16@1, xsa=1"], ["seq-len-schedule=8@0.1,16@1,16@1"])
     assert arms["a"] == {"seq_len_schedule": "8@0.5,16@1", "xsa": "1"}
@@ -117,11 +123,10 @@ def test_arms_are_paired_by_seed_and_only_what_is_new_runs(experiment, monkeypat
     assert results["bese", "base"]["omitted_bits_per_byte"] > 0
 
     assert (
-        "another recipe for the arm base, which differs in BETA1"
-        in experiment("--set", "BETA1=0.5", "--gpt-preset", "record-small")[2]
+        "arm base, which differs in BETA1" in experiment("--set", "BETA1=0.5", "--gpt-preset", "baseline")[2]
     )
     Path("still.py").write_text("from bese.gpt import GPT as Model")
-    assert "another recipe for the arm still, which differs in MODEL_FILE" in experiment(*arm)[2]
+    assert "another recipe for the arm still, which differs in PACE, MODEL_FILE" in experiment(*arm)[2]
     assert experiment(text=write_jsonl(Path("b.jsonl"), prose(31)))[0] == 2
 
 
