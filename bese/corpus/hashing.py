@@ -21,15 +21,22 @@ def random_keys() -> Keys:
 
 def hash_documents(batch: Batch, keys: Keys = STORED_KEYS) -> np.ndarray:
     hashes = np.empty(batch.texts, np.int64)
-    _hash(batch, keys, hashes)
+    _hash(batch.data, batch.offsets[:-1], batch.offsets[1:], keys, hashes)
     return hashes.view(np.uint64)
 
 
-def hash_trimmed(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """Return each document's hash and length, without the white space at its ends."""
-    bounds = np.zeros(2 * batch.texts + 1, np.int64)  # The stretches between documents count as texts too.
-    _trim(batch, bounds[1:])
-    return hash_documents(Batch(batch.data, bounds))[1::2], np.diff(bounds)[1::2]
+def hash_trimmed(batch: Batch, wanted: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Return each document's hash and length, without the white space at its ends.
+
+    If the sorted array of `wanted` lengths lacks a document's, that one is taken as empty, which saves time.
+    """
+    starts, stops, hashes = np.empty((3, batch.texts), np.int64)
+    _trim(batch, starts, stops)
+    if wanted is not None:
+        is_wanted = wanted[np.searchsorted(wanted, stops - starts) % len(wanted)] == stops - starts
+        stops = np.where(is_wanted, stops, starts)
+    _hash(batch.data, starts, stops, STORED_KEYS, hashes)
+    return hashes.view(np.uint64), stops - starts
 
 
 @helper
@@ -45,7 +52,7 @@ def _is_space(word: int, size: int) -> bool:
 
 
 @kernel
-def _trim(batch: Batch, bounds: np.ndarray) -> None:
+def _trim(batch: Batch, starts: np.ndarray, stops: np.ndarray) -> None:
     """Write where each text starts and stops, without the white space at its ends."""
     data, offsets = batch
     for text in range(len(offsets) - 1):
@@ -57,15 +64,14 @@ def _trim(batch: Batch, bounds: np.ndarray) -> None:
                 stop, size = stop - size, 1
             else:
                 size += 1
-        bounds[2 * text], bounds[2 * text + 1] = start, stop
+        starts[text], stops[text] = start, stop
 
 
 @kernel
-def _hash(batch: Batch, keys: Keys, hashes: np.ndarray) -> None:
-    """Write one hash for each document. `batch.data` has padding, so a word may be read past a text's end."""
-    data, offsets = batch
+def _hash(data: np.ndarray, starts: np.ndarray, stops: np.ndarray, keys: Keys, hashes: np.ndarray) -> None:
+    """Write one hash for each document. `data` has padding, so a word may be read past a text's end."""
     for text in range(len(hashes)):
-        at, stop = get(offsets, text), get(offsets, text + 1)
+        at, stop = get(starts, text), get(stops, text)
         first, second = keys[0] ^ folded_multiply(stop - at, keys[3]), keys[1]
         while at + 32 <= stop:  # Two independent chains let the processor overlap the multiplications.
             first ^= folded_multiply(load_word(data, at) ^ keys[2], load_word(data, at + 8) ^ first)

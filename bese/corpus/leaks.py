@@ -3,10 +3,11 @@
 A leak equals a validation document, apart from white space at its ends. If both have MIN_DOCUMENT bytes, a
 leak also is one that shares half of the shorter's text with it, in runs of at least MIN_RUN bytes.
 
-Runs are found without looking at every byte. The index holds the gram at every 3rd place of the validation
-text, and a scan looks up the gram at every 13th place of a document. The two steps have no common factor, so
-they meet once in any 39 places, and a run of 64 bytes has 41 grams. A match is then followed both ways to the
-ends of its run. The steps come from Grabowski and Bieniecki's copMEM (2019).
+Runs are found without looking at every byte. A run of 64 bytes has 33 grams of 32 bytes. So a scan tests only
+every 33rd gram of a document, against a Bloom filter of all the validation text's grams. Around a hit it
+looks up every gram, in a table of every 33rd of the validation text's. A match is followed both ways to the
+ends of its run. A large validation set has a sparser filter and a denser scan, with steps that have no common
+factor and so still meet in every run, as in Grabowski and Bieniecki's copMEM (2019).
 
 The verifier finds leaks by other code, in `bese/verifier/leaks.py`.
 """
@@ -20,11 +21,10 @@ from bpe_fast import Batch
 from bpe_fast.intrinsics import folded_multiply, get, load_word, put, shift_right
 from bpe_fast.jit import helper, kernel
 
-MIN_DOCUMENT, MIN_RUN, GRAM = 200, 64, 24  # bytes
+MIN_DOCUMENT, MIN_RUN, GRAM = 200, 64, 32  # bytes
 REACH = MIN_RUN - GRAM  # A shortest run goes at most this far beyond a gram in it.
-# Each pair is the index's step and the scan's. A sparser index makes for a slower scan.
-STEPS = (3, 13), (8, 5), (13, 3), (41, 1)
-MAX_ENTRIES = 12_000_000
+STEPS = (1, 33), (2, 15), (5, 6), (11, 3), (33, 1)  # Each pair is the filter's step and the scan's.
+MAX_ENTRIES = 32_000_000  # of the filter, at two bytes each
 # Boilerplate must not make a scan quadratic, so a gram is indexed this often, in the shortest documents.
 MAX_PLACES = 32
 PLACE_BITS = 32
@@ -36,7 +36,8 @@ class Index(NamedTuple):
     slots: np.ndarray  # a hash table, with part of a gram's hash above PLACE_BITS and its place + 1 below
     screen: np.ndarray  # a Bloom filter over the grams, which fits the cache where the table does not
     repeated: np.ndarray  # for each document, the bytes left out since it has the same text earlier
-    step: int  # the scan's
+    screen_step: int
+    scan_step: int
 
 
 class Overlap(NamedTuple):
@@ -58,38 +59,46 @@ class LeakFinder:
 
     def __init__(self, validation: Batch) -> None:
         hashes, lengths = hash_trimmed(validation)
-        self._hashes = np.unique(hashes[lengths > 0])
+        self._hashes, self._lengths = np.unique(hashes[lengths > 0]), np.unique(lengths[lengths > 0])
         lengths = np.diff(validation.offsets)
         shortest_first = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths < MIN_DOCUMENT) :]
         size = int(lengths[shortest_first].sum())
-        index_step, step = next((pair for pair in STEPS if size <= pair[0] * MAX_ENTRIES), STEPS[-1])
-        entries = size // index_step + len(shortest_first)
-        slots, screen = np.zeros(entries * 3 // 2 + 1, np.int64), np.zeros(entries // 4 + 1, np.int64)
-        self._index = Index(validation, slots, screen, np.zeros(validation.texts, np.int64), step)
+        steps = next((pair for pair in STEPS if size <= pair[0] * MAX_ENTRIES), STEPS[-1])
+        slots = np.zeros(2 * (size // (REACH + 1) + len(shortest_first)) + 1, np.int64)
+        screen = np.zeros(size // steps[0] // 4 + 1, np.int64)
+        self._index = Index(validation, slots, screen, np.zeros(validation.texts, np.int64), *steps)
         if size:
-            _build_index(self._index, shortest_first, index_step)
+            _build_index(self._index, shortest_first)
         self._has_runs = size > 0
 
     def __call__(self, batch: Batch) -> np.ndarray:
         """Return which of the documents are leaks."""
         if len(self._hashes) == 0:
             return np.zeros(batch.texts, bool)
-        hashes, _ = hash_trimmed(batch)
+        hashes, _ = hash_trimmed(batch, self._lengths)
         is_leak = self._hashes[np.searchsorted(self._hashes, hashes) % len(self._hashes)] == hashes
         if self._has_runs:
             text = self._index.text
             owner, reached, scanned, shared = np.zeros((4, text.texts), np.int64)
             overlap = Overlap(owner, reached, scanned, shared, np.empty(text.size, np.uint8))
-            _scan(self._index, batch, overlap, is_leak)
+            hits = np.empty(batch.size // self._index.scan_step + 1, np.int64)
+            _scan(self._index, batch, overlap, hits, is_leak)
         return is_leak
 
 
 @helper
-def _hash_gram(data: np.ndarray, at: int) -> int:
-    first = folded_multiply(
-        load_word(data, at) ^ 0x243F6A8885A308D3, load_word(data, at + 8) ^ 0x13198A2E03707344
+def _hash_ends(data: np.ndarray, at: int) -> int:
+    """Hash a gram's first and last word, which is enough for the filter."""
+    return folded_multiply(
+        load_word(data, at) ^ 0x243F6A8885A308D3, load_word(data, at + 24) ^ 0x13198A2E03707344
     )
-    return folded_multiply(first ^ load_word(data, at + 16), 0x452821E638D01377)
+
+
+@helper
+def _hash_gram(data: np.ndarray, at: int) -> int:
+    return folded_multiply(
+        _hash_ends(data, at) ^ load_word(data, at + 8), load_word(data, at + 16) ^ 0x452821E638D01377
+    )
 
 
 @helper
@@ -104,6 +113,12 @@ def _screen_bits(code: int) -> int:
 
 
 @helper
+def _may_have(screen: np.ndarray, data: np.ndarray, at: int) -> bool:
+    code = _hash_ends(data, at)
+    return ~get(screen, _place_in(screen, code)) & _screen_bits(code) == 0
+
+
+@helper
 def _agree(first: np.ndarray, at: int, second: np.ndarray, other: int, most: int, direction: int) -> int:
     """Count the equal bytes from these two places on, in one direction, up to `most`."""
     done = 0
@@ -113,12 +128,15 @@ def _agree(first: np.ndarray, at: int, second: np.ndarray, other: int, most: int
 
 
 @kernel
-def _build_index(index: Index, documents: np.ndarray, step: int) -> None:
-    """Enter the gram at every `step`th place of these documents, by linear probing."""
+def _build_index(index: Index, documents: np.ndarray) -> None:
+    """Enter these documents' grams into the filter, and into the table by linear probing."""
     (data, offsets), slots, screen = index.text, index.slots, index.screen
     for document in documents:
         start, stop = get(offsets, document), get(offsets, document + 1)
-        for at in range(start, stop - GRAM + 1, step):
+        for at in range(start, stop - GRAM + 1, index.screen_step):
+            code = _hash_ends(data, at)
+            put(screen, _place_in(screen, code), get(screen, _place_in(screen, code)) | _screen_bits(code))
+        for at in range(start, stop - GRAM + 1, REACH + 1):
             code = _hash_gram(data, at)
             slot, places, is_repeat = _place_in(slots, code), 0, False
             while get(slots, slot):
@@ -130,24 +148,32 @@ def _build_index(index: Index, documents: np.ndarray, step: int) -> None:
                         is_repeat |= _agree(data, at - REACH, data, earlier - REACH, most, 1) == most
                 slot = slot + 1 if slot + 1 < len(slots) else 0
             if is_repeat:
-                index.repeated[document] += step
+                index.repeated[document] += REACH + 1
             elif places < MAX_PLACES:
                 put(slots, slot, code >> PLACE_BITS << PLACE_BITS | at + 1)
-                screen[_place_in(screen, code)] |= _screen_bits(code)
 
 
 @kernel
-def _scan(index: Index, batch: Batch, overlap: Overlap, is_leak: np.ndarray) -> None:
+def _scan(index: Index, batch: Batch, overlap: Overlap, hits: np.ndarray, is_leak: np.ndarray) -> None:
     """Set `is_leak` for each document of the batch that shares enough runs with one validation document."""
     (data, offsets), slots, screen = batch, index.slots, index.screen
-    for document in range(len(is_leak)):
+    count = 0
+    for at in range(0, get(offsets, len(is_leak)), index.scan_step):
+        put(hits, count, at)
+        count += _may_have(screen, data, at)  # With no branch, the processor fetches many words at once.
+    # A run that has a gram also has the one this far before it, or the one this far after it.
+    aside, document, looked_up = REACH // 2 // index.screen_step * index.screen_step, 0, 0
+    for number in range(count):
+        hit = get(hits, number)
+        if not (_may_have(screen, data, max(hit - aside, 0)) or _may_have(screen, data, hit + aside)):
+            continue
+        while get(offsets, document + 1) <= hit:
+            document += 1
         start, stop = get(offsets, document), get(offsets, document + 1)
         if stop - start < MIN_DOCUMENT or is_leak[document]:
             continue
-        for at in range(start, stop - GRAM + 1, index.step):
-            code = _hash_gram(data, at)
-            if ~get(screen, _place_in(screen, code)) & _screen_bits(code):
-                continue
+        for at in range(max(hit - REACH, start, looked_up), min(hit + REACH, stop - GRAM) + 1):
+            code, looked_up = _hash_gram(data, at), at + 1
             slot = _place_in(slots, code)
             while get(slots, slot):
                 entry = get(slots, slot)
@@ -155,22 +181,12 @@ def _scan(index: Index, batch: Batch, overlap: Overlap, is_leak: np.ndarray) -> 
                     place = (entry & 0xFFFFFFFF) - 1
                     is_leak[document] |= _add_run(index, overlap, batch, document, at, place)
                 slot = slot + 1 if slot + 1 < len(slots) else 0
-            if is_leak[document]:
-                break
 
 
 @helper
 def _add_run(index: Index, overlap: Overlap, batch: Batch, document: int, at: int, place: int) -> bool:
     """Count the run through `at` and the validation text's `place`. Return True if that makes a leak."""
     text, start, stop = index.text, get(batch.offsets, document), get(batch.offsets, document + 1)
-    # Most matches are common phrases. A run goes on for 16 bytes before the gram, or for 20 after it.
-    before = (
-        at - 16 >= start
-        and place >= 16
-        and load_word(batch.data, at - 16) == load_word(text.data, place - 16)
-    )
-    if not before and load_word(batch.data, at + 36) != load_word(text.data, place + 36):
-        return False
     other, above = 0, len(text.offsets) - 1
     while above - other > 1:
         middle = (other + above) >> 1

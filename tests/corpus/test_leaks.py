@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from bese.corpus.leaks import LeakFinder
+from bese.corpus.leaks import STEPS, LeakFinder
 from bese.verifier.leaks import ValidationText
 from bpe_fast import Batch
 
@@ -39,7 +39,7 @@ def patchwork(rng, text):
     return b"".join(parts)
 
 
-@pytest.mark.parametrize("steps", [(3, 13), (8, 5), (13, 3), (41, 1)])
+@pytest.mark.parametrize("steps", STEPS)
 def test_both_scans_follow_the_definition(steps, monkeypatch):
     monkeypatch.setattr("bese.corpus.leaks.STEPS", [steps])
     rng = random.Random(steps[0])
