@@ -5,6 +5,7 @@ python scripts/benchmark.py corpus.jsonl --data folder/of/tokenizers
 """
 
 import argparse
+import itertools
 import json
 import lzma
 import os
@@ -24,9 +25,11 @@ from huggingface_hub import hf_hub_download
 import bese
 from bese.alphabets import ALPHABETS
 from bese.corpus.chunks import Notes
+from bese.corpus.leaks import LeakFinder
 from bese.corpus.reading import Corpus
 from bese.display import Table
 from bese.tokenizers.models.bpe import BpeModel
+from bpe_fast import Batch
 
 FIRST_DOCUMENTS = 8000
 ALLOWED_DIFFERENCE = 0.005  # Trainers break ties differently.
@@ -110,6 +113,19 @@ JOBS = {
         [("gigatoken_export", "fineweb_8192_bpe.model")],
         comparable=False,
     ),
+    "export-leaks": export_job("GPT-2, against --leaks keep", "gpt2.json", peer="bese_export_keeping_leaks"),
+    "export-shuffle": Job(
+        "export, GPT-2, --shuffle --dedup",
+        ("bese_export_shuffled", "gpt2.json"),
+        [("bese_export", "gpt2.json")],
+        comparable=False,
+    ),
+    "export-tenfold": Job(
+        "the same on ten times the corpus",
+        ("bese_export_tenfold_shuffled", "gpt2.json"),
+        [("bese_export_tenfold", "gpt2.json")],
+        comparable=False,
+    ),
     "export-unsplit": export_job("8,192 ids, no split", "unsplit.json", "split.json", "bese_export"),
     "export-across": export_job("8,192 ids, across words", "across.json", "split.json", "bese_export"),
 }
@@ -118,6 +134,12 @@ JOBS = {
 def write_inputs(corpus: str, bese_file: Path, gpt2_file: str | None, folder: Path) -> None:
     chunks = Corpus(bese.Location(corpus)).chunks()
     texts = [text.decode() for chunk in chunks for text in chunk.load(Notes()).to_list()]
+    # The leak scan is timed, but must drop nothing, or the ids would not be the peers'.
+    validation, rest = texts[: len(texts) // 100], texts[len(texts) // 100 :]
+    is_leak = LeakFinder(Batch.of([text.encode() for text in validation]))(
+        Batch.of([text.encode() for text in rest])
+    )
+    texts = validation + list(itertools.compress(rest, ~is_leak))
     for name, part in ("corpus", texts), ("first", texts[:FIRST_DOCUMENTS]):
         lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in part)
         (folder / f"{name}.jsonl").write_bytes("".join(lines).encode())

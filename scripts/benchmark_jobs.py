@@ -126,7 +126,9 @@ def tokenizers_encode(folder: Path, size: int) -> Contestant:
     return lambda: tokenizer.encode_batch(texts), lambda rows: digest_rows([row.ids for row in rows])
 
 
-def bese_export(folder: Path, file: str, validation_share: float = 0.01) -> Contestant:
+def bese_export(
+    folder: Path, file: str, validation_share: float = 0.01, name: str = "corpus.jsonl", **options: Any
+) -> Contestant:
     """A sidecar covers the validation documents. The challenge's are 0.3% of its corpus."""
     from bese import export, load
     from bese.formats.shard import find_shards
@@ -139,20 +141,45 @@ def bese_export(folder: Path, file: str, validation_share: float = 0.01) -> Cont
         ids = np.concatenate([np.fromfile(path, id_type(file), offset=1024) for path in paths])
         return digest(ids[ids != manifest["tokenizer"]["bos_id"]])
 
-    corpus = folder / "corpus.jsonl"
+    corpus = folder / name
     with corpus.open("rb") as lines:
         documents = int(validation_share * sum(1 for _ in lines))
     shard_format = "golf" if id_type(file) == "<u2" else "llmc"
 
     def work() -> Any:
         tokenizer = load(folder / file)
-        return export(corpus, tokenizer, folder / "out", documents, THREADS, shard_format=shard_format)
+        return export(
+            corpus, tokenizer, folder / "out", documents, THREADS, shard_format=shard_format, **options
+        )
 
     return work, text_ids
 
 
 def bese_export_as_validation(folder: Path, file: str) -> Contestant:
     return bese_export(folder, file, validation_share=1)
+
+
+def bese_export_keeping_leaks(folder: Path, file: str) -> Contestant:
+    return bese_export(folder, file, leaks="keep")
+
+
+def bese_export_shuffled(folder: Path, file: str) -> Contestant:
+    return bese_export(folder, file, shuffle=1, dedup=True)
+
+
+def bese_export_tenfold(folder: Path, file: str, **options: Any) -> Contestant:
+    """Each copy of a document begins with its own digit, so that none is a duplicate."""
+    if not (folder / "tenfold.jsonl").exists():
+        with (folder / "tenfold.jsonl").open("wb") as tenfold:
+            for copy in range(10):
+                with (folder / "corpus.jsonl").open("rb") as lines:
+                    tenfold.writelines(line.replace(b': "', b': "%d ' % copy, 1) for line in lines)
+    work, _ = bese_export(folder, file, 0.001, "tenfold.jsonl", **options)
+    return work, lambda manifest: manifest["splits"]["train"]["tokens"]
+
+
+def bese_export_tenfold_shuffled(folder: Path, file: str) -> Contestant:
+    return bese_export_tenfold(folder, file, shuffle=1, dedup=True)
 
 
 def gigatoken_export(folder: Path, file: str) -> Contestant:

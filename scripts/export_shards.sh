@@ -21,8 +21,8 @@ for argument in "$@"; do
     --[a-z]* | -[a-z]) flag=${argument%%=*} ;; # Any other argument is the value of the last flag.
     esac
     case ${flag:-} in
-    --val-docs | --format | --text-field | --on-error | --encoding | --newlines | --txt-documents | --separator | \
-        --source-tokenizer) set -- "$@" "$argument" ;;
+    --val-docs | --val-corpus | --format | --text-field | --on-error | --encoding | --newlines | --txt-documents | \
+        --separator | --source-tokenizer) set -- "$@" "$argument" ;;
     esac
 done
 bese export "$corpus" --tokenizer "$shards.tokenizer.json" -o "$shards" ${VAL_DOCS:+--val-docs "$VAL_DOCS"} "$@"

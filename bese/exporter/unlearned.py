@@ -44,7 +44,7 @@ def avoid_learned_text(splits: Splits, provenance: Provenance | None) -> Splits:
                 return Splits(splits.corpus, chosen, sources=sources)
     raise InputError(
         "the tokenizer learned from the text that would be validation, which would flatter any score. Train "
-        "it again on this corpus with no --val-docs, or name a validation set with --val-corpus."
+        "it again on this corpus with `bese train`, or name a validation set with --val-corpus."
     )
 
 
