@@ -29,21 +29,29 @@ comments. `bese record check` confirms that the two agree.
 CLOSING = """if __name__ == "__main__":
     _script = Path(__file__)
     _source = _script.with_name("train_gpt_source.py")
-    sys.exit(main(_script.read_bytes(), MODEL_SOURCE, _source.read_bytes() if _source.is_file() else b""))
+    sys.exit(main(_script.read_bytes(), MODEL_SOURCE, _source.read_bytes() if _source.is_file() else b""{}))
 """
 NEVER_ON_IMPORT = re.compile(r"(typing\.)?TYPE_CHECKING|__name__ == '__main__'")
 Import = ast.Import | ast.ImportFrom
 
 
 @functools.lru_cache(maxsize=8)
-def build_source(model_source: str = "", package_folder: Path = PACKAGE_FOLDER) -> bytes:
-    """Return the readable trainer. `model_source` is the text of a user's MODEL_FILE, which it then holds."""
+def build_source(
+    model_source: str = "", package_folder: Path = PACKAGE_FOLDER, token_tree: str = ""
+) -> bytes:
+    """Return the readable trainer. `model_source` is the text of a user's MODEL_FILE, which it then holds.
+
+    It also holds `token_tree`, the tokenizer's merges, for a model that uses them.
+    """
     program = Program(package_folder)
     program.keep_name(program.load(ENTRY_MODULE), "main")
     model_section = _add_model(program, model_source)
     sections = [_write_module(module, program.kept) for module in program.modules_in_order()]
     imports = [*program.library_imports, *ast.parse("import sys; from pathlib import Path").body]
-    parts = [OPENING + _write_imports(imports), *filter(None, sections), model_section, CLOSING]
+    if token_tree:
+        model_section += f"\nTOKEN_TREE = {token_tree!r}"
+    closing = CLOSING.format(", TOKEN_TREE" if token_tree else "")
+    parts = [OPENING + _write_imports(imports), *filter(None, sections), model_section, closing]
     return "\n\n\n".join(parts).encode()
 
 

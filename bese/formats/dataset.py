@@ -63,6 +63,7 @@ class Dataset:
     lossless: bool | None  # None if only the source text could tell
     description: str
     tokenizer_transform: str | None = None  # This is `bese.load`'s `transform` for that file.
+    special_text: str = "text"
     source_bytes: int | None = None  # of the validation text, if the manifest has them
     checksums: dict[Path, int] = field(default_factory=dict)  # from the manifest
     sidecars: list[Path] = field(default_factory=list)  # a byte count for each validation token
@@ -235,6 +236,7 @@ def _open_export(folder: Path, given_tokenizer: Path | None) -> Dataset:
         lossless=lossless and not lossy_source,
         description=description,
         tokenizer_transform="none" if markers else None,
+        special_text=str(manifest.get("settings", {}).get("special_text", "text")),
         source_bytes=typed_field(manifest["splits"]["val"], "source_bytes", int),
         checksums={path_of(entry): entry["crc32"] for entry in entries["val"] + entries["train"] + sidecars},
         sidecars=list(map(path_of, sidecars)),

@@ -19,6 +19,7 @@ CHECKPOINT_NAME = "checkpoint.pt"
 WEIGHTS_NAME = "final_model.pt"
 MODEL_VERSION = 1  # This rises if a model setting ever changes its meaning.
 MODEL_FILE_NAME = "model.py"
+TOKEN_TREE_NAME = "token_tree.json"
 METRICS_NAME = "metrics.jsonl"
 METRICS_HEADER = {"format": "bese-metrics", "version": 1}
 METRICS_EVENTS = ("start", "train", "val", "final")
@@ -68,8 +69,10 @@ class RunSummary:
     model_file: str = ""  # This names the copy of MODEL_FILE in the run's folder, if the run had one.
     model_file_sha256: str = ""
     probe: list = field(default_factory=list)  # These losses on fixed ids identify the model.
+    token_tree_sha256: str = ""  # The script holds that file too, and so counts it.
     tokenizer_sha256: str = ""  # Runs before version 3 stored none.
     tokenizer_transform: str | None = None  # This is `bese.load`'s `transform` for that file.
+    special_text: str = "text"  # The export read a special token's text in this way.
     table_counts_bytes: bool = True  # If not, only a sidecar or the text itself can count them.
 
     def stored_settings(self) -> dict[str, Any]:

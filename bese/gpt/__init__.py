@@ -7,7 +7,7 @@ Read model.py, optim.py and train.py first. A record's script is these files joi
 
     config  kernels  model  optim  data  quantize  score  checkpoint  checks  train  command_line
 
-with model_file and runtime, which they import. The other files serve only the installed package.
+with model_file, token_tree and runtime, which they import. The other files serve only the installed package.
 """
 
 from bese.gpt.bigram import bigram_bpb

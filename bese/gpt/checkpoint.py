@@ -47,6 +47,7 @@ class Launcher:
 
     script: bytes  # This is the file that a record ships, and its size counts.
     readable: bytes = b""  # This is the same program before it was packed.
+    token_tree: str = ""  # The script holds this if the model needs it.
 
     def describe_size(self, model: LanguageModel) -> list[str]:
         return []

@@ -149,7 +149,7 @@ def exit_status(work: Callable[[], object]) -> int:
     return 0
 
 
-def main(script: bytes, model_source: str = "", readable: bytes = b"") -> int:
+def main(script: bytes, model_source: str = "", readable: bytes = b"", token_tree: str = "") -> int:
     """Run the packed script, which holds `model_source`, and return its exit status."""
 
     def work() -> None:
@@ -161,6 +161,8 @@ def main(script: bytes, model_source: str = "", readable: bytes = b"") -> int:
                 "MODEL_FILE unset, or start `bese train-gpt`, which packs the file in."
             )
         arguments["model_file"] = path or (MODEL_FILE_NAME if model_source else None)
-        run_training(config_from_arguments(kind, arguments), Launcher(script, readable), print_now)
+        run_training(
+            config_from_arguments(kind, arguments), Launcher(script, readable, token_tree), print_now
+        )
 
     return exit_status(work)

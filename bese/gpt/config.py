@@ -49,6 +49,7 @@ class Config:
     """
 
     model_source: ClassVar[str] = ""  # The text of MODEL_FILE. See `config_class`.
+    token_tree: ClassVar[str] = ""  # The tokenizer's merges, as JSON, if the model uses them.
 
     data_path: str = run_setting("./data/datasets/fineweb10B_sp1024", "folder of shards")
     tokenizer_path: str = run_setting("", "SentencePiece or published BESE file, for shards with no manifest")
@@ -95,6 +96,9 @@ class Config:
     tie_embeddings: bool = shape_setting(True, "use the embedding as the output head")
     rope_base: float = shape_setting(10000.0, "base of the rotary frequencies", least=1)
     logit_softcap: float = shape_setting(30.0, "bound on the logits", least=1e-3)
+    canonical_mask: bool = shape_setting(False, "rule out each id that the tokenizer never writes next")
+    tree_embedding: bool = shape_setting(False, "build each token's vectors from the rows of its parts")
+    tree_decay: float = shape_setting(0.7, "weight of a part's row, over that of the token above it", below=2)
 
     # These come from the challenge's record (openai/parameter-golf, PR 1855).
     smear: bool = technique_setting(False, "add a gated part of the previous token's embedding")
@@ -219,6 +223,9 @@ class Config:
             "the run at which it ends, rising to 1, as in 1024@0.1,2048@0.7,3072@1."
         )
 
+    def with_token_tree(self, token_tree: str) -> "Config":
+        return type("Config", (type(self),), {"token_tree": token_tree})(**asdict(self))
+
     def of_topics(self, *topics: str) -> dict[str, Any]:
         return {
             spec.name: getattr(self, spec.name) for spec in fields(self) if spec.metadata["topic"] in topics
@@ -256,10 +263,15 @@ class Config:
             ),
             (tied is not True, "TIE_EMBEDDINGS=0", ["embed_lr", "head_lr"]),
             (tied is not False, "TIE_EMBEDDINGS=1", ["tied_embed_lr", "tied_embed_init_std"]),
+            (self.tree_embedding, "TREE_EMBEDDING=1", ["tree_decay"]),
             (not self.mlp_hidden, "MLP_HIDDEN=0", ["mlp_mult"]),
             (not self.warmdown_frac, "WARMDOWN_FRAC=0", ["warmdown_iters"]),
             (self.muon_momentum_warmup_steps, "MUON_MOMENTUM_WARMUP_STEPS", ["muon_momentum_warmup_start"]),
-            (has_gpt, "a MODEL_FILE that reads it", [*self.of_topics("technique"), "orthogonal_init"]),
+            (
+                has_gpt,
+                "a MODEL_FILE that reads it",
+                [*self.of_topics("technique"), "orthogonal_init", "tree_embedding"],
+            ),
             (has_our_optimizers, "a `build_optimizers` that reads it", [*self.of_topics("optimizer")]),
             ("rate_scale" not in own, "a `rate_scale` that reads it", [*self.of_topics("schedule")]),
         ]
@@ -363,8 +375,7 @@ def config_class(path: str, source: str) -> type[Config]:
 
 
 def build_config(kind: type[Config], settings: dict[str, Any]) -> Config:
-    specs = kind.__dataclass_fields__.copy()
-    del specs["model_source"]
+    specs = {spec.name: spec for spec in fields(kind)}
     for name in sorted(settings.keys() - specs.keys()):
         nearest = difflib.get_close_matches(name.lower(), specs, n=1, cutoff=0)[0]
         raise InputError(f"{name}: no such setting. The nearest is {nearest}.")

@@ -1,5 +1,6 @@
 """Open a run's shards, and read its batches. A batch depends only on its step, so resuming needs no state."""
 
+import json
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -15,14 +16,17 @@ from torch import Tensor
 
 from bese.errors import InputError
 from bese.formats.dataset import Dataset, open_dataset
+from bese.formats.identity import file_sha256
 from bese.formats.shard import count_shard_tokens, map_shard
 from bese.gpt.config import Config
 from bese.gpt.model import UNSCORED
 from bese.gpt.runtime import Runtime
+from bese.gpt.token_tree import canonical_mask
 
 MAX_OPEN_SHARDS = 128  # Each mapped shard holds a file descriptor, and a process often has only 1,024.
 CALIBRATION_PASS_TOKENS = 1 << 15
 STARVATION_EPOCHS = 4
+CHECKED_TOKENS = 1 << 18
 
 
 def open_configured_dataset(config: Config) -> tuple[Config, Dataset]:
@@ -42,6 +46,34 @@ def open_configured_dataset(config: Config) -> tuple[Config, Dataset]:
             f"BOS_ID={config.bos_id}, but {dataset.tokenizer_file} has {dataset.bos_id}. {remedy}"
         )
     return replace(config, vocab_size=size, bos_id=bos_id), dataset
+
+
+def add_token_tree(config: Config, dataset: Dataset, token_tree: str) -> Config:
+    """Give the config the tokenizer's merges, if its model uses them."""
+    if not (config.canonical_mask or config.tree_embedding):
+        return config
+    tree = json.loads(token_tree or "{}")
+    sha256 = file_sha256(dataset.tokenizer_file) if dataset.tokenizer_file else ""
+    if tree.get("tokenizer_sha256") != sha256 or (config.canonical_mask and "needs" not in tree):
+        raise InputError(
+            "CANONICAL_MASK and TREE_EMBEDDING need the tokenizer's merges, which this script does not hold, "
+            "so they would go uncounted. Start `bese train-gpt`, which packs them in."
+        )
+    return config.with_token_tree(token_tree)
+
+
+def refuse_masked_pairs(tokens: np.ndarray, config: Config, place: object) -> None:
+    """Refuse ids to which CANONICAL_MASK gives no probability. Another program's encoder may write them."""
+    for start in range(0, len(tokens) if config.canonical_mask else 0, CHECKED_TOKENS):
+        chunk = tokens[start : start + CHECKED_TOKENS + 1].astype(np.int64)
+        masked = canonical_mask(config.token_tree).take(chunk[:-1] * config.vocab_size + chunk[1:])
+        if masked.any():
+            at = int(masked.argmax())
+            raise InputError(
+                f"{place}: at token {start + at + 1:,}, id {chunk[at + 1]} follows id {chunk[at]}. The "
+                "tokenizer never writes that, so CANONICAL_MASK rules it out. Encode the text with bese, or "
+                "use no mask."
+            )
 
 
 def describe_epochs(config: Config, train_tokens: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 import os
 import tempfile
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from bese.bundler.packed import pack_script
 from bese.bundler.source import build_source
+from bese.errors import InputError
+from bese.formats.identity import file_sha256
 from bese.formats.shard import TOKEN_DTYPE, shard_header
 from bese.gpt.checkpoint import Echo, Launcher
 from bese.gpt.command_line import build_parser, config_from_arguments, exit_status, print_now
@@ -52,13 +55,36 @@ class InstalledLauncher(Launcher):
 
 
 @functools.lru_cache(maxsize=8)
-def build_script(model_source: str = "") -> bytes:
-    """Return the packed trainer. `model_source` is the text of a user's MODEL_FILE, which it then holds."""
-    return pack_script(build_source(model_source))
+def build_script(model_source: str = "", token_tree: str = "") -> bytes:
+    """Return the packed trainer. It holds the text of a user's MODEL_FILE, and the tokenizer's merges."""
+    return pack_script(build_source(model_source, token_tree=token_tree))
 
 
 def launcher_for(config: Config) -> Launcher:
-    return InstalledLauncher(build_script(config.model_source), build_source(config.model_source))
+    tree = _describe_tokenizer(config)
+    source = build_source(config.model_source, token_tree=tree)
+    return InstalledLauncher(build_script(config.model_source, tree), source, tree)
+
+
+def _describe_tokenizer(config: Config) -> str:
+    if not (config.canonical_mask or config.tree_embedding):
+        return ""
+    from bese.tokenizers import load  # Other runs are spared Numba's import.
+    from bese.tokenizers.token_tree import describe_tokens
+
+    _, dataset = open_configured_dataset(config)
+    if not dataset.tokenizer_file:
+        raise InputError(
+            "CANONICAL_MASK and TREE_EMBEDDING need the tokenizer. Set TOKENIZER_PATH, or unset them."
+        )
+    tokenizer = load(dataset.tokenizer_file, transform=dataset.tokenizer_transform)
+    if tokenizer.vocab_size != dataset.table.vocab_size:
+        raise InputError(
+            f"{dataset.tokenizer_file}: it has no BOS of its own. Export the text with `bese export`."
+        )
+    tree = {"tokenizer_sha256": file_sha256(dataset.tokenizer_file)}
+    tree |= describe_tokens(tokenizer, config.canonical_mask)
+    return json.dumps(tree, separators=(",", ":"))
 
 
 def train(config: Config, *, echo: Echo = print) -> TrainingResult:
@@ -79,8 +105,11 @@ def print_plan(config: Config) -> None:
     if has_shards(config) or not config.vocab_size:
         config, dataset = open_configured_dataset(config)
         print(*describe_epochs(config, dataset.count_tokens("train")), sep="\n")
-    model = build_model(config)
-    print(f"model_params:{model.count_parameters()}", *launcher_for(config).describe_size(model), sep="\n")
+    else:
+        config = _without_token_tree(config)
+    launcher = launcher_for(config)
+    model = build_model(config.with_token_tree(launcher.token_tree))
+    print(f"model_params:{model.count_parameters()}", *launcher.describe_size(model), sep="\n")
 
 
 def rehearse(config: Config) -> None:
@@ -97,6 +126,11 @@ def rehearse(config: Config) -> None:
             print(*run.notes, f"rehearsal passed on {runtime.describe()}", sep="\n")
 
 
+def _without_token_tree(config: Config) -> Config:
+    """Leave out what cannot be known without the shards' tokenizer."""
+    return replace(config, canonical_mask=False, tree_embedding=False)
+
+
 def _with_made_up_shards(config: Config, folder: Path, ranks: int) -> Config:
     """Write enough tokens and documents that every pass has its full size."""
     size, bos_id = config.vocab_size or REHEARSAL_VOCAB_SIZE, max(0, config.bos_id)
@@ -106,7 +140,9 @@ def _with_made_up_shards(config: Config, folder: Path, ranks: int) -> Config:
     for name, values in ("train", tokens), ("val", tokens), ("val_bytes", np.ones(count)):
         content = shard_header(count) + values.astype(TOKEN_DTYPE).tobytes()
         (folder / f"rehearsal_{name}_000000.bin").write_bytes(content)
-    return replace(config, data_path=str(folder), tokenizer_path="", vocab_size=size, bos_id=bos_id)
+    return replace(
+        _without_token_tree(config), data_path=str(folder), tokenizer_path="", vocab_size=size, bos_id=bos_id
+    )
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:

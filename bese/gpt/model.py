@@ -8,6 +8,7 @@ used, so the optimizer never loses a small update to bf16's rounding.
 """
 
 import enum
+import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,8 +25,10 @@ from bese.errors import InputError
 from bese.gpt.config import Config
 from bese.gpt.kernels import NORM_EPS, FusedMLP, prepare_heads
 from bese.gpt.model_file import model_definitions, read_model_source, reporting_model_errors
+from bese.gpt.token_tree import canonical_mask, spines
 
 UNSCORED = -100  # A target with this value adds no loss. It marks padding, or context in a sliding window.
+MASKED = -1000.0  # Added to a logit, this leaves a probability of exactly 0, even in float64.
 GATE_INPUTS = 12  # The record's gates read only the first dimensions of the stream.
 
 
@@ -61,6 +64,29 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+class TreeSum(nn.Module):
+    """This adds to each token's row the rows of its spine, so that rare tokens borrow from common ones."""
+
+    tokens: Tensor
+    parts: Tensor
+    shares: Tensor
+
+    def __init__(self, config: Config, side: str) -> None:
+        super().__init__()
+        found = spines(json.loads(config.token_tree)[side])
+        entries = [(spine[0], part, depth) for spine in found for depth, part in enumerate(spine) if depth]
+        tokens, parts, depths = torch.tensor(entries, dtype=torch.int64).view(-1, 3).T.contiguous()
+        for name, values in (
+            ("tokens", tokens),
+            ("parts", parts),
+            ("shares", config.tree_decay ** depths[:, None]),
+        ):
+            self.register_buffer(name, values, persistent=False)
+
+    def forward(self, matrix: Tensor) -> Tensor:
+        return matrix.index_add(0, self.tokens, self.shares * matrix.index_select(0, self.parts))
+
+
 class Linear(nn.Linear):
     """A matrix with a declared role and no bias. Without `stored`, it is trained but not in the artifact."""
 
@@ -76,11 +102,12 @@ class Linear(nn.Linear):
     ) -> None:
         super().__init__(inputs, outputs, bias=False)
         self.role, self.stored, self.adapts = role, stored, adapts and stored and role is not Role.CONTROL
+        self.tree: TreeSum | None = None
         if zero:  # A block that starts as the identity needs no learning-rate warm-up.
             nn.init.zeros_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight.to(x.dtype))
+        return functional.linear(x, (self.tree(self.weight) if self.tree else self.weight).to(x.dtype))
 
 
 class TiedHead(nn.Module):
@@ -91,20 +118,31 @@ class TiedHead(nn.Module):
     def __init__(self, embedding: nn.Embedding) -> None:
         super().__init__()
         self.tied = (embedding,)  # The tuple keeps torch from listing the matrix under a second name.
+        self.tree: TreeSum | None = None
 
     @property
     def weight(self) -> Tensor:
         return self.tied[0].weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight.to(x.dtype))
+        return functional.linear(x, (self.tree(self.weight) if self.tree else self.weight).to(x.dtype))
 
 
 class LanguageModel(nn.Module):
     """A model subclasses this, builds its matrices from `Linear`, and writes `logits`."""
 
+    never_next: Tensor  # (previous id, next id), under CANONICAL_MASK
+
     def __init__(self, config: Config, compute_dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
+        if (config.canonical_mask or config.tree_embedding) and not config.token_tree:
+            raise InputError(
+                "this model needs its tokenizer's merges. Use `train`, or a loaded run's `config`."
+            )
+        if config.canonical_mask:
+            self.register_buffer(
+                "never_next", torch.from_numpy(canonical_mask(config.token_tree)), persistent=False
+            )
         self.config, self.compute_dtype = config, compute_dtype
         # The share of the training that is done. Under torch.compile it is a tensor, so one graph serves all.
         self.progress: float | Tensor = 1.0
@@ -113,6 +151,12 @@ class LanguageModel(nn.Module):
     def logits(self, ids: Tensor) -> Tensor:
         """Map ids (batch, time) to logits (batch, time, vocabulary). No position may see a later id."""
         raise NotImplementedError
+
+    def masked(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """Under CANONICAL_MASK, rule out what cannot follow each id. `logits` are those of the last `ids`."""
+        if not self.config.canonical_mask:
+            return logits
+        return logits.add(self.never_next[ids[:, -logits.size(1) :]], alpha=MASKED)
 
     def predict(self, ids: Tensor, last: int = 0, cache: dict[str, Any] | None = None) -> Tensor:
         """Return the logits of the `last` positions, or of all if that is 0.
@@ -123,15 +167,15 @@ class LanguageModel(nn.Module):
         count = last or ids.size(1)
         if cache is not None:
             ids = cache["ids"] = torch.cat((cache["ids"], ids), dim=1) if cache else ids
-        return at_least_float32(self.logits(ids)[:, -count:])
+        return self.masked(at_least_float32(self.logits(ids)[:, -count:]), ids)
 
     def losses(self, ids: Tensor, targets: Tensor) -> Tensor:
         """Return each target's loss in nats, as (batch, time)."""
-        return token_losses(self.logits(ids), targets)
+        return token_losses(self.masked(self.logits(ids), ids), targets)
 
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
         """Return the summed loss of the targets. Scores are made of these sums."""
-        logits = at_least_float32(self.logits(ids)).flatten(0, 1)
+        logits = self.masked(at_least_float32(self.logits(ids)), ids).flatten(0, 1)
         return functional.cross_entropy(logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum")
 
     def training_loss(self, ids: Tensor, targets: Tensor) -> Tensor:
@@ -407,6 +451,10 @@ class GPT(LanguageModel):
             self.lm_head = TiedHead(self.tok_emb)
         else:
             self.lm_head = Linear(width, config.vocab_size, Role.HEAD, zero=True)
+        if (
+            config.tree_embedding
+        ):  # What follows a token depends on its end, and what predicts it on its start.
+            self.input_tree, self.lm_head.tree = TreeSum(config, "right"), TreeSum(config, "left")
         if config.smear:
             self.smear_gate = Linear(min(GATE_INPUTS, width), 1, Role.CONTROL, zero=True)
             self.smear_lambda = nn.Parameter(torch.zeros(1))
@@ -422,17 +470,17 @@ class GPT(LanguageModel):
         self.register_buffer("rotary", rotary_tables(config, config.max_seq_len), persistent=False)
 
     def logits(self, ids: Tensor) -> Tensor:
-        return self._head(self.final_states(ids))
+        return self.head(self.final_states(ids))
 
     def predict(self, ids: Tensor, last: int = 0, cache: dict[str, Any] | None = None) -> Tensor:
         if type(self) is not GPT:  # A subclass may look back in ways that the cache does not cover.
             return super().predict(ids, last, cache)
-        return self._head(self.final_states(ids, cache)[:, -last:])
+        return self.masked(self.head(self.final_states(ids, cache)[:, -last:]), ids)
 
     def training_loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         if not self.fused:
             return self.forward(ids, targets)
-        return token_losses(self._head(self.final_states(ids, fused=True)), targets).sum()
+        return token_losses(self.masked(self.head(self.final_states(ids, fused=True)), ids), targets).sum()
 
     def final_states(self, ids: Tensor, cache: dict[str, Any] | None = None, fused: bool = False) -> Tensor:
         """Run the layers, and return the residual stream (batch, time, width) that the head reads."""
@@ -472,11 +520,14 @@ class GPT(LanguageModel):
         return PassState(tables[0, start:end], tables[1, start:end], mask, kv_cache, fused)
 
     def _embed(self, ids: Tensor, cache: dict[str, Any] | None) -> Tensor:
-        embedded = self.tok_emb(ids)
+        embed: Callable[[Tensor], Tensor] = self.tok_emb
+        if self.config.tree_embedding:
+            embed = partial(functional.embedding, weight=self.input_tree(self.tok_emb.weight))
+        embedded = embed(ids)
         if self.config.smear:
             # Each token gets a share of the embedding before it, unless it starts a document.
             if cache and cache["ids"].size(1) > ids.size(1):
-                previous = self.tok_emb(cache["ids"][:, -2:-1])
+                previous = embed(cache["ids"][:, -2:-1])
             else:
                 previous = functional.pad(embedded[:, :-1], (0, 0, 1, 0))
             gate = self.smear_lambda * self.smear_gate(embedded[..., :GATE_INPUTS]).sigmoid()
@@ -503,7 +554,7 @@ class GPT(LanguageModel):
             keep[1] * mlp_stream + post[0, 1] * attended + post[1, 1] * fed,
         )
 
-    def _head(self, states: Tensor) -> Tensor:
+    def head(self, states: Tensor) -> Tensor:
         """Map (batch, time, width) to the logits, (batch, time, vocabulary)."""
         cap = self.config.logit_softcap
         return cap * torch.tanh(at_least_float32(self.lm_head(rms_norm(states))) / cap)

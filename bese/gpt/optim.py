@@ -93,12 +93,14 @@ class Muon(torch.optim.Optimizer):
         return result[: len(stack)].contiguous().float()
 
 
-def default_optimizers(model: LanguageModel, config: Config) -> list[torch.optim.Optimizer]:
-    """Give each parameter the optimizer, the rate and the weight decay that its role calls for."""
-    roles = model.roles()
+def default_optimizers(
+    model: LanguageModel, config: Config, without: Iterable[Tensor] = ()
+) -> list[torch.optim.Optimizer]:
+    """Give each parameter, but those in `without`, the optimizer and the rate that its role calls for."""
+    roles, others = model.roles(), set(without)
 
     def having(*wanted: Role) -> list[Tensor]:
-        named = model.named_parameters()
+        named = ((name, weights) for name, weights in model.named_parameters() if weights not in others)
         return [weights for name, weights in named if roles[name] in wanted and weights.requires_grad]
 
     # An embedding that is also the head needs a far lower rate, whatever other heads the model has.
@@ -309,7 +311,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.model.state_dict(),
-            "buffers": dict(self.model.named_buffers()),
+            "buffers": {name: part for name, part in self.model.named_buffers() if name != "never_next"},
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "average": self.average.averaged if self.average else {},
             "average_mass": self.average.mass if self.average else 0.0,

@@ -16,10 +16,19 @@ from bese.errors import InputError, check_count
 from bese.formats.byte_table import ByteTable, load_byte_table
 from bese.formats.dataset import count_target_bytes, open_dataset
 from bese.formats.identity import file_sha256
-from bese.formats.run import RUN_NAME, RUN_TABLE_NAME, SCRIPT_NAME, RunSummary, Score, load_run_summary
+from bese.formats.run import (
+    RUN_NAME,
+    RUN_TABLE_NAME,
+    SCRIPT_NAME,
+    TOKEN_TREE_NAME,
+    RunSummary,
+    Score,
+    load_run_summary,
+)
 from bese.gpt.checkpoint import fit_weights, read_weights
 from bese.gpt.checks import matches_probe, require_causal
 from bese.gpt.config import EVAL_MODES, Config, config_class, parse_setting
+from bese.gpt.data import refuse_masked_pairs
 from bese.gpt.launch import InstalledLauncher, load_artifact
 from bese.gpt.model import LanguageModel, build_model
 from bese.gpt.model_file import read_model_source, source_digest
@@ -149,7 +158,7 @@ class SavedRun:
         generator = torch.Generator().manual_seed(seed)
         for _ in range(count):
             context = torch.tensor([ids[-self.config.context :]], device=self._runtime.device)
-            logits = self.model.logits(context)[0, -1].cpu().double()
+            logits = self.model.predict(context, 1)[0, 0].cpu().double()
             best, candidates = logits.topk(min(top_k or len(logits), len(logits)) if temperature else 1)
             probabilities = ((best - best[0]) / (temperature or 1)).softmax(0)
             ids.append(int(candidates[torch.multinomial(probabilities, 1, generator=generator)]))
@@ -182,6 +191,7 @@ def score_model(
 
 
 def _score_with_progress(evaluator: Evaluator, model: LanguageModel) -> Score:
+    refuse_masked_pairs(evaluator.tokens, model.config, "the ids to score")
     shown = evaluator.config.eval_mode == "ttt" and evaluator.runtime.rank == 0
     with progress.task("scoring" if shown else None, evaluator.targets, "tokens") as advance:
         return evaluator.scorer(model, lambda share: advance(int(share * evaluator.targets)))()
@@ -238,7 +248,14 @@ def run_config(folder: Path, summary: RunSummary, run_code: bool = False, **over
             f"{folder / RUN_NAME}: it has the setting {min(unknown).upper()}, which this bese lacks. Upgrade "
             f"bese or, if the script was edited, score the run with its own {SCRIPT_NAME}."
         )
-    return kind(**{name: parse_setting(specs[name], value) for name, value in stored.items()})
+    config = kind(**{name: parse_setting(specs[name], value) for name, value in stored.items()})
+    if not summary.token_tree_sha256:
+        return config
+    if file_sha256(folder / TOKEN_TREE_NAME) != summary.token_tree_sha256:
+        raise InputError(
+            f"{folder / TOKEN_TREE_NAME}: it is not the file that trained this run. Copy it again."
+        )
+    return config.with_token_tree((folder / TOKEN_TREE_NAME).read_text())
 
 
 def _read_settings(

@@ -8,6 +8,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -32,12 +33,13 @@ from bese.formats.run import (
     RUN_TABLE_NAME,
     SCRIPT_NAME,
     SIZE_CAP_BYTES,
+    TOKEN_TREE_NAME,
     UNFINISHED_RUN_NAME,
     WEIGHTS_NAME,
     RunSummary,
     Score,
 )
-from bese.formats.shard import SPLITS
+from bese.formats.shard import SPLITS, map_shard
 from bese.gpt.checkpoint import (
     CHECKPOINT_FORMAT,
     CHECKPOINT_VERSION,
@@ -54,7 +56,14 @@ from bese.gpt.checkpoint import (
 )
 from bese.gpt.checks import choose_kernels, matches_probe, probe_model, rehearse_scoring, require_causal
 from bese.gpt.config import Config
-from bese.gpt.data import TrainingBatches, describe_epochs, open_configured_dataset, split_batch
+from bese.gpt.data import (
+    TrainingBatches,
+    add_token_tree,
+    describe_epochs,
+    open_configured_dataset,
+    refuse_masked_pairs,
+    split_batch,
+)
 from bese.gpt.model import LanguageModel, build_model
 from bese.gpt.model_file import reporting_model_errors, source_digest
 from bese.gpt.optim import (
@@ -77,6 +86,7 @@ from bese.gpt.quantize import (
 )
 from bese.gpt.runtime import Runtime, join_ranks, require_suitable_machine
 from bese.gpt.score import Evaluator
+from bese.gpt.token_tree import canonical_mask
 
 FIRST_STEPS_LOGGED = 10
 PROGRESS_SECONDS = 20
@@ -157,6 +167,7 @@ class TrainingClock:
 
 class Run:
     def __init__(self, config: Config, dataset: Dataset, runtime: Runtime, launcher: Launcher) -> None:
+        config = add_token_tree(config, dataset, launcher.token_tree)
         self.config, self.dataset, self.runtime, self.launcher = config, dataset, runtime, launcher
         self.step, self.clock, self.is_resumed = 0, TrainingClock(), False
         self.hardware, self.ranks = runtime.describe(), runtime.ranks  # These are what trained the weights.
@@ -165,6 +176,7 @@ class Run:
         self.notes: list[str] = []  # These lines wait for the log to begin.
         self.experiment = config.experiment() | {
             "model_file_sha256": source_digest(config.model_source),
+            "token_tree_sha256": source_digest(config.token_tree),
             "script_sha256": hashlib.sha256(launcher.script).hexdigest(),
         }
         model = build_model(config, runtime.dtype)
@@ -179,6 +191,12 @@ class Run:
         )
         self.batches = TrainingBatches(dataset.shards["train"], config, runtime)
         self.evaluator = Evaluator(dataset.validation_tokens(), dataset.validation_bytes, config, runtime)
+        if config.canonical_mask:
+            refuse_masked_pairs(self.evaluator.tokens, config, f"{dataset.folder}, validation")
+            with ThreadPoolExecutor(8) as pool:
+                mine = dataset.shards["train"][runtime.rank :: runtime.ranks]
+                list(pool.map(lambda path: refuse_masked_pairs(map_shard(path), config, path), mine))
+            self.notes.append(f"canonical_mask:{canonical_mask(config.token_tree).mean():.2%} of all pairs")
         self.budget = artifact_budget(config, len(launcher.script))
 
     # ---- Before the first step ----
@@ -265,9 +283,11 @@ class Run:
             "model": {"version": MODEL_VERSION, **config.model_settings()},
             "model_file": MODEL_FILE_NAME if config.model_source else "",
             "model_file_sha256": self.experiment["model_file_sha256"],
+            "token_tree_sha256": self.experiment["token_tree_sha256"],
             "tokenizer_file": dataset.tokenizer_copy_name,
             "tokenizer_sha256": hashlib.sha256(tokenizer).hexdigest() if tokenizer else "",
             "tokenizer_transform": dataset.tokenizer_transform,
+            "special_text": dataset.special_text,
             "table_counts_bytes": dataset.table_counts_bytes,
             "data_fingerprint": self.experiment["data_fingerprint"],
         }
@@ -275,6 +295,7 @@ class Run:
             SCRIPT_NAME: launcher.script,
             SOURCE_NAME: launcher.readable,
             MODEL_FILE_NAME: config.model_source.encode(),
+            TOKEN_TREE_NAME: config.token_tree.encode(),
             dataset.tokenizer_copy_name: tokenizer,
             RUN_TABLE_NAME: dataset.table.to_npz("run", dataset.tokenizer_copy_name),
         }

@@ -1,5 +1,6 @@
 """Draw loss curves from the metrics that runs write."""
 
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from bese.errors import InputError
 from bese.extras import require
-from bese.formats.files import atomic_writer
+from bese.formats.files import check_replaceable, write_atomically
 from bese.formats.run import METRICS_NAME, load_metrics
 
 __all__ = ["plot_curves", "sketch_curve"]
@@ -19,15 +20,22 @@ PLOTTED_POINTS = 200
 BARS = " ▁▂▃▄▅▆▇█"
 
 
-def plot_curves(runs: Sequence[str | os.PathLike], picture: str | os.PathLike) -> None:
+def plot_curves(
+    runs: Sequence[str | os.PathLike], picture: str | os.PathLike, *, overwrite: bool = False
+) -> None:
     """Draw the runs' training loss and validation bits per byte in one .png, .svg or .pdf."""
     picture = Path(picture)
     picture_format = picture.suffix.removeprefix(".").lower()
     if picture_format not in PICTURE_FORMATS:
         raise InputError(f"{picture}: unknown kind of picture. End its name in .png, .svg or .pdf.")
-    figure = draw_curves([Path(run) for run in runs])
-    with atomic_writer(picture) as stream:
-        figure.savefig(stream, format=picture_format, dpi=130)
+    figure, content = draw_curves([Path(run) for run in runs]), io.BytesIO()
+    # With no date and no random ids in it, the same curves give the same file.
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(picture_format)
+    with require("matplotlib", extra="plots").rc_context({"svg.hashsalt": "bese"}):
+        figure.savefig(content, format=picture_format, dpi=130, metadata=undated)
+    if not overwrite:
+        check_replaceable(picture, content.getvalue())
+    write_atomically(picture, content.getvalue())
 
 
 def draw_curves(runs: list[Path]) -> Any:
@@ -44,6 +52,8 @@ def draw_curves(runs: list[Path]) -> Any:
         score = f"{final[1, -1]:.4f} bits per byte" if final.size else "unfinished"
         if any("LOSSY" in str(row.get("label")) for row in rows):
             score += " (LOSSY tokenizer)"
+        if any("leaks kept" in str(row.get("label")) for row in rows):
+            score += " (leaks kept)"
         lines.append(line)
         labels.append(f"{name if names.count(name) == 1 else run}: {score}".replace("$", r"\$"))
     training.set(title="Training loss", ylabel="nats per token")

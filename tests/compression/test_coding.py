@@ -225,3 +225,17 @@ def test_a_file_of_version_1_opens_though_its_runs_script_was_edited(command, tm
     assert command("compress", *arguments)[0] == 2
     assert command("decompress", *arguments)[0] == 0
     assert (tmp_path / "back").read_bytes() == CORPUS[:300]
+
+
+def test_other_content_is_replaced_only_when_asked(run, command, tmp_path):
+    for name, content in ("text", b"text"), ("other", b"other"), ("packed", b"mine"), ("back", b"mine"):
+        (tmp_path / name).write_bytes(content)
+    for verb, source, target in ("compress", "text", "packed"), ("decompress", "packed", "back"):
+        arguments = verb, run.folder, tmp_path / source, "-o", tmp_path / target
+        status, _, error = command(*arguments)
+        assert status == 2 and "--overwrite" in error and (tmp_path / target).read_bytes() == b"mine"
+        assert command(*arguments, "--overwrite")[0] == command(*arguments)[0] == 0
+    assert command("compress", run.folder, tmp_path / "other", "-o", tmp_path / "packed")[0] == 2
+    assert (
+        decompress(run, (tmp_path / "packed").read_bytes(), "") == (tmp_path / "back").read_bytes() == b"text"
+    )

@@ -142,3 +142,18 @@ def test_an_export_refuses_another_tokenizer(folder):
 def test_a_model_that_miscounts_spaces_is_refused(folder, test_data):
     with pytest.raises(InputError, match="no piece for a lone space"):
         open_dataset(folder, test_data / "sentencepiece/no_space_piece.model")
+
+
+def edit_manifest(folder, edit):
+    record = json.loads((folder / "manifest.json").read_text())
+    edit(record)
+    (folder / "manifest.json").write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize(("source_bytes", "expected"), [(400, 400), (600, 600), (700, 600)])
+def test_a_score_never_divides_by_more_than_the_source_has(folder, source_bytes, expected):
+    add_manifest(folder)
+    edit_manifest(folder, lambda record: record["splits"]["val"].update(source_bytes=source_bytes))
+    dataset = open_dataset(folder)
+    assert (dataset.validation_bytes, dataset.table_counts_bytes) == (expected, expected == 600)
+    assert ("counts too many" in dataset.label) == (expected == 400)

@@ -67,3 +67,37 @@ def test_a_choice_may_be_typed_in_capitals():
     assert make_config(preset="Record", quantizer=" GPTQ", kernels="False", run_id="a") == make_config(
         preset="record", kernels="0", run_id="a"
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "need"),
+    [
+        ({"ttt_lr": 1e-4}, "TTT_LR .* EVAL_MODE=ttt"),
+        ({"ttt_rank": 3, "eval_mode": "documents"}, "TTT_RANK .* EVAL_MODE=ttt"),
+        ({"calibration_tokens": 99}, "QUANTIZER=gptq"),
+        ({"loop_last_layer": 2}, "LOOP_PASSES"),
+        ({"embed_lr": 0.1}, "TIE_EMBEDDINGS=0"),
+        ({"mlp_mult": 3, "mlp_hidden": 64}, "MLP_HIDDEN=0"),
+        ({"tree_decay": 0.1}, "TREE_EMBEDDING=1"),
+        (
+            {"xsa": 1, "model_file": ROOT / "examples/convolution_model.py"},
+            "XSA .* a MODEL_FILE that reads it",
+        ),
+        (
+            {"warmdown_frac": 0.2, "model_file": ROOT / "examples/auxiliary_head.py"},
+            "`rate_scale` that reads it",
+        ),
+        ({"ttt_lr": 1000, "eval_mode": "ttt"}, "Lower TTT_LR"),
+    ],
+)
+def test_a_setting_that_cannot_do_its_job_is_refused(settings, need):
+    with pytest.raises(InputError, match=need):
+        make_config(**settings)
+
+
+@pytest.mark.parametrize(
+    "schedule", ["16", "16@0.5", "16@0.7,32@0.2,8@1", "0@1", "16@nan", "16@0,8@1", "a@1"]
+)
+def test_a_bad_schedule_of_contexts_is_refused(schedule):
+    with pytest.raises(InputError, match=r"SEQ_LEN_SCHEDULE=.*rising to 1"):
+        make_config(seq_len_schedule=schedule)

@@ -4,7 +4,7 @@ import torch
 
 import bese
 from bese.errors import InputError
-from bese.gpt import load_run, make_config, train
+from bese.gpt import load_run, load_weights, make_config, train
 from tests.gpt.toy import FROZEN, random_model, tiny_config, train_tiny
 from tests.support import prose
 
@@ -65,3 +65,31 @@ def test_shards_of_another_tokenizer_of_the_same_size_are_refused(tmp_path):
     first = train_tiny(tmp_path / "first", data_path=tmp_path / "shards1", iterations=1)
     with pytest.raises(InputError, match=r"not the tokenizer that made .*shards2.*INIT_FROM"):
         train_tiny(tmp_path / "second", data_path=tmp_path / "shards2", init_from=first.folder)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda weights: weights,
+        lambda weights: {"model": weights, "step": 7},
+        lambda weights: {f"module._orig_mod.{name}": part for name, part in weights.items()},
+    ],
+)
+def test_a_pt_file_gives_the_weights_and_no_path_reaches_the_log(data, tmp_path, wrap):
+    weights = dict(random_model(tiny_config()).state_dict())
+    torch.save(wrap(weights), tmp_path / "w.pt")
+    result = train_tiny(tmp_path / "run", **data, init_from=tmp_path / "w.pt", iterations=0)
+    torch.testing.assert_close(load_weights(result.folder), weights, rtol=0, atol=0)
+    log = (result.folder / "train.log").read_text()
+    assert "INIT_FROM=w.pt " in log and tmp_path.name not in log + str(result.summary.recipe)
+
+
+def test_nothing_is_run_from_a_pt_file(data, tmp_path):
+    class Toucher:
+        def __reduce__(self):
+            return (tmp_path / "touched").touch, ()
+
+    torch.save({"tok_emb.weight": Toucher()}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match="more than tensors"):
+        train_tiny(tmp_path / "run", **data, init_from=tmp_path / "w.pt")
+    assert not (tmp_path / "touched").exists()

@@ -105,3 +105,38 @@ def test_a_failure_is_one_message_and_a_status(
     assert run_main(monkeypatch, **(TINY | data | settings), out_dir=tmp_path) == status
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line
+
+
+@pytest.mark.parametrize(
+    ("variable", "remedy"),
+    [
+        ("MUON_WD", "set MUON_WEIGHT_DECAY"),
+        ("TTT_ENABLED", "set EVAL_MODE=ttt"),
+        ("PHASED_TTT_NUM_PHASES", "we have no such setting"),
+        ("LQER_RANK", "we have no such setting"),
+        ("MLP_CLIP_SIGMAS", "set ARTIFACT_BYTES"),
+        ("MATRX_LR", "set MATRIX_LR"),
+        ("MUON_MOMENTOM", "set MUON_MOMENTUM"),
+        ("SEDE", "set SEED"),
+        ("num_layers", "set NUM_LAYERS"),
+    ],
+)
+def test_a_variable_that_would_be_ignored_is_refused(monkeypatch, capsys, variable, remedy):
+    monkeypatch.setenv(variable, "1")
+    assert launch_main(["--plan", "--vocab-size", "64"]) == 2
+    assert f"{variable} ({remedy}" in capsys.readouterr().err
+
+
+def test_other_programs_keep_their_variables(monkeypatch, command):
+    names = "MODEL_DIR NUM_THREADS OMP_NUM_THREADS WANDB_RUN_ID HF_TOKENIZER_PATH SEEDS COMPILER"
+    for name in [
+        *names.split(),
+        "TOKENIZERS_PARALLELISM",
+        "DATASET_PATH",
+        "OUTPUT_DIR",
+        "CUDA_DEVICE",
+        "seed",
+    ]:
+        monkeypatch.setenv(name, "1")
+    status, out, _ = command("train-gpt", "--plan", "--vocab-size", 64)
+    assert status == 0 and "projected_size" in out

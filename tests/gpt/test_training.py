@@ -233,3 +233,50 @@ def test_the_challenges_own_files_are_enough(test_data, tmp_path):
     assert (result.summary.score.tokens, result.summary.score.bytes) == (130_091, 313_038)
     assert result.summary.score.val_loss == pytest.approx(math.log(1024), rel=0.01)
     assert "LOSSY" in result.label
+
+
+def test_the_context_follows_its_schedule_with_no_compilation_on_the_clock(data, tmp_path, monkeypatch):
+    graphs, compile_, at_start = [], torch.compile, []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def echo(line):
+        if line.startswith(("settings:", "tokens_per_second")):
+            at_start.append(len(graphs))
+
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile_(function, backend=backend, **options)
+    )
+    settings = {"seq_len_schedule": "8@0.25,20@1", "eval_seq_len": 32, "num_layers": 1}
+    result = train_tiny(tmp_path, echo, **data, **settings, compile=1)
+    assert at_start == [3, 3] and len(graphs) == 3
+    assert "seq_len:20 from_step:3\n" in log_of(result)
+    run, tokens = (
+        load_run(tmp_path),
+        torch.tensor(read_shard(data["data_path"] / "fineweb_val_000000.bin").tolist()),
+    )
+    windows = (tokens[None, start : start + 33] for start in range(0, 300, 32))
+    nats = sum(run.model(window[:, :-1], window[:, 1:]) for window in windows)
+    assert result.summary.score.val_loss == pytest.approx(float(nats) / 300, rel=1e-5)
+
+
+def test_shards_with_only_a_sidecar_train_and_are_labelled_unverified(tmp_path, command):
+    shards = write_dataset(tmp_path / "shards")["data_path"]
+    write_shard(shards / "fineweb_val_bytes_000000.bin", [3] * 301)
+    for settings, message in [
+        ({}, "VOCAB_SIZE and BOS_ID"),
+        ({"vocab_size": 30, "bos_id": 4}, "Set VOCAB_SIZE above"),
+        ({"vocab_size": 40, "bos_id": 0}, "BOS_ID=0 is in no validation shard"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train_tiny(tmp_path / "run", data_path=shards, **settings)
+    result = train_tiny(tmp_path / "run", data_path=shards, vocab_size=40, bos_id=4)
+    assert result.summary.score.bytes == 900 and result.label.startswith("unverified")
+    run = load_run(result.folder)
+    assert run.evaluate() == (result.summary.score, result.label)
+    with pytest.raises(InputError, match="text_bytes"):
+        run.score([4, 5, 6])
+    assert "without a tokenizer file" in command("sample", result.folder)[2]
+    assert train_tiny(tmp_path / "more", data_path=shards, init_from=result.folder).val_bpb < result.val_bpb

@@ -47,3 +47,13 @@ def test_bad_input_leaves_no_picture(tmp_path, losses, name, message):
     with pytest.raises(InputError, match=message):
         plot_curves([unfinished_run(tmp_path, losses)], tmp_path / name)
     assert not (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize("name", ["loss.png", "loss.svg", "loss.pdf"])
+def test_another_picture_is_replaced_only_when_asked(tmp_path, command, name):
+    picture = tmp_path / name
+    picture.write_bytes(b"mine")
+    status, _, error = command("plot", FROZEN / "int8", "-o", picture)
+    assert status == 2 and "--overwrite" in error and picture.read_bytes() == b"mine"
+    assert command("plot", FROZEN / "int8", "-o", picture, "--overwrite")[0] == 0
+    assert command("plot", FROZEN / "int8", "-o", picture)[0] == 0
