@@ -4,6 +4,7 @@ import click
 
 import bese
 from bese.cli import options
+from bese.corpus.listing import refuse_pipes
 from bese.errors import AccountingError, visible
 from bese.extras import require
 from bese.formats.files import lock_folder
@@ -55,6 +56,7 @@ from bese.workflows.arms import parse_arms, parse_settings
     "--gpus", type=click.IntRange(1), default=1, show_default=True, help="For each run, under torchrun."
 )
 @options.val_docs_option
+@options.val_corpus_option
 @options.reader_options
 def command(
     corpus: list[bese.Location],
@@ -70,6 +72,7 @@ def command(
     jobs: int | None,
     gpus: int,
     val_docs: int | None,
+    val_corpus: list[bese.Location] | None,
     read: bese.ReadOptions,
 ) -> None:
     """Tell whether an idea works: train a GPT for each tokenizer, arm and seed, and compare the scores."""
@@ -79,10 +82,7 @@ def command(
         raise bese.InputError(
             "two tokenizer files have the same name, which also names their results. Rename one."
         )
-    if any(location.name == "-" for location in corpus):
-        raise bese.InputError(
-            "an experiment reads its corpus several times, so it cannot take stdin. Give a file."
-        )
+    refuse_pipes([*corpus, *(val_corpus or ())], "an experiment")
     require("torch", extra="gpt")
     require("matplotlib", extra="plots")
     from bese.workflows.experiment import Experiment
@@ -96,7 +96,7 @@ def command(
         )
         try:
             for name, tokenizer in tokenizers.items():
-                experiment.prepare(name, tokenizer, corpus, read, val_docs=val_docs)
+                experiment.prepare(name, tokenizer, corpus, val_docs, val_corpus, read)
         except AccountingError as failure:
             click.echo(f"error: {failure}", err=True)
             raise SystemExit(1) from None

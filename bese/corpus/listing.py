@@ -188,6 +188,15 @@ def local_inputs(corpus: Iterable[Location], options: ReadOptions) -> Iterator[P
             yield from (Path(file.address) for file in files)
 
 
+def refuse_pipes(corpus: Iterable[Location], reader: str) -> None:
+    for location in corpus:
+        if "://" not in location.name and any(file.one_shot for file in find_files(location.name).named):
+            raise InputError(
+                f"{location.name}: {reader} reads its corpus several times, so it cannot take stdin or a "
+                "pipe. Give a file."
+            )
+
+
 def _partition(
     files: list[StoredFile], is_unwanted: Callable[[StoredFile], bool]
 ) -> tuple[list[StoredFile], list[StoredFile]]:

@@ -16,4 +16,4 @@ def upgrade_plan(record: dict[str, Any]) -> dict[str, Any]:
             recipes[key.partition(" for ")[2]] = recipe
     if digest := recipes.get("", {}).get("model_file_sha256"):  # It was stored once, for all presets.
         recipes = {preset: recipe | {"model_file_sha256": digest} for preset, recipe in recipes.items()}
-    return {"recipes": {"base": recipes}, "text": record.get("text")}
+    return {"recipes": {"base": recipes}}

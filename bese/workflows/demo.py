@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import bese
+from bese.corpus.listing import refuse_pipes
 from bese.display import Table, visible
 from bese.errors import InputError
 
@@ -23,8 +24,7 @@ Echo = Callable[[str], object]
 
 def run_demo(corpus: Sequence[bese.Location], folder: Path, echo: Echo) -> bool:
     """Run the demo, and return whether every tokenizer's accounting was right."""
-    if any(location.name == "-" for location in corpus):
-        raise InputError("the demo reads its corpus several times, so it cannot take stdin. Give a file.")
+    refuse_pipes(corpus, "the demo")
     if not corpus:
         echo("Corpus: the State of the Union addresses since 1961 (public domain).")
     reports = _compare_alphabets(list(corpus) or [bese.Location(str(EMBEDDED_CORPUS))], folder, echo)

@@ -75,7 +75,7 @@ class Plan:
     recipes: dict[str, dict[str, dict[str, Any]]] = dataclasses.field(
         default_factory=dict
     )  # by arm and preset
-    text: list | None = None  # the corpus's digest, and the number of validation documents
+    source_digest: str = ""  # the same as in each export's manifest
     baseline: Variant | None = None
 
     def variants(self, folder: Path) -> list[Variant]:
@@ -109,7 +109,7 @@ class Plan:
             baseline = Variant(*map(str, record["baseline"])) if record.get("baseline") else None
         except (ValueError, TypeError) as error:
             raise InputError(f"{path}: cannot use it: {error}. Choose another folder.") from None
-        return cls(recipes, record.get("text"), baseline)
+        return cls(recipes, str(record.get("source_digest", "")), baseline)
 
 
 @dataclass(frozen=True)
@@ -176,36 +176,31 @@ class Experiment:
         name: str,
         tokenizer: bese.Tokenizer,
         corpus: CorpusLike,
+        val_docs: int | None,
+        val_corpus: CorpusLike | None,
         read: bese.ReadOptions,
-        **selection: Any,
     ) -> None:
-        """Export the text and prove its accounting."""
+        """Export the text, prove its accounting, and make sure that every tokenizer has the same text."""
         shards = self.folder / name / "shards"
-        manifest = bese.export(corpus, tokenizer, shards, read=read, **selection)
-        text = [manifest["source_digest"], manifest["splits"]["val"]["documents"]]
-        if self._plan.text not in (None, text):
-            raise InputError(
-                f"{self.folder}: it holds an experiment with another text than {name} gets. Choose another "
-                "folder, or name the validation text with --val-docs."
-            )
-        self._plan.text = text
-        self._plan.save(self.folder)
-        report = bese.verify(shards, corpus, read=dataclasses.replace(read, **manifest["reader"]))
+        manifest = bese.export(corpus, tokenizer, shards, val_docs, val_corpus=val_corpus, read=read)
+        read = dataclasses.replace(read, **manifest["reader"])
+        report = bese.verify(shards, corpus, val_corpus=val_corpus, read=read)
         if not report.ok:
             raise AccountingError(f"{name}: {report.to_text()}")
+        accounting = report.to_dict()
+        self._check_same_text(name, accounting, "" if read.legacy else manifest["source_digest"])
+        self._plan.save(self.folder)
         for problem in report.problems:
             if problem.code != "lossy_tokenizer":  # The results say so.
                 warn(f"{name}: {problem.message}")
-        config = gpt.make_config(**self._settings)
+        config = self._configs[BASE]
         epochs = config.iterations * config.train_batch_tokens / max(report.splits["train"].tokens, 1)
         if epochs > 1 and not self._seconds:  # With a time limit, the results give the epochs.
             warn(
                 f"{name}: each run reads its training text {epochs:.2f} times. Give more text for a fair "
                 "comparison."
             )
-        write_atomically(
-            self.folder / name / ACCOUNTING_NAME, json.dumps(report.to_dict(), indent=2).encode()
-        )
+        write_atomically(self.folder / name / ACCOUNTING_NAME, json.dumps(accounting, indent=2).encode())
 
     def rehearse(self, runs: Sequence[Run]) -> None:
         """Try every stage of each new variant at a tiny size, so that none fails hours from now."""
@@ -244,6 +239,22 @@ class Experiment:
                 process.terminate()
                 run.error_file.unlink()
         return failures
+
+    def _check_same_text(self, name: str, accounting: dict[str, Any], digest: str) -> None:
+        """An export of 0.2 has another kind of digest, so the splits' sizes are compared too."""
+        self._plan.source_digest = self._plan.source_digest or digest
+        for path in self.folder.glob(f"*/{ACCOUNTING_NAME}"):
+            other = json.loads(read_file(path, "accounting"))
+            ours, theirs = (
+                (side["validation_fingerprint"], side["splits"]["train"]["source_bytes"])
+                for side in (accounting, other)
+            )
+            if ours != theirs or digest not in ("", self._plan.source_digest):
+                raise InputError(
+                    f"{self.folder}: {name} would get another text than {path.parent.name}, which "
+                    f"validates on {other['splits']['val']['documents']:,} documents. Give the same corpus "
+                    "and --val-docs or --val-corpus, or choose another folder."
+                )
 
     def _trained_presets(self, arm: str) -> list[str]:
         """Return the presets under which the arm has weights."""

@@ -127,7 +127,9 @@ def test_arms_are_paired_by_seed_and_only_what_is_new_runs(experiment, monkeypat
     )
     Path("still.py").write_text("from bese.gpt import GPT as Model")
     assert "another recipe for the arm still, which differs in PACE, MODEL_FILE" in experiment(*arm)[2]
-    assert experiment(text=write_jsonl(Path("b.jsonl"), prose(31)))[0] == 2
+    shutil.copy("bytes.json", "twin.json")
+    reordered = write_jsonl(Path("b.jsonl"), prose(30)[:3] + prose(30)[:2:-1])
+    assert "another text" in experiment(tokenizer="twin", text=reordered)[2]
 
 
 def row(tokenizer, scores, lossless=True, failed_runs=0):
