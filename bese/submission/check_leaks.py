@@ -5,6 +5,7 @@ Only the shards can show that it was not, and a record holds none. So this check
 
 import fnmatch
 import re
+from pathlib import PurePath
 
 from bese.formats.files import read_file, text_encoding
 from bese.formats.official import OFFICIAL_SET
@@ -16,18 +17,31 @@ from bese.submission.report import RecordReport, Status
 # One script made this many CaseOps shards with 80% of the validation documents in them (parameter-golf 2127).
 LEAKY_SHARD_COUNT = 1499
 LEAK_IN_LABEL = re.compile(r"\bleak", re.IGNORECASE)
-LEAK_IN_README = re.compile(
-    r"^- Validation documents in the training shards: ((?:at least )?[1-9][\d,]*)", re.M
+# `bese verify` writes these lines into the README of a record that bese packed.
+LEAKS_IN_README = re.compile(
+    r"^- Validation documents in the (training shards|tokenizer's text): (at least [\d,]+)", re.M
 )
 
 
 def check_leaks(record: RecordFolder, runs: list[LoggedRun], report: RecordReport) -> None:
-    if shown := next(filter(None, map(_find_shown_leak, runs)), None):
+    stated, counts = record.claims.fields.get("leaks"), _find_counts_in_readme(record)
+    # The challenge's own shards repeat a few validation documents, and stay as published.
+    in_shards = None if stated == "published" else counts.get("training shards")
+    if shown := next(filter(None, map(_find_validation_in_training, runs)), None):
         report.add("failed", "leak", shown)
-    elif count := _find_count_in_readme(record):
-        # The challenge's own shards repeat a few validation documents, and stay as published.
+    elif in_shards:
         status: Status = "warning" if OFFICIAL_SET.has_bytes(report.implied_bytes or 0) else "failed"
-        report.add(status, "leak", f"by its README, {count} validation documents are in the training shards")
+        report.add(
+            status, "leak", f"by its README, {in_shards} validation documents are in the training shards"
+        )
+    elif kept := next((run for run in runs if _is_labelled_leaky(run)), None):
+        # The label says that leaks were allowed. `pack` may since have found that there are none.
+        status = "warning" if stated == "none" else "failed"
+        report.add(status, "leak", f"{kept.name} labels its score: {kept.label}")
+    elif in_tokenizer := counts.get("tokenizer's text"):
+        report.add(
+            "warning", "leak", f"by its README, the tokenizer learned {in_tokenizer} validation documents"
+        )
     elif marked := [
         other.name
         for run in runs
@@ -44,20 +58,20 @@ def check_leaks(record: RecordFolder, runs: list[LoggedRun], report: RecordRepor
         report.add("unchecked", "leak", message)
 
 
-def _find_shown_leak(run: LoggedRun) -> str | None:
-    if LEAK_IN_LABEL.search(re.sub(r"tokenizer \([^()]*\)", "", run.label)):  # A file may have any name.
-        return f"{run.name} labels its score: {run.label}"
+def _is_labelled_leaky(run: LoggedRun) -> bool:
+    return bool(
+        LEAK_IN_LABEL.search(re.sub(r"tokenizer \([^()]*\)", "", run.label))
+    )  # A file may have any name.
+
+
+def _find_validation_in_training(run: LoggedRun) -> str | None:
     train, val = (run.shard_patterns.get(split) for split in ("train", "val"))
     if train and (re.search(r"_val_[^/]*$", train) or (val and "val" in val and fnmatch.fnmatch(val, train))):
-        return f"{run.name} trains on {train}, which names the validation shards"
+        return f"{run.name} trains on {PurePath(train).name}, which names the validation shards"
     return None
 
 
-def _find_count_in_readme(record: RecordFolder) -> str | None:
-    """Return the leaks that the report of `bese verify` in the README counts."""
+def _find_counts_in_readme(record: RecordFolder) -> dict[str, str]:
     path = record.path / "README.md"
-    if not path.is_file() or record.claims.fields.get("leaks") == "published":
-        return None
-    content = read_file(path, "README")
-    found = LEAK_IN_README.search(content.decode(text_encoding(content), errors="replace"))
-    return found[1] if found else None
+    content = read_file(path, "README") if path.is_file() else b""
+    return dict(LEAKS_IN_README.findall(content.decode(text_encoding(content), errors="replace")))

@@ -8,22 +8,28 @@ import re
 import secrets
 import shutil
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from bese.arguments import as_path, check_type
 from bese.bundler.packed import SOURCE_NAME
+from bese.corpus.options import Location
 from bese.errors import InputError
+from bese.formats.dataset import Dataset
 from bese.formats.files import read_file, sync_folder, write_atomically
-from bese.formats.identity import same_data
+from bese.formats.identity import file_sha256, same_data
+from bese.formats.official import OFFICIAL_SET
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
+from bese.submission.check import check_record
 from bese.submission.check_limits import RECORD_GPUS, TIME_CAP_SECONDS
 from bese.submission.claims import SUBMISSION_NAME
 from bese.submission.folder import NON_RECORD_TRACK, RECORD_TRACK, as_paths
 from bese.submission.readme import without_folder, write_readme
-from bese.submission.run_shards import open_run_shards, verify_shards
+from bese.submission.report import RecordReport
+from bese.submission.run_shards import Accounting, open_run_shards, verify_shards
 from bese.submission.shipped_code import collect_code
 
 
@@ -31,16 +37,61 @@ def pack_record(
     run_dirs: Sequence[str | os.PathLike],
     out_dir: str | os.PathLike,
     *,
-    corpus: Sequence[str | os.PathLike] | None = (),
+    corpus: Sequence[str | os.PathLike | Location] | None = (),
+    val_corpus: Sequence[str | os.PathLike | Location] | None = (),
     data_path: str | os.PathLike | None = None,
     author: str | None = None,
     github_id: str | None = None,
     name: str | None = None,
     blurb: str | None = None,
 ) -> Path:
-    """Pack runs that differ only in their seed. `corpus` is the source text, for the byte accounting."""
+    """Pack runs that differ only in their seed. `corpus` and `val_corpus` name the source text."""
     out_dir = as_path("out_dir", out_dir)
-    for key, text in {"author": author, "github_id": github_id, "name": name, "blurb": blurb}.items():
+    sources = _as_corpus("corpus", corpus), _as_corpus("val_corpus", val_corpus)
+    fields = {"author": author, "github_id": github_id, "name": name, "blurb": blurb}
+    files = _collect_files(
+        run_dirs, out_dir, data_path, fields, lambda dataset: verify_shards(dataset, *sources)
+    )
+    _write_folder(out_dir.resolve(), files)
+    return out_dir
+
+
+def try_record(
+    run_dirs: Sequence[str | os.PathLike], out_dir: Path, data_path: Path | None = None, **fields: str | None
+) -> RecordReport:
+    """Check the record that the runs would make, and keep none of it. The shards are not verified."""
+    files = _collect_files(
+        run_dirs, out_dir, data_path, fields, lambda _: Accounting("", None, None, "unchecked")
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_folder(Path(scratch, "record"), files)
+        return check_record(Path(scratch, "record"))
+
+
+def _as_corpus(name: str, given: Any) -> list[Path | Location]:
+    """Return the corpus's files and addresses. A string names one of those here, and is never the text."""
+    items = (
+        given if isinstance(given, Iterable) and not isinstance(given, str | bytes | Location) else [given]
+    )
+    return [
+        Location(item)
+        if isinstance(item, str)
+        else item
+        if isinstance(item, Location)
+        else as_path(name, item)
+        for item in ([] if given is None else items)
+    ]
+
+
+def _collect_files(
+    run_dirs: Sequence[str | os.PathLike],
+    out_dir: Path,
+    data_path: str | os.PathLike | None,
+    fields: dict[str, str | None],
+    verify: Callable[[Dataset], Accounting],
+) -> dict[str, bytes]:
+    """Return the record's files by name. `fields` are the entrant's own words for submission.json."""
+    for key, text in fields.items():
         check_type(key, text, str | None, "text")
     if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
         raise InputError(f"{out_dir}: it is there already, and not an empty folder. Name a new one.")
@@ -48,32 +99,32 @@ def pack_record(
     summaries = list(runs.values())
     first_folder, first = next(iter(runs.items()))
     submission = {
-        "author": author or _author_from_git(),
-        "github_id": github_id,
-        "name": name or re.sub(r"^\d{4}-\d\d-\d\d_", "", out_dir.resolve().name),
-        "blurb": blurb or _describe_model(first),
+        "author": fields["author"] or _author_from_git(),
+        "github_id": fields["github_id"],
+        "name": fields["name"] or re.sub(r"^\d{4}-\d\d-\d\d_", "", out_dir.resolve().name),
+        "blurb": fields["blurb"] or _describe_model(first),
         "date": datetime.date.today().isoformat(),
         "track": _choose_track(out_dir, summaries).removeprefix("track_"),
         **_summarize_results(summaries),
     }
-    tokenizer = first_folder / first.tokenizer_file
-    shards = as_path("data_path", data_path or first.settings["data_path"])
-    dataset = open_run_shards(summaries, tokenizer, shards)
-    accounting = verify_shards(dataset, [] if corpus is None else as_paths("corpus", corpus))
-    # The file's name can say which split or transform to load it with. Older runs used a name without that.
-    summaries[0] = dataclasses.replace(first, tokenizer_file=dataset.tokenizer_copy_name)
-    submission["val_source_bytes"] = accounting.source_bytes if accounting else None
-
-    files = {
-        dataset.tokenizer_copy_name: read_file(tokenizer, "tokenizer"),
-        **collect_code(first_folder, first),
-        SUBMISSION_NAME: _write_json(submission),
-    }
+    files = collect_code(first_folder, first)
+    tokenizer = first_folder / first.tokenizer_file if first.tokenizer_file else None
+    if tokenizer and first.tokenizer_sha256 and file_sha256(tokenizer) != first.tokenizer_sha256:
+        raise InputError(f"{tokenizer}: it is not the tokenizer that this run was trained with. Restore it.")
+    dataset = open_run_shards(
+        summaries, tokenizer, as_path("data_path", data_path or first.settings["data_path"])
+    )
+    accounting = verify(dataset)
+    submission |= {"val_source_bytes": accounting.source_bytes, "leaks": accounting.leaks}
+    if tokenizer:
+        # The file's name can say which split or transform to load it with. Older runs' copies lack that.
+        summaries[0] = dataclasses.replace(first, tokenizer_file=dataset.tokenizer_copy_name)
+        files[dataset.tokenizer_copy_name] = read_file(tokenizer, "tokenizer")
+    files[SUBMISSION_NAME] = _write_json(submission)
     files["README.md"] = write_readme(submission, summaries, accounting, SOURCE_NAME in files).encode()
-    for folder, run in runs.items():
-        files[f"train_seed{run.settings['seed']}.log"] = _read_log(folder, run)
-    _write_folder(out_dir.resolve(), files)
-    return out_dir
+    return files | {
+        f"train_seed{run.settings['seed']}.log": _read_log(folder, run) for folder, run in runs.items()
+    }
 
 
 def _load_runs(folders: list[Path]) -> dict[Path, RunSummary]:
@@ -151,6 +202,7 @@ def _choose_track(out_dir: Path, runs: list[RunSummary]) -> str:
         return out_dir.resolve().parent.name
     qualifies = all(
         run.ranks == RECORD_GPUS
+        and OFFICIAL_SET.has_bytes(run.score.bytes)
         and "H100" in run.hardware
         and 0 < run.settings["max_wallclock_seconds"] <= TIME_CAP_SECONDS
         for run in runs

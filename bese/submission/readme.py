@@ -19,7 +19,7 @@ EVALUATIONS = {
 
 
 def write_readme(
-    submission: dict[str, Any], runs: list[RunSummary], accounting: Accounting | None, is_packed: bool
+    submission: dict[str, Any], runs: list[RunSummary], accounting: Accounting, is_packed: bool
 ) -> str:
     sections = [
         f"# {as_paragraph(submission['name'])}",
@@ -29,11 +29,12 @@ def write_readme(
         "## Run it again",
         *_commands(runs, accounting),
         "## Byte accounting",
-        _as_subsection(accounting.markdown)
-        if accounting
-        else "The shards have no manifest, and were not verified against the source. The score divides by "
-        f"{runs[0].score.bytes:,} bytes, which have not been compared with the text.",
+        _as_subsection(accounting.markdown),
     ]
+    if accounting.source_bytes is None:
+        sections.insert(
+            -1, "The shards were not verified against the source, since `pack` had no `--corpus`."
+        )
     return "\n\n".join(sections) + "\n"
 
 
@@ -75,7 +76,7 @@ def _describe_code(run: RunSummary) -> list[str]:
     ]
 
 
-def _commands(runs: list[RunSummary], accounting: Accounting | None) -> list[str]:
+def _commands(runs: list[RunSummary], accounting: Accounting) -> list[str]:
     first, tokenizer = runs[0], _quote(runs[0].tokenizer_file)
     recipe = first.recipe | ({"init_from": "WEIGHTS"} if first.settings.get("init_from") else {})
     settings = " ".join(
@@ -83,12 +84,16 @@ def _commands(runs: list[RunSummary], accounting: Accounting | None) -> list[str
         for name, value in recipe.items()
     )
     launcher = "python" if first.ranks == 1 else f"torchrun --standalone --nproc_per_node={first.ranks}"
-    if accounting:
-        options = accounting.export_options.items()
-        flags = " ".join(_quote(_as_flag(name, value)) for name, value in options)
+    source = (
+        f"TOKENIZER_PATH={tokenizer}"
+        if first.tokenizer_file
+        else f"BOS_ID={_quote(first.settings.get('bos_id'))}"
+    )
+    if accounting.export_options is not None:
+        flags = "".join(f" {_quote(_as_flag(*option))}" for option in accounting.export_options.items())
         steps = [
-            "Export the corpus, with bese installed:",
-            code_block(f"bese export CORPUS --tokenizer {tokenizer} {flags} -o shards"),
+            "Export the corpus, with bese installed. `CORPUS` stands for its sources, in their order:",
+            code_block(f"bese export CORPUS --tokenizer {tokenizer}{flags} -o shards"),
             "Then train, in this folder:",
         ]
     else:
@@ -96,7 +101,7 @@ def _commands(runs: list[RunSummary], accounting: Accounting | None) -> list[str
     seeds = " ".join(str(run.settings["seed"]) for run in runs)
     training = (
         f"pip install -r requirements.txt\nfor seed in {seeds}; do\n"
-        f"  DATA_PATH=shards TOKENIZER_PATH={tokenizer} SEED=$seed RUN_ID=seed$seed \\\n"
+        f"  DATA_PATH=shards {source} SEED=$seed RUN_ID=seed$seed \\\n"
         f"  {settings} \\\n  {launcher} train_gpt.py\ndone"
     )
     return [*steps, code_block(training)]

@@ -19,6 +19,8 @@ from bese.errors import InputError, visible
 from bese.formats.run import load_run_summary
 from bese.submission import check_record, pack_record
 from tests.gpt.toy import ROOT, environment, train_tiny, write_dataset
+from tests.submission.entries import findings
+from tests.support import prose, with_bos, write_jsonl, write_shard
 
 FIELD = "page's\n```\n\x1b body"  # The README must get this through Markdown and the shell.
 
@@ -77,7 +79,8 @@ def follow_readme(record, corpus, folder, blocks=2):
     tokens = MarkdownIt().parse((folder / "README.md").read_text("utf-8"))
     commands = "".join([token.content for token in tokens if token.type == "fence"][:blocks])
     commands = commands.replace("pip install", "test").replace("in 1 2;", "in 2;")
-    commands = commands.replace("bese export CORPUS", 'python -m bese export "$CORPUS"')
+    commands = commands.replace("bese export CORPUS", "python -m bese export $CORPUS")
+    commands = commands.replace("=VALIDATION", "=../validation.jsonl")
     env = environment(corpus=corpus, device="cpu", threads=1)
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     done = subprocess.run(["sh", "-ec", commands], cwd=folder, env=env, capture_output=True, text=True)
@@ -283,3 +286,72 @@ def test_a_record_is_on_the_disk_before_it_gets_its_name(entry, tmp_path, monkey
     pack_record(entry.folders[:1], record := tmp_path / "record", author="A")
     assert not any(synced[path.stat().st_ino] for path in [record, *record.iterdir()])
     assert synced[tmp_path.stat().st_ino]
+
+
+def test_the_readme_repeats_a_mixture_that_was_exported_beside_its_tokenizer(tokenizer, tmp_path, command):
+    texts = prose(64, seed=3)
+    parts = {"validation": texts[:4], "first": texts[4:34] + texts[:6], "second": texts[34:]}
+    val, *sources = (write_jsonl(tmp_path / f"{name}.jsonl", part) for name, part in parts.items())
+    tokenizer.save(file := tmp_path / "shards/tokenizer.json")
+    options = {"val_corpus": val, "weights": [3, 1], "shuffle": 0, "dedup": True, "shard_format": "llmc"}
+    bese.export(sources, file, file.parent, **options)
+    run = train_tiny(tmp_path / "run", data_path=file.parent, iterations=1)
+    pack = ["record", "pack", run.folder, "--author", "A", "-o", tmp_path / "record"]
+    pack += [word for source in sources for word in ("--corpus", source)]
+    status, _, err = command(*pack)
+    assert status == 2 and "--val-corpus" in err
+    assert command(*pack, "--val-corpus", val)[0] == 0
+    follow_readme(tmp_path / "record", " ".join(map(str, sources)), tmp_path / "copy", blocks=1)
+    assert shard_files(tmp_path / "copy/shards") == shard_files(file.parent)
+
+
+@pytest.mark.parametrize("has_corpus", [True, False])
+def test_a_leak_is_not_packed(tokenizer, documents, tmp_path, command, has_corpus):
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", [*documents, f"Seen before: {documents[1]}"])
+    bese.export(corpus, tokenizer, tmp_path / "shards", val_docs=3, leaks="keep")
+    run = train_tiny(tmp_path / "run", data_path=tmp_path / "shards", iterations=1)
+    pack = ["record", "pack", run.folder, "--author", "A", "-o", tmp_path / "record"]
+    status, _, err = command(*pack, *["--corpus", corpus] * has_corpus)
+    assert status == 1 and "validation_in_training" in err and not (tmp_path / "record").exists()
+    status, out, _ = command(*pack, "--dry-run")
+    assert status == 1 and "failed    leak" in out and not (tmp_path / "record").exists()
+
+
+def test_a_leak_in_shards_with_no_manifest_is_not_packed(tmp_path):
+    data = write_dataset(tmp_path / "shards")
+    tokenizer, texts = bese.load(data["tokenizer_path"]), prose(9)
+    for name, part in ("val_000000", texts[:2]), ("train_000000", texts[2:]), ("train_000001", texts[1:2]):
+        write_shard(tmp_path / f"shards/fineweb_{name}.bin", with_bos(tokenizer, part))
+    run = train_tiny(tmp_path / "run", **data, iterations=1)
+    with pytest.raises(bese.submission.AccountingError, match="validation text was trained on"):
+        pack_record([run.folder], tmp_path / "record", author="A")
+
+
+def test_leaks_that_were_allowed_but_not_found_only_warn(tokenizer, documents, tmp_path):
+    bese.export(documents, tokenizer, tmp_path / "shards", val_docs=3, leaks="keep")
+    run = train_tiny(tmp_path / "run", data_path=tmp_path / "shards", iterations=1)
+    report = check_record(pack_record([run.folder], tmp_path / "record", author="A"))
+    assert report.ok and "leaks kept" in findings(report, "warning")
+
+
+def test_a_leak_that_an_older_pack_let_through_fails_the_check(entry, tmp_path):
+    readme = shutil.copytree(entry.record, tmp_path / "record") / "README.md"
+    readme.write_text(readme.read_text("utf-8").replace("shards: none found", "shards: at least 3"), "utf-8")
+    assert "at least 3 validation documents" in findings(check_record(readme.parent), "failed")
+
+
+def test_a_run_with_only_a_sidecar_is_packed_and_repeats(tokenizer, documents, tmp_path):
+    shards, lengths = tmp_path / "bare", tokenizer.byte_table().base_bytes
+    write_shard(shards / "fineweb_val_000000.bin", with_bos(tokenizer, documents[:3]))
+    write_shard(shards / "fineweb_val_bytes_000000.bin", lengths[with_bos(tokenizer, documents[:3])])
+    write_shard(shards / "fineweb_train_000000.bin", with_bos(tokenizer, documents[3:]))
+    run = train_tiny(
+        tmp_path / "run", data_path=shards, vocab_size=320, bos_id=tokenizer.bos_id, iterations=1
+    )
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", documents)
+    record = pack_record([run.folder], tmp_path / "record", author="A", corpus=str(corpus))
+    shutil.copytree(shards, record / "shards")
+    assert (
+        follow_readme(record, "", tmp_path / "copy")
+        == (run.folder / "train.log").read_text().splitlines()[-1]
+    )
