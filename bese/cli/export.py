@@ -8,9 +8,9 @@ import click
 import bese
 from bese.cli import options
 from bese.cli.tokenizer_options import file_split_option, file_transform_option, special_text_option
-from bese.corpus.storage.stored_file import name_of
 from bese.formats.shard_formats import SHARD_FORMATS
 from bese.reports.inspection import shards_as_text
+from bese.storage.stored_file import name_of
 
 
 @click.command("export")

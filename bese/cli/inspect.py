@@ -6,8 +6,8 @@ import click
 import bese
 from bese.cli.options import PATH, json_option
 from bese.cli.tokenizer_options import file_split_option, file_transform_option
-from bese.corpus.shards.folder import holds_shards
 from bese.reports.inspection import describe_shards, describe_tokenizer, shards_as_text, tokenizer_as_text
+from bese.shards.folder import holds_shards
 from bese.tokenizers.published.model_folder import TOKENIZER_FILES
 
 

@@ -7,7 +7,7 @@ import click
 import bese
 from bese.cli import options
 from bese.cli.tokenizer_options import file_split_option, file_transform_option
-from bese.formats.manifest import find_manifest
+from bese.shards.manifest import find_manifest
 
 
 class BosId(click.ParamType):

@@ -4,9 +4,9 @@ Read `reading.py` first: every command reads through its `Corpus`. The text then
 
 - `listing.py` finds the files that a name stands for, and `copies.py` those that repeat another.
 - `python_inputs.py` checks what a Python caller passes.
-- `storage/` opens a file on a disk, in an object store or on a web server.
+- `bese.storage` opens a file on a disk, in an object store or on a web server.
 - `readers/` parses each file format, and cuts the file into the chunks that `chunks.py` describes.
 - `workers.py` loads the chunks on threads or on a Dask cluster.
 
-`shards/` reads token shards back, for the verifier or as a corpus.
+`selection.py` decides which documents are validation, and `leaks.py` finds their copies among the others.
 """

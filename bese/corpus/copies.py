@@ -14,9 +14,9 @@ from bese import progress
 from bese.corpus.chunks import CHUNK_BYTES, Notes
 from bese.corpus.options import ReadOptions
 from bese.corpus.readers.dispatch import file_chunks
-from bese.corpus.storage.stored_file import StoredFile
 from bese.corpus.suffixes import format_by_suffix, path_without_format
 from bese.errors import InputError
+from bese.storage.stored_file import StoredFile
 
 DOCUMENTS_COMPARED = (1, None)  # first one, then all
 SMALL_CHUNK_BYTES = 1 << 16

@@ -13,13 +13,13 @@ from bese.corpus.copies import CopyFinder
 from bese.corpus.options import Location, ReadOptions
 from bese.corpus.readers.dispatch import file_chunks
 from bese.corpus.readers.fields import MissingColumn
-from bese.corpus.shards.folder import export_folder_of, holds_shards
-from bese.corpus.storage.local import STDIN, Stdin, local_file
-from bese.corpus.storage.stored_file import StoredFile, name_of
 from bese.corpus.suffixes import format_by_suffix, path_without_format, uncompressed_path
 from bese.errors import InputError, visible, warn
 from bese.formats.files import parse_json_object, typed_field
 from bese.formats.shard import UNFINISHED_SUFFIX
+from bese.shards.folder import export_folder_of, holds_shards
+from bese.storage.local import STDIN, Stdin, local_file
+from bese.storage.stored_file import StoredFile, name_of
 
 CHALLENGE_DOCUMENTS = "docs_selected.jsonl"
 NAMES_SHOWN = 5
@@ -218,7 +218,7 @@ def find_files(name: str) -> Listing:
     if name == STDIN:
         return Listing([Stdin()], [], is_one_file=True)
     if found := re.search("(?is)(^|::)(https?://.*)", name):
-        from bese.corpus.storage.web import WebArchiveMember, WebFile  # urllib3 takes a while to import.
+        from bese.storage.web import WebArchiveMember, WebFile  # urllib3 takes a while to import.
 
         file = WebFile.at(found[2])
         return Listing(
@@ -297,7 +297,7 @@ class _FolderWalk:
 
 
 def _find_objects(url: str) -> Listing:
-    from bese.corpus.storage.object_store import list_objects
+    from bese.storage.object_store import list_objects
 
     named, folders = list_objects(url)
     inside = [

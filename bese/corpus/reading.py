@@ -22,12 +22,12 @@ from bese.corpus.options import Location, ReadOptions
 from bese.corpus.python_inputs import TableColumn, as_document, check_texts, is_table, items_of
 from bese.corpus.readers.dispatch import file_chunks
 from bese.corpus.readers.fields import record_chunks
-from bese.corpus.shards.as_corpus import ShardCorpus
-from bese.corpus.shards.folder import holds_shards
-from bese.corpus.storage.stored_file import StoredFile, name_of
+from bese.corpus.readers.shards import ShardCorpus
 from bese.corpus.workers import Workers
 from bese.display import count_of
 from bese.errors import InputError, visible, warn
+from bese.shards.folder import holds_shards
+from bese.storage.stored_file import StoredFile, name_of
 from bese.tokenizers.batching import as_bytes
 from bpe_fast import Batch
 from bpe_fast.threads import Result

@@ -24,15 +24,15 @@ from bese.arguments import check_flag
 from bese.corpus.chunks import Chunk, LoadedChunk, Notes
 from bese.corpus.listing import CHALLENGE_DOCUMENTS
 from bese.corpus.options import ReadOptions
+from bese.corpus.readers.shards import ShardCorpus
 from bese.corpus.reading import Corpus, Source
-from bese.corpus.shards.as_corpus import ShardCorpus
-from bese.corpus.storage.stored_file import StoredFile
 from bese.corpus.suffixes import format_by_suffix, path_without_format
 from bese.corpus.workers import start_workers
 from bese.display import count_of
 from bese.errors import InputError, check_choice, check_count, visible
-from bese.formats.manifest import Selection
 from bese.formats.official import OFFICIAL_DOCUMENTS
+from bese.shards.manifest import Selection
+from bese.storage.stored_file import StoredFile
 from bpe_fast import Batch
 from bpe_fast.batch import PADDING
 

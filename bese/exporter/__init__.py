@@ -2,7 +2,7 @@
 
 Read `api.py` first. `bese.corpus.selection` says which documents are validation. Workers encode the others
 and look for leaks (`encoding.py`). One thread puts them in order (`mixing.py`, `shuffling.py`) and assigns
-their tokens to shards (`writer.py`). `folder.py` and `resume.py` handle restarts.
+their tokens to shards (`writer.py`). `folder.py` and `plan.py` handle restarts.
 """
 
 from bese.exporter.api import export

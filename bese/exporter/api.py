@@ -17,23 +17,22 @@ from bese.corpus.leaks import LeakFinder
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
 from bese.corpus.selection import Request, Splits, ValDocs, choose_splits, find_difference, peek_batches
-from bese.corpus.shards.tokenizer import open_tokenizer
 from bese.corpus.workers import Workers, start_workers
 from bese.errors import InputError, check_choice, check_count
 from bese.exporter.encoding import Encoder
 from bese.exporter.final_warnings import warn_about_export
 from bese.exporter.folder import ExportFolder, read_manifest_or_journal
 from bese.exporter.mixing import Mixer, NothingToTrainOn
-from bese.exporter.plan import Plan, choose_layout
-from bese.exporter.resume import ExportMismatch, adapt_to_earlier_export, check_same_plan
+from bese.exporter.plan import ExportMismatch, Plan, adapt_to_earlier_export, check_same_plan, choose_layout
 from bese.exporter.sidecar import needs_sidecar
 from bese.exporter.unlearned import avoid_learned_text
 from bese.exporter.writer import Writer
 from bese.formats.files import lock_folder
-from bese.formats.manifest import Manifest, is_export
 from bese.formats.shard import DEFAULT_PREFIX, DEFAULT_SHARD_TOKENS, MAX_SHARD_TOKENS
 from bese.formats.shard_formats import SHARD_FORMATS
 from bese.formats.shard_formats.base import Cut
+from bese.shards.manifest import Manifest, is_export
+from bese.shards.tokenizer import open_tokenizer
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.specials import SPECIAL_POLICIES
 from bpe_fast import Batch

@@ -11,7 +11,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from bese.formats.files import atomic_writer
-from bese.formats.manifest import CompanionEntry
+from bese.shards.manifest import CompanionEntry
 
 BLOCK_BYTES = 1 << 20
 

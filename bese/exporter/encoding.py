@@ -7,10 +7,10 @@ import numpy as np
 
 from bese.corpus.hashing import hash_documents
 from bese.corpus.leaks import LeakFinder
-from bese.corpus.shards.tokenizer import specials_strip_space
 from bese.errors import InputError
 from bese.formats.shard_formats.base import IndexedFormat
-from bese.formats.shard_formats.layout import Layout
+from bese.shards.layout import Layout
+from bese.shards.tokenizer import specials_strip_space
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.missing_bytes import drop_bytes

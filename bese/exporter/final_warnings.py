@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 
 from bese.corpus.chunks import CHUNK_BYTES
-from bese.corpus.shards.folder import ShardFolder
-from bese.corpus.shards.tokenizer import specials_strip_space
 from bese.display import count_of
 from bese.errors import warn
 from bese.exporter.plan import BYTE_TABLE_NAME, Plan
-from bese.formats.manifest import Manifest
+from bese.shards.folder import ShardFolder
+from bese.shards.manifest import Manifest
+from bese.shards.tokenizer import specials_strip_space
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from bese.corpus.shards.folder import ShardFolder, matches_checksum
 from bese.errors import InputError
 from bese.exporter.plan import Plan
 from bese.formats.files import sync_folder, write_atomically
 from bese.formats.identity import file_sha256
-from bese.formats.manifest import (
+from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, shard_header
+from bese.formats.shard_formats import is_export_name, is_sidecar_name
+from bese.formats.shard_formats.base import IndexedFormat
+from bese.shards.folder import ShardFolder, matches_checksum
+from bese.shards.manifest import (
     MANIFEST_NAME,
     ORIGINS_HEADER_BYTES,
     ORIGINS_NAME,
@@ -27,9 +30,6 @@ from bese.formats.manifest import (
     is_export,
     read_manifest,
 )
-from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, shard_header
-from bese.formats.shard_formats import is_export_name, is_sidecar_name
-from bese.formats.shard_formats.base import IndexedFormat
 
 # This setting says that the user keeps the original tokenizer in this folder, so we must not replace it.
 TOKENIZER_WAS_THERE = "tokenizer_was_there"

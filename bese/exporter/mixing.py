@@ -20,7 +20,7 @@ from bese.corpus.selection import Splits
 from bese.corpus.workers import Workers
 from bese.errors import InputError
 from bese.exporter.encoding import Documents, EncodedDocuments, Encoder, copy_documents
-from bese.formats.manifest import ORIGIN_BITS, Dropped, Manifest, SourceEntry
+from bese.shards.manifest import ORIGIN_BITS, Dropped, Manifest, SourceEntry
 from bpe_fast import Batch
 from bpe_fast.intrinsics import get, put, shift_right
 from bpe_fast.jit import helper, kernel

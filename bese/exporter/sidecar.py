@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from bese.errors import InputError
-from bese.formats.marks import Marks
 from bese.formats.shard import TOKEN_DTYPE
+from bese.shards.layout import Marks
 from bese.tokenizers import Tokenizer
 from bpe_fast import Batch
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from bese.exporter.appending import Appender, GrowingFile, move_end
 from bese.exporter.folder import ExportFolder
-from bese.formats.manifest import ShardEntry, SplitEntry
 from bese.formats.shard import HEADER_BYTES, TOKEN_DTYPE
 from bese.formats.shard_formats.base import Cut, IndexedFormat
+from bese.shards.manifest import ShardEntry, SplitEntry
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from bese.exporter.mixing import Mixer
 from bese.exporter.shuffling import Shuffler
 from bese.exporter.sidecar import fit_counts
 from bese.exporter.split_writer import SplitWriter
-from bese.formats.manifest import (
+from bese.shards.manifest import (
     ORIGIN_BITS,
     ORIGINS_HEADER_BYTES,
     ORIGINS_NAME,

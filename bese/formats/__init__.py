@@ -1,5 +1,5 @@
-"""Read and write the files of shard folders and runs.
+"""Read and write single files: a shard, a byte table, a run's summary.
 
-Read `shard.py` first, then `byte_table.py` and `manifest.py`. `dataset.py` opens them together for training.
+Read `shard.py` first, then `byte_table.py`. `shard_formats` has other trainers' shards.
 This package needs only NumPy and SentencePiece, so that a record's script can carry it.
 """

@@ -6,8 +6,10 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from types import NoneType
+from typing import Any, BinaryIO, get_args, get_origin
 
 from bese.errors import InputError
 
@@ -155,3 +157,32 @@ def check_version(record: dict[str, Any], newest: int) -> None:
     version = typed_field(record, "version", int)
     if not 1 <= version <= newest:
         raise ValueError(f"it has format version {version}, and this release of bese reads up to {newest}")
+
+
+def build_entry(entry_type: Any, record: Any) -> Any:
+    """Build a dataclass from parsed JSON, checking each field against its annotation."""
+    values: dict[str, Any] = {}
+    for member in fields(entry_type):
+        optional = member.default is not MISSING or member.default_factory is not MISSING
+        if optional and isinstance(record, dict) and member.name not in record:
+            continue
+        kind = get_args(member.type)[0] if NoneType in get_args(member.type) else member.type
+        if kind is not member.type and isinstance(record, dict) and record.get(member.name, 0) is None:
+            values[member.name] = None
+            continue
+        container, item_types = get_origin(kind), get_args(kind)
+        json_type: Any = dict if is_dataclass(kind) else container or kind
+        value = typed_field(record, member.name, json_type)
+        if is_dataclass(kind):
+            value = build_entry(kind, value)
+        elif container is list and not is_dataclass(item_types[0]):
+            if not all(type(item) is item_types[0] and item >= 0 for item in value):
+                raise ValueError(f'"{member.name}" should hold {item_types[0].__name__}s from 0 on')
+        elif container is list:
+            value = [build_entry(item_types[0], item) for item in value]
+        elif container is dict:
+            value = {key: build_entry(item_types[1], item) for key, item in value.items()}
+        elif json_type is int and value < 0:
+            raise ValueError(f'"{member.name}" is negative')
+        values[member.name] = value
+    return entry_type(**values)

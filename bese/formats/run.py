@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bese.errors import InputError
-from bese.formats.files import check_version, parse_json_object, read_file, typed_field
-from bese.formats.manifest import build_entry
+from bese.formats.files import build_entry, check_version, parse_json_object, read_file, typed_field
 from bese.legacy.run import upgrade_run
 
 RUN_NAME = "run.json"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bese.formats.dataset import open_dataset
 from bese.formats.shard import map_shard
 from bese.gpt.score import score_from_nats
+from bese.shards.dataset import open_dataset
 
 PAIR_CHUNK = 1 << 24
 

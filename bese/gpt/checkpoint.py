@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from bese.errors import InputError, visible, without_secrets
-from bese.formats.dataset import Dataset
 from bese.formats.files import atomic_writer, check_version, lock_folder, read_file
 from bese.formats.identity import file_sha256, same_data
 from bese.formats.run import (
@@ -33,6 +32,7 @@ from bese.formats.run import (
 from bese.gpt.config import AUTOMATIC_RUN_ID, Config
 from bese.gpt.model import LanguageModel
 from bese.gpt.quantize import read_artifact
+from bese.shards.dataset import Dataset
 
 CHECKPOINT_FORMAT, CHECKPOINT_VERSION = "bese-checkpoint", 3
 WEIGHTS_FORMAT, WEIGHTS_VERSION = "bese-weights", 1

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from bese.errors import InputError
-from bese.formats.dataset import Dataset, open_dataset
 from bese.formats.identity import file_sha256
 from bese.formats.shard import count_shard_tokens, map_shard
 from bese.gpt.config import Config
 from bese.gpt.model import UNSCORED
 from bese.gpt.runtime import Runtime
 from bese.gpt.token_tree import canonical_mask
+from bese.shards.dataset import Dataset, open_dataset
 
 MAX_OPEN_SHARDS = 128  # Each mapped shard holds a file descriptor, and a process often has only 1,024.
 CALIBRATION_PASS_TOKENS = 1 << 15

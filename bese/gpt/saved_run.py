@@ -14,7 +14,6 @@ from torch import Tensor
 from bese import progress
 from bese.errors import InputError, check_count
 from bese.formats.byte_table import ByteTable, load_byte_table
-from bese.formats.dataset import count_target_bytes, open_dataset
 from bese.formats.identity import file_sha256
 from bese.formats.run import (
     RUN_NAME,
@@ -35,6 +34,7 @@ from bese.gpt.model_file import read_model_source, source_digest
 from bese.gpt.runtime import Runtime, choose_runtime, join_ranks
 from bese.gpt.score import Evaluator
 from bese.legacy.checkpoint import RELEASED_MODEL_DIGESTS, model_digest
+from bese.shards.dataset import count_target_bytes, open_dataset
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,6 @@ from torch import Tensor
 
 from bese.bundler.packed import SOURCE_NAME
 from bese.errors import InputError
-from bese.formats.dataset import Dataset
 from bese.formats.files import read_file
 from bese.formats.run import (
     CHECKPOINT_NAME,
@@ -87,6 +86,7 @@ from bese.gpt.quantize import (
 from bese.gpt.runtime import Runtime, join_ranks, require_suitable_machine
 from bese.gpt.score import Evaluator
 from bese.gpt.token_tree import canonical_mask
+from bese.shards.dataset import Dataset
 
 FIRST_STEPS_LOGGED = 10
 PROGRESS_SECONDS = 20

@@ -12,15 +12,17 @@ import contextlib
 import hashlib
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bese.formats.byte_table import load_byte_table
-from bese.formats.manifest import Manifest
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.parsing import parse_tokenizer
 from bese.tokenizers.published.library import LibraryModel
+
+if TYPE_CHECKING:
+    from bese.shards.manifest import Manifest
 
 
 def options_in_name(name: str) -> dict[str, Any]:
@@ -45,13 +47,13 @@ def parse_to_match_byte_table(content: bytes, file: Path) -> Tokenizer | None:
     return None
 
 
-def transform_of(manifest: Manifest) -> str | None:
+def transform_of(manifest: "Manifest") -> str | None:
     """Return the `transform` to load an export's copy with. An export with no sidecars applied no CaseOps."""
     has_sidecars = manifest.layout and manifest.layout.sidecars
     return "none" if manifest.tokenizer.file.endswith(".model") and not has_sidecars else None
 
 
-def as_recorded(tokenizer: Tokenizer, manifest: Manifest) -> Tokenizer:
+def as_recorded(tokenizer: Tokenizer, manifest: "Manifest") -> Tokenizer:
     """Return the tokenizer with the ids and the copy that an export gave it. Leave any other unchanged."""
     content, entry = tokenizer.foreign_file, manifest.tokenizer
     if content is None or hashlib.sha256(content).hexdigest() != entry.sha256:

@@ -11,8 +11,8 @@ from bese.corpus.reading import Corpus
 from bese.corpus.workers import start_workers
 from bese.display import Table, count_of
 from bese.errors import InputError, warn
-from bese.formats.marks import Marks
 from bese.reports.bigram import held_out_bits
+from bese.shards.layout import Marks
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.provenance import DocumentSet

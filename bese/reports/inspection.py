@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bese.corpus.shards.folder import ShardFolder
 from bese.display import Table, count_of, number, quoted
 from bese.errors import visible
 from bese.formats.shard import SPLITS
+from bese.shards.folder import ShardFolder
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.models.bpe import BpeModel
 

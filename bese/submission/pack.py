@@ -18,11 +18,11 @@ from bese.arguments import as_path, check_type
 from bese.bundler.packed import SOURCE_NAME
 from bese.corpus.options import Location
 from bese.errors import InputError
-from bese.formats.dataset import Dataset
 from bese.formats.files import read_file, sync_folder, write_atomically
 from bese.formats.identity import file_sha256, same_data
 from bese.formats.official import OFFICIAL_SET
 from bese.formats.run import LOG_NAME, SCRIPT_NAME, RunSummary, load_run_summary
+from bese.shards.dataset import Dataset
 from bese.submission.check import check_record
 from bese.submission.check_limits import RECORD_GPUS, TIME_CAP_SECONDS
 from bese.submission.claims import SUBMISSION_NAME

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import bese
 from bese.errors import AccountingError, InputError
-from bese.formats.dataset import Dataset, open_dataset
 from bese.formats.identity import same_data
-from bese.formats.manifest import Manifest, find_manifest
 from bese.formats.run import RunSummary
+from bese.shards.dataset import Dataset, open_dataset
+from bese.shards.manifest import Manifest, find_manifest
 
 # A README gives these settings of the export, unless they have these values.
 EXPORT_DEFAULTS = {

@@ -11,7 +11,7 @@ from bese.corpus.reading import Corpus, CorpusLike
 from bese.corpus.selection import Splits, own_head, own_validation
 from bese.corpus.workers import start_workers
 from bese.errors import InputError, check_choice, check_count
-from bese.formats.manifest import Manifest, Selection
+from bese.shards.manifest import Manifest, Selection
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.transforms import TRANSFORMS
 from bese.verifier.checks.run import run_checks

@@ -17,21 +17,21 @@ from bese.corpus.reading import CorpusPass
 from bese.corpus.selection import Splits, join_batches
 from bese.corpus.workers import Workers
 from bese.formats.files import read_file
-from bese.formats.manifest import ORIGIN_BITS, ORIGINS_HEADER_BYTES, Manifest, SourceEntry
 from bese.progress import Advance
+from bese.shards.manifest import ORIGIN_BITS, ORIGINS_HEADER_BYTES, Manifest, SourceEntry
 from bese.verifier import unmarked
 from bese.verifier.inputs import Inputs
 from bese.verifier.leaks import ValidationText
 from bese.verifier.shard_digests import SHARD_ROW, decode_block, digest_block
 from bese.verifier.source import Source
 from bese.verifier.source_digests import NORMALIZED, SOURCE
-from bese.verifier.tally import Tally
+from bese.verifier.stats import SplitStats
 
 MAX_COMPARED = 1 << 16  # documents at a time
 
 
 class Comparison:
-    """`run` fills the tallies `val` and `train`, and the other public attributes."""
+    """`run` fills the statistics `val` and `train`, and the other public attributes."""
 
     def __init__(
         self,
@@ -48,8 +48,8 @@ class Comparison:
             self.source = Source(
                 splits, reading, workers, inputs.splits["val"], self._keys, self.origins is not None
             )
-        self.val = Tally("val", inputs.splits["val"], may_be_cut=False)
-        self.train = Tally("train", inputs.splits["train"], may_be_cut=not inputs.manifest)
+        self.val = SplitStats("val", inputs.splits["val"], may_be_cut=False)
+        self.train = SplitStats("train", inputs.splits["train"], may_be_cut=not inputs.manifest)
         # These identify each validation document by its text's hash or, with no tokenizer, by its length.
         self.val_in_shards, self.val_in_source = Column(), Column()
         self.val_stored_hashes = Column()  # the hashes that a tokenizer's file would hold
@@ -148,36 +148,36 @@ class Comparison:
             self.corpus_has_more |= source.has_more()
 
     def _read_shard_rows(
-        self, tally: Tally, max_documents: int, validation: ValidationText | None = None
+        self, stats: SplitStats, max_documents: int, validation: ValidationText | None = None
     ) -> Iterator[np.ndarray]:
-        """Add each block of a split to its tally, and yield the rows of its documents."""
-        work = functools.partial(digest_block, tally.split, self._keys, self.source is not None, validation)
-        for digest in self._workers.map(work, tally.split.stream.blocks(self._workers.chunk_bytes // 2)):
-            tally.add_block(digest)
+        """Add each block of a split to its statistics, and yield the rows of its documents."""
+        work = functools.partial(digest_block, stats.split, self._keys, self.source is not None, validation)
+        for digest in self._workers.map(work, stats.split.stream.blocks(self._workers.chunk_bytes // 2)):
+            stats.add_block(digest)
             self._tokens_done += digest.tokens
             self._advance(self._tokens_done)
-            if tally.split.has_documents:
+            if stats.split.has_documents:
                 yield digest.rows
-        if tally.split.unmarked and tally.split.tokenizer and self.source:
-            yield from unmarked.locate_documents(tally, self.source, max_documents, self._keys)
+        if stats.split.unmarked and stats.split.tokenizer and self.source:
+            yield from unmarked.locate_documents(stats, self.source, max_documents, self._keys)
 
-    def _take_up_to_total(self, tally: Tally) -> Iterator[np.ndarray]:
+    def _take_up_to_total(self, stats: SplitStats) -> Iterator[np.ndarray]:
         """For shards that show no documents, yield the source's rows until they reach the shards' count."""
-        if self.source and tally.is_compared_by_total:
-            while not unmarked.has_reached_total(tally) and self.source.has_more():
-                yield from self.source.take(unmarked.documents_within_total(tally, self.source))
+        if self.source and stats.is_compared_by_total:
+            while not unmarked.has_reached_total(stats) and self.source.has_more():
+                yield from self.source.take(unmarked.documents_within_total(stats, self.source))
 
-    def _compare(self, tally: Tally, shard_rows: np.ndarray) -> list[np.ndarray]:
+    def _compare(self, stats: SplitStats, shard_rows: np.ndarray) -> list[np.ndarray]:
         """Compare these documents with the source's next ones, and return the source's rows."""
         if not self.source:
             return []
         compared = []
         for source_rows in self.source.take(len(shard_rows)):
-            tally.compare(
+            stats.compare(
                 shard_rows[: len(source_rows)],
                 source_rows,
                 self.source,
-                tally.source_documents + np.arange(len(source_rows)),
+                stats.source_documents + np.arange(len(source_rows)),
             )
             shard_rows = shard_rows[len(source_rows) :]
             compared.append(source_rows)

@@ -8,17 +8,16 @@ from typing import Literal
 
 import numpy as np
 
-from bese.corpus.shards.folder import ShardFolder
-from bese.corpus.shards.token_stream import TokenStream
-from bese.corpus.shards.tokenizer import TokenizerLike, open_copy, open_tokenizer
 from bese.errors import InputError
 from bese.formats.byte_table import CASEOPS_MARKERS, ByteTable, load_byte_table
 from bese.formats.identity import file_sha256
-from bese.formats.manifest import Manifest
-from bese.formats.marks import Marks
 from bese.formats.shard import SPLITS, open_shard
-from bese.formats.shard_formats.layout import Layout
 from bese.legacy.tokenizer import as_recorded
+from bese.shards.folder import ShardFolder
+from bese.shards.layout import Layout, Marks
+from bese.shards.manifest import Manifest
+from bese.shards.token_stream import TokenStream
+from bese.shards.tokenizer import TokenizerLike, open_copy, open_tokenizer
 from bese.tokenizers import Tokenizer
 from bese.verifier.lut import load_lut
 from bese.verifier.report import Report

@@ -7,8 +7,8 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from bese.corpus.hashing import Keys, hash_documents
-from bese.corpus.shards.token_stream import TokenBlock
 from bese.formats.byte_table import ByteTable
+from bese.shards.token_stream import TokenBlock
 from bese.tokenizers.loss import Loss
 from bese.verifier.inputs import SplitInputs, marker_bytes
 from bese.verifier.leaks import ValidationText

@@ -6,11 +6,13 @@ change both sides of the comparison alike.
 
 import functools
 import hashlib
+import re
+import unicodedata
 
 import numpy as np
 
 from bese.corpus.hashing import Keys, hash_documents
-from bese.corpus.shards.tokenizer import specials_strip_space
+from bese.shards.tokenizer import specials_strip_space
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.missing_bytes import drop_bytes
@@ -100,3 +102,29 @@ def digest_source(
         digests = b"".join(hashlib.sha256(text).digest() for text in batch.to_list())
         rows["sha256"] = np.frombuffer(digests, np.uint8).reshape(-1, 32)
     return rows
+
+
+EXCERPT_BEFORE, EXCERPT_AFTER = 20, 30  # the bytes shown around the first difference
+# This matches white space, and what SentencePiece's usual normalization drops or turns into a space.
+BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f\u200b-\u200f\u2581\ufeff\ufffd]*")
+
+
+def first_difference(first: np.ndarray, second: np.ndarray) -> int:
+    """Return the length of what both arrays begin with."""
+    shorter = min(len(first), len(second))
+    differs = first[:shorter] != second[:shorter]
+    return int(differs.argmax()) if differs.any() else shorter
+
+
+def blank_bytes_at_ends(text: bytes) -> int:
+    characters = text.decode(errors="surrogateescape")
+    ends = (BLANKS.match(side) for side in (characters, characters[::-1]))
+    return sum(len(blanks[0].encode()) for blanks in ends if blanks)
+
+
+def fold_case(text: bytes) -> str:
+    return unicodedata.normalize("NFKC", text.decode(errors="replace")).casefold()
+
+
+def excerpt(text: bytes, offset: int) -> str:
+    return text[max(offset - EXCERPT_BEFORE, 0) : offset + EXCERPT_AFTER].decode(errors="backslashreplace")

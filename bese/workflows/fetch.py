@@ -20,11 +20,11 @@ from huggingface_hub.utils import build_hf_headers
 
 from bese import progress
 from bese.corpus.listing import CHALLENGE_DOCUMENTS
-from bese.corpus.storage.download import TEMPORARY_STATUSES, Download
 from bese.display import count_of
 from bese.errors import InputError, visible
 from bese.formats.files import lock_folder, parse_json_object, typed_field
 from bese.formats.shard import DEFAULT_PREFIX, SHARD_NAME, count_shard_tokens, shard_name
+from bese.storage.download import TEMPORARY_STATUSES, Download
 
 REPOSITORY = "willdepueoai/parameter-golf"
 ROOT = "datasets"

@@ -11,8 +11,8 @@ import pytest
 import bese
 from bese.corpus.chunks import Notes
 from bese.corpus.reading import Corpus
-from bese.corpus.storage import local
 from bese.corpus.workers import start_workers
+from bese.storage import local
 from tests.support import prose, read_corpus
 
 OLD = [f"old {text}" for text in prose(800)]

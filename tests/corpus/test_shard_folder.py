@@ -3,7 +3,7 @@ import pytest
 import bese
 from bese.corpus.chunks import Notes
 from bese.corpus.reading import Corpus
-from bese.formats.dataset import open_dataset
+from bese.shards.dataset import open_dataset
 from tests.support import files_in, read_corpus, read_shard, without_manifest, write_shard
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import bese
 from bese.corpus.reading import Corpus
-from bese.corpus.storage import download, web
 from bese.corpus.workers import start_workers
+from bese.storage import download, web
 from bpe_fast import Batch
 from tests.corpus.web_server import serving
 from tests.support import files_in, prose, read_corpus

@@ -14,12 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bese
-from bese.corpus.shards.token_stream import TokenStream
 from bese.exporter import appending
-from bese.formats.dataset import open_dataset
-from bese.formats.marks import Marks
 from bese.formats.shard import open_shard
 from bese.formats.shard_formats import base, datatrove, megatron
+from bese.shards.dataset import open_dataset
+from bese.shards.layout import Marks
+from bese.shards.token_stream import TokenStream
 from tests.exporter import trainers
 from tests.exporter.test_resume import failing, small_chunks
 from tests.exporter.trainers import cut_into

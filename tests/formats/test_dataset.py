@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from bese.errors import InputError
-from bese.formats import dataset as dataset_module
 from bese.formats.byte_table import ByteTable
-from bese.formats.dataset import count_target_bytes, open_dataset
-from bese.formats.manifest import (
+from bese.shards import dataset as dataset_module
+from bese.shards.dataset import count_target_bytes, open_dataset
+from bese.shards.manifest import (
     Manifest,
     Selection,
     ShardEntry,

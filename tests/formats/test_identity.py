@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bese.formats.dataset import open_dataset
 from bese.formats.identity import join_checksums, same_data
+from bese.shards.dataset import open_dataset
 from tests.gpt.toy import write_dataset
 from tests.support import read_shard, write_shard
 

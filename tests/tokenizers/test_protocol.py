@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 
 import bese
-from bese.formats.dataset import open_dataset
+from bese.shards.dataset import open_dataset
 from tests.support import texts, unpack
 
 AWKWARD = [

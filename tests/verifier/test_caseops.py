@@ -8,7 +8,7 @@ import sentencepiece
 
 import bese
 from bese.exporter import writer
-from bese.formats.dataset import open_dataset
+from bese.shards.dataset import open_dataset
 from tests.exporter.test_resume import failing, small_chunks
 from tests.exporter.trainers import tree
 from tests.support import export_with_plain_copy, read_corpus, read_jsonl, read_shard, write_shard

@@ -11,8 +11,8 @@ from unittest import mock
 import huggingface_hub
 import pytest
 
-from bese.corpus.storage import download
 from bese.formats.files import lock_folder
+from bese.storage import download
 from tests.corpus.web_server import serving
 from tests.support import write_shard
 

@@ -19,11 +19,11 @@ from zlib_ng import gzip_ng
 
 from bese.corpus.chunks import CHUNK_BYTES, REMOTE_CHUNK_BYTES
 from bese.corpus.options import BINARY, ReadOptions
-from bese.corpus.storage.stored_file import StoredFile
 from bese.corpus.suffixes import COMPRESSED_SUFFIXES, suffix_of
 from bese.errors import InputError
 from bese.formats.files import text_encoding
 from bese.formats.shard import SHARD_MAGIC
+from bese.storage.stored_file import StoredFile
 
 if sys.version_info >= (3, 14):
     from compression import zstd

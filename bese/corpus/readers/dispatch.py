@@ -10,9 +10,9 @@ from bese.corpus.readers.decoding import DecodedFile
 from bese.corpus.readers.json_array import json_documents
 from bese.corpus.readers.jsonl import jsonl_chunks
 from bese.corpus.readers.text import TextFiles, text_documents
-from bese.corpus.storage.stored_file import StoredFile
 from bese.corpus.suffixes import format_by_suffix
 from bese.errors import InputError
+from bese.storage.stored_file import StoredFile
 
 COST_OF_OPENING = 1 << 12  # Opening a file takes about as long as reading this many bytes.
 RECORD = re.compile(rb'\s*\{\s*"')

@@ -13,7 +13,7 @@ from bese.corpus.readers.decoding import DecodedFile
 from bese.corpus.readers.fields import text_of
 from bese.corpus.readers.jsonl_scan import NEWLINE, scan_lines
 from bese.corpus.readers.utf8 import valid_utf8_until
-from bese.corpus.storage.stored_file import StoredFile
+from bese.storage.stored_file import StoredFile
 from bpe_fast.batch import PADDING, Batch
 
 SHORTEST_RECORD = len(b'{"":""}\n')

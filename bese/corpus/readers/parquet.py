@@ -10,7 +10,7 @@ from bese.corpus.chunks import CHUNK_BYTES, Chunk, LoadedChunk, Notes
 from bese.corpus.options import ReadOptions
 from bese.corpus.readers.arrow import column_to_batch, find_text_column, refuse_joined_tables, rows_per_chunk
 from bese.corpus.readers.decoding import DecodedFile
-from bese.corpus.storage.stored_file import StoredFile
+from bese.storage.stored_file import StoredFile
 from bpe_fast.batch import Batch
 
 LARGEST_WHOLE_GROUP = 8 * CHUNK_BYTES  # A larger row group is read in pieces, in order.

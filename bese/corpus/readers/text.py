@@ -8,8 +8,8 @@ from bese.corpus.chunks import Notes, check_document_size
 from bese.corpus.options import BINARY, ReadOptions
 from bese.corpus.readers.csv_file import looks_like_table
 from bese.corpus.readers.decoding import DecodedFile
-from bese.corpus.storage.stored_file import StoredFile
 from bese.errors import InputError
+from bese.storage.stored_file import StoredFile
 from bpe_fast import Batch
 
 PARAGRAPH_BREAK = re.compile(rb"\n(?:[ \t]*\r?\n)+")

@@ -2,34 +2,32 @@
 
 from bese.errors import InputError
 from bese.verifier.checks import counts, structure, text, validation
-from bese.verifier.checks.official_size import check_official_size
 from bese.verifier.comparison import Comparison
-from bese.verifier.findings import SplitReport
 from bese.verifier.inputs import MAX_IDS, Inputs
-from bese.verifier.report import Report
-from bese.verifier.tally import DIFFERENCES_SHOWN, Tally
+from bese.verifier.report import Report, SplitReport
+from bese.verifier.stats import DIFFERENCES_SHOWN, SplitStats
 
 
 def run_checks(inputs: Inputs, comparison: Comparison, val_docs: int | None, report: Report) -> None:
-    tallies = comparison.val, comparison.train
+    all_stats = comparison.val, comparison.train
     report.tokenizer = inputs.tokenizer.description if inputs.tokenizer else None
-    for tally in tallies:
-        structure.check_marks(tally, report)
-        structure.check_ids(tally, report)
-    if not any(tally.split.stream.tokens for tally in tallies):
+    for stats in all_stats:
+        structure.check_marks(stats, report)
+        structure.check_ids(stats, report)
+    if not any(stats.split.stream.tokens for stats in all_stats):
         report.fail("no_documents", "the shards hold no tokens.")
     is_shuffled = validation.check_membership(comparison, val_docs, report)
     if comparison.source:
         _check_with_source(inputs, comparison, val_docs, is_shuffled, report)
     else:
         _check_without_source(inputs, comparison, val_docs, report)
-    counts.check_table(inputs, tallies, report)
-    for tally in tallies:
-        report.splits[tally.name] = _summarize(tally, has_source=comparison.source is not None)
-        counts.check_sidecar(tally, inputs.manifest is not None, report)
-        counts.check_unknown_tokens(tally, report)
+    counts.check_table(inputs, all_stats, report)
+    for stats in all_stats:
+        report.splits[stats.name] = _summarize(stats, has_source=comparison.source is not None)
+        counts.check_sidecar(stats, inputs.manifest is not None, report)
+        counts.check_unknown_tokens(stats, report)
         if inputs.manifest:
-            structure.check_manifest(inputs.manifest, inputs.folder.names(tally.name), tally, report)
+            structure.check_manifest(inputs.manifest, inputs.folder.names(stats.name), stats, report)
     if inputs.manifest:
         validation.check_sources(inputs.manifest, comparison, report)
     text.check_dropped_bytes(inputs, comparison, report)
@@ -47,17 +45,17 @@ def _check_with_source(
     val, train = comparison.val, comparison.train
     transformed = text.is_transformed(val) or text.is_transformed(train)
     # Validation documents in another order are already reported, and each would look miscounted.
-    tallies = [train] if is_shuffled else [val, train]
-    for tally in tallies:
-        if tally.is_compared_by_total:
-            _check_by_total(tally, comparison, val_docs, report)
+    all_stats = [train] if is_shuffled else [val, train]
+    for stats in all_stats:
+        if stats.is_compared_by_total:
+            _check_by_total(stats, comparison, val_docs, report)
             continue
-        lacks_sidecar = val.split.counts_by_sidecar and not tally.split.counts_by_sidecar
-        if lacks_sidecar and (transformed or not tally.split.counts_bytes) and tally.split.stream.tokens:
-            report.notes.append(f"The {tally.name} shards have no sidecar, so their counts are not judged.")
+        lacks_sidecar = val.split.counts_by_sidecar and not stats.split.counts_by_sidecar
+        if lacks_sidecar and (transformed or not stats.split.counts_bytes) and stats.split.stream.tokens:
+            report.notes.append(f"The {stats.name} shards have no sidecar, so their counts are not judged.")
         else:
-            counts.check_against_source(tally, report)
-        text.check_text(tally, transformed, report)
+            counts.check_against_source(stats, report)
+        text.check_text(stats, transformed, report)
     if transformed:
         report.warn(
             "transformed_text",
@@ -77,23 +75,23 @@ def _check_with_source(
         report.correction_factor = scored.counted_bytes / scored.source_bytes
 
 
-def _check_by_total(tally: Tally, comparison: Comparison, val_docs: int | None, report: Report) -> None:
-    if tally is comparison.val:
+def _check_by_total(stats: SplitStats, comparison: Comparison, val_docs: int | None, report: Report) -> None:
+    if stats is comparison.val:
         is_whole_corpus = not comparison.corpus_has_more and not comparison.train.split.stream.tokens
-        counts.check_total(tally, val_docs is not None or is_whole_corpus, report)
+        counts.check_total(stats, val_docs is not None or is_whole_corpus, report)
     elif val_docs is not None or comparison.val.has_documents or report.ok:
         # In any other case, nothing shows where in the source the training split starts.
-        counts.check_total(tally, False, report)
+        counts.check_total(stats, False, report)
 
 
 def _check_without_source(
     inputs: Inputs, comparison: Comparison, val_docs: int | None, report: Report
 ) -> None:
-    for tally in comparison.val, comparison.train:
-        counts.check_against_tokenizer(tally, inputs.manifest is not None, report)
+    for stats in comparison.val, comparison.train:
+        counts.check_against_tokenizer(stats, inputs.manifest is not None, report)
         if report.ok:
-            structure.check_encoding(tally, report)
-    is_official = check_official_size(inputs, comparison.val, val_docs, report)
+            structure.check_encoding(stats, report)
+    is_official = counts.check_official_size(inputs, comparison.val, val_docs, report)
     if report.ok and not (is_official or inputs.tokenizer):
         raise InputError(
             f"{inputs.folder.path}: nothing here can show that these byte counts are right. Give the text "
@@ -111,26 +109,26 @@ def _list_unchecked(inputs: Inputs, comparison: Comparison, report: Report) -> l
     if report.validation_token_fingerprint:
         fields += ["validation_fingerprint", "validation_in_training", "validation_in_tokenizer"]
     names += [name for name in fields if getattr(report, name) is None]
-    tallies = comparison.val, comparison.train
+    all_stats = comparison.val, comparison.train
     matches_source = comparison.source and all(
-        tally.is_aligned and not tally.wrong_examples for tally in tallies
+        stats.is_aligned and not stats.wrong_examples for stats in all_stats
     )
-    has_index = any(tally.split.stream.index for tally in tallies)
+    has_index = any(stats.split.stream.index for stats in all_stats)
     marks_are_checked = inputs.manifest or (matches_source and not has_index)
-    if not marks_are_checked or any(tally.split.unmarked for tally in tallies):
+    if not marks_are_checked or any(stats.split.unmarked for stats in all_stats):
         names.append("bos_count")
     if comparison.val.split.id_limit == MAX_IDS:
         names.append("id_range")
     return list(dict.fromkeys(names))
 
 
-def _summarize(tally: Tally, has_source: bool) -> SplitReport:
-    split = tally.split
-    compared = has_source and tally.has_documents
+def _summarize(stats: SplitStats, has_source: bool) -> SplitReport:
+    split = stats.split
+    compared = has_source and stats.has_documents
     return SplitReport(
-        None if tally.is_compared_by_total else tally.documents,
+        None if stats.is_compared_by_total else stats.documents,
         split.stream.tokens,
-        tally.source_bytes if compared or tally.has_total else None,
-        tally.counted_bytes if split.counts_bytes or not split.stream.tokens else None,
-        tally.exact if compared and split.tokenizer else None,
+        stats.source_bytes if compared or stats.has_total else None,
+        stats.counted_bytes if split.counts_bytes or not split.stream.tokens else None,
+        stats.exact if compared and split.tokenizer else None,
     )

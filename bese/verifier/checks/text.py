@@ -3,44 +3,43 @@
 from bese.display import count_of
 from bese.tokenizers import Tokenizer
 from bese.verifier.comparison import Comparison
-from bese.verifier.findings import LostText
 from bese.verifier.inputs import Inputs
 from bese.verifier.losses import LOSS_KINDS, estimate_lost_bits
-from bese.verifier.report import Report
+from bese.verifier.report import LostText, Report
 from bese.verifier.shard_digests import first_documents, replace_bad_ids
-from bese.verifier.tally import Tally
+from bese.verifier.stats import SplitStats
 from bpe_fast import Batch
 
 LONG_TEXT_BYTES = 5000
 EASIER_TEXT = "The model predicts an easier text, so its score cannot be compared with a lossless one."
 
 
-def is_transformed(tally: Tally) -> bool:
+def is_transformed(stats: SplitStats) -> bool:
     """Return True if the counts follow the source though the tokens spell it otherwise, as with markers."""
-    if tally.is_case_folded:
+    if stats.is_case_folded:
         return False
-    return bool(tally.blame and tally.other_text and not tally.miscounted and not tally.is_other_corpus)
+    return bool(stats.blame and stats.other_text and not stats.miscounted and not stats.is_other_corpus)
 
 
-def check_text(tally: Tally, transformed: bool, report: Report) -> None:
-    tokenizer = tally.split.tokenizer
+def check_text(stats: SplitStats, transformed: bool, report: Report) -> None:
+    tokenizer = stats.split.tokenizer
     # A tokenizer's defect garbles spaces, and the check of the counts reports it.
     explained = transformed or (tokenizer and tokenizer.loss.defect)
-    if tally.is_other_corpus or (tally.other_text and not explained):
-        documents = count_of(tally.documents, f"{tally.name} document")
+    if stats.is_other_corpus or (stats.other_text and not explained):
+        documents = count_of(stats.documents, f"{stats.name} document")
         cause = "The shards are of another corpus, order, split or tokenizer."
-        if tally.is_case_folded:
+        if stats.is_case_folded:
             cause = "The cause: case folding. The text lost its capitals before it was tokenized."
         report.fail(
             "wrong_text",
-            f"{tally.other_text:,} of {documents} decode to neither the source nor its normalized form. "
+            f"{stats.other_text:,} of {documents} decode to neither the source nor its normalized form. "
             f"{cause}",
         )
-    if tally.name == "train" and tally.documents > tally.source_documents:
+    if stats.name == "train" and stats.documents > stats.source_documents:
         report.fail(
             "wrong_corpus",
-            f"the train shards hold {count_of(tally.documents, 'document')}, and the corpus has only "
-            f"{tally.source_documents:,} for them.",
+            f"the train shards hold {count_of(stats.documents, 'document')}, and the corpus has only "
+            f"{stats.source_documents:,} for them.",
         )
 
 
@@ -100,21 +99,21 @@ def check_dropped_bytes(inputs: Inputs, comparison: Comparison, report: Report) 
         )
 
 
-def note_case_folding(tally: Tally, report: Report) -> None:
+def note_case_folding(stats: SplitStats, report: Report) -> None:
     """With no source, a long text with no capital is the only sign of case folding."""
-    tokenizer = tally.split.tokenizer
+    tokenizer = stats.split.tokenizer
     if tokenizer and _folds_case(tokenizer):
         report.notes.append(
             "The tokenizer applies case folding, so the model never has to predict a capital."
         )
     elif tokenizer:
-        ids, offsets = first_documents(tally.split)
+        ids, offsets = first_documents(stats.split)
         text = b"".join(
             tokenizer.decode_documents(replace_bad_ids(ids, tokenizer.vocab_size), offsets).to_list()
         )
         if len(text) >= LONG_TEXT_BYTES and text.islower():
             report.notes.append(
-                f"The first {len(text):,} bytes of {tally.name} hold no capital, as after case folding. "
+                f"The first {len(text):,} bytes of {stats.name} hold no capital, as after case folding. "
                 "Only the source can show whether case was lost."
             )
 

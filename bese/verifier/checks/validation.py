@@ -7,8 +7,8 @@ import numpy as np
 from bese.corpus.chunks import CHUNK_BYTES
 from bese.corpus.selection import is_challenge
 from bese.display import count_of
-from bese.formats.manifest import Manifest
 from bese.formats.official import OFFICIAL_DOCUMENTS, OFFICIAL_SET
+from bese.shards.manifest import Manifest
 from bese.verifier.comparison import Comparison
 from bese.verifier.inputs import Inputs
 from bese.verifier.report import Report
@@ -125,7 +125,7 @@ def _is_as_published(inputs: Inputs, comparison: Comparison, leaked: int) -> boo
     if (val.documents or val.source_documents) != OFFICIAL_DOCUMENTS:
         return False
     if source and not source.splits.sources[0].one_shot and len(source.splits.sources) == 1:
-        is_copied = all(tally.is_aligned and not tally.other_text for tally in (val, train))
+        is_copied = all(stats.is_aligned and not stats.other_text for stats in (val, train))
         if is_copied and is_challenge(source.splits.sources[0]):
             return True
     says_so = inputs.manifest is not None and inputs.manifest.selection.leaks == "published"

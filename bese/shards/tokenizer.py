@@ -5,8 +5,8 @@ from pathlib import Path
 
 from bese.arguments import check_type
 from bese.errors import InputError, check_choice
-from bese.formats.manifest import Manifest
 from bese.legacy.tokenizer import as_recorded, transform_of
+from bese.shards.manifest import Manifest
 from bese.tokenizers import Tokenizer, load
 from bese.tokenizers.transforms import TRANSFORMS
 

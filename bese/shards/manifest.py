@@ -1,13 +1,11 @@
 """`manifest.json` says what a shard folder holds. It is written last, so its presence means "complete"."""
 
 import json
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import NoneType
-from typing import Any, get_args, get_origin
 
 from bese.errors import InputError
-from bese.formats.files import check_version, parse_json_object, read_file, typed_field
+from bese.formats.files import build_entry, check_version, parse_json_object, read_file
 from bese.formats.shard import SPLITS
 from bese.legacy.manifest import upgrade_manifest
 
@@ -214,32 +212,3 @@ def read_manifest(path: Path) -> Manifest:
     except ValueError as error:
         raise InputError(f"{path}: cannot use this manifest: {error}. Copy or export it again.") from None
     return manifest
-
-
-def build_entry(entry_type: Any, record: Any) -> Any:
-    """Build a dataclass from parsed JSON, checking each field against its annotation."""
-    values: dict[str, Any] = {}
-    for member in fields(entry_type):
-        optional = member.default is not MISSING or member.default_factory is not MISSING
-        if optional and isinstance(record, dict) and member.name not in record:
-            continue
-        kind = get_args(member.type)[0] if NoneType in get_args(member.type) else member.type
-        if kind is not member.type and isinstance(record, dict) and record.get(member.name, 0) is None:
-            values[member.name] = None
-            continue
-        container, item_types = get_origin(kind), get_args(kind)
-        json_type: Any = dict if is_dataclass(kind) else container or kind
-        value = typed_field(record, member.name, json_type)
-        if is_dataclass(kind):
-            value = build_entry(kind, value)
-        elif container is list and not is_dataclass(item_types[0]):
-            if not all(type(item) is item_types[0] and item >= 0 for item in value):
-                raise ValueError(f'"{member.name}" should hold {item_types[0].__name__}s from 0 on')
-        elif container is list:
-            value = [build_entry(item_types[0], item) for item in value]
-        elif container is dict:
-            value = {key: build_entry(item_types[1], item) for key, item in value.items()}
-        elif json_type is int and value < 0:
-            raise ValueError(f'"{member.name}" is negative')
-        values[member.name] = value
-    return entry_type(**values)

@@ -12,8 +12,8 @@ from typing import Any
 
 import fsspec
 
-from bese.corpus.storage.stored_file import StoredFile, cause_of, name_of
 from bese.errors import InputError
+from bese.storage.stored_file import StoredFile, cause_of, name_of
 
 # Stores have different names for what changes with an object's content.
 VERSION_KEYS = ["size", "generation", "ETag", "etag", "blob_id", "sha", "CRC"]

@@ -1,4 +1,4 @@
-"""A tally keeps one split's totals, as its blocks arrive and are compared with the source."""
+"""`SplitStats` keeps one split's totals, as its blocks arrive and are compared with the source."""
 
 import hashlib
 from collections import Counter
@@ -6,20 +6,27 @@ from collections import Counter
 import numpy as np
 from zlib_ng import zlib_ng
 
-from bese.verifier.differences import blank_bytes_at_ends, excerpt, first_difference, fold_case
-from bese.verifier.findings import Difference
 from bese.verifier.inputs import SplitInputs
 from bese.verifier.losses import LOSS_KINDS
+from bese.verifier.report import Difference
 from bese.verifier.shard_digests import BlockDigest, WrongLengths, decode_documents
 from bese.verifier.source import Source
-from bese.verifier.source_digests import NORMALIZED, SOURCE, letters_of
+from bese.verifier.source_digests import (
+    NORMALIZED,
+    SOURCE,
+    blank_bytes_at_ends,
+    excerpt,
+    first_difference,
+    fold_case,
+    letters_of,
+)
 from bpe_fast import Batch
 
 DIFFERENCES_SHOWN = 3
 MAX_OTHER_LETTERS_SHARE = 0.01  # Case folding changes a few letters, such as the Kelvin sign.
 
 
-class Tally:
+class SplitStats:
     def __init__(self, name: str, split: SplitInputs, may_be_cut: bool) -> None:
         self.name, self.split, self._may_be_cut = name, split, may_be_cut
         self.has_documents = split.has_documents  # The source may show those of unmarked shards.

@@ -8,18 +8,17 @@ from pathlib import Path
 import numpy as np
 from zlib_ng import zlib_ng
 
-from bese.corpus.chunks import CHUNK_BYTES
-from bese.corpus.shards.token_stream import MARK_SEARCH, NO_MARKS, TokenStream
 from bese.errors import InputError
 from bese.formats.files import parse_json_object
-from bese.formats.manifest import MANIFEST_FORMAT, MANIFEST_NAME, Manifest, find_manifest
-from bese.formats.marks import Marks
 from bese.formats.shard import SHARD_NAME, SPLITS, UNFINISHED_SUFFIX, TokenFile, damaged_shard
 from bese.formats.shard_formats import SHARD_FORMATS, ShardFormat, is_export_name
 from bese.formats.shard_formats.base import FoundShard, IndexedFormat
-from bese.formats.shard_formats.layout import ChecksummedRange, Layout, loose_parts
+from bese.shards.layout import ChecksummedRange, Layout, Marks, loose_parts
+from bese.shards.manifest import MANIFEST_FORMAT, MANIFEST_NAME, Manifest, find_manifest
+from bese.shards.token_stream import MARK_SEARCH, NO_MARKS, TokenStream
 
 LARGEST_MANIFEST = 1 << 26
+BLOCK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,7 @@ def matches_checksum(path: Path, part: ChecksummedRange) -> bool:
         return False
     with path.open("rb") as stream:
         stream.seek(part.offset)
-        while left and (block := stream.read(min(left, CHUNK_BYTES))):
+        while left and (block := stream.read(min(left, BLOCK_BYTES))):
             checksum, left = zlib_ng.crc32(block, checksum), left - len(block)
     return not left and checksum == part.crc32
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bese.corpus.chunks import Chunk, Notes
-from bese.corpus.shards.folder import ShardFolder
-from bese.corpus.shards.token_stream import TokenBlock
-from bese.corpus.shards.tokenizer import open_copy
 from bese.errors import InputError
 from bese.formats.identity import file_sha256
 from bese.formats.shard import SPLITS
+from bese.shards.folder import ShardFolder
+from bese.shards.token_stream import TokenBlock
+from bese.shards.tokenizer import open_copy
 from bese.tokenizers import Tokenizer, load
 from bpe_fast import Batch
 

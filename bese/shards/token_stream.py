@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bese.corpus.chunks import MAX_DOCUMENT_BYTES
-from bese.corpus.storage.local import local_file
 from bese.errors import InputError
-from bese.formats.marks import Marks
 from bese.formats.shard import TOKEN_DTYPE, TokenFile
 from bese.formats.shard_formats.base import IndexedFormat
+from bese.shards.layout import Marks
+from bese.storage.local import local_file
 
 MARK_SEARCH = 1 << 22  # A stream with no mark among this many first tokens is taken to have none.
 FIRST_STEP, LARGEST_STEP = 1 << 12, 1 << 22  # tokens read at a time in a search for a mark
 LARGEST_READ = 1 << 28  # tokens; the system returns at most 2 GB from one call
+MAX_DOCUMENT_TOKENS = 1 << 30
 NO_MARKS = Marks()
 
 
@@ -138,9 +138,9 @@ class TokenBlock:
     def _rest_of_document(self) -> Iterator[np.ndarray]:
         at, step = self.stop, FIRST_STEP
         while at < self.stream.tokens:
-            if at - self.stop > MAX_DOCUMENT_BYTES:
+            if at - self.stop > MAX_DOCUMENT_TOKENS:
                 raise InputError(
-                    f"{self.stream.files[self.shard].path}: a document runs past {MAX_DOCUMENT_BYTES:,} "
+                    f"{self.stream.files[self.shard].path}: a document runs past {MAX_DOCUMENT_TOKENS:,} "
                     f"tokens with no mark (id {self.stream.cutting_mark}). Check the tokenizer."
                 )
             tokens = self.stream.read(at, at + step)

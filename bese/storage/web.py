@@ -16,9 +16,9 @@ from typing import Any
 import fsspec
 from zlib_ng import zlib_ng
 
-from bese.corpus.storage.download import Download, HttpVersion
-from bese.corpus.storage.stored_file import StoredFile, name_of
 from bese.errors import InputError
+from bese.storage.download import Download, HttpVersion
+from bese.storage.stored_file import StoredFile, name_of
 
 BLOCK_BYTES = 1 << 20
 

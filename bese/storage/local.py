@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bese.corpus.storage.stored_file import StoredFile
 from bese.errors import InputError
+from bese.storage.stored_file import StoredFile
 
 STDIN = "-"
 THIS_HOST = os.uname().nodename

@@ -21,9 +21,9 @@ from bese.errors import InputError
 from bese.formats.byte_table import CASEOPS_MARKERS, SENTENCEPIECE_SPACE, ByteTable, load_byte_table
 from bese.formats.files import check_version, parse_json_object, read_file, typed_field
 from bese.formats.identity import file_sha256, join_checksums
-from bese.formats.manifest import MANIFEST_NAME, MANIFEST_VERSION, is_export
 from bese.formats.published_bese import CONTROL_IDS, is_published_bese, parse_published_bese
 from bese.formats.shard import SPLITS, count_shard_tokens, find_shards, map_shard, sidecar_of
+from bese.shards.manifest import MANIFEST_NAME, MANIFEST_VERSION, is_export
 
 CHALLENGE_TOKENIZER = "./data/tokenizers/fineweb_1024_bpe.model"
 READABLE_FORMATS = ("golf", "llmc")  # The others do not open their documents with BOS.
