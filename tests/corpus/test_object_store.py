@@ -27,6 +27,11 @@ def saved(suffix, documents=DOCUMENTS):
     return gzip.compress(lines, 0) if suffix == ".gz" else lines
 
 
+class StoreFile(fsspec.spec.AbstractBufferedFile):
+    def _fetch_range(self, start, end):
+        return self.fs.cat_file(self.path, start, end)
+
+
 class Store(fsspec.AbstractFileSystem):
     """Like S3, it is read by ranges through fsspec's own buffered file. It counts what it sends."""
 
@@ -42,6 +47,9 @@ class Store(fsspec.AbstractFileSystem):
             raise FileNotFoundError(path)
         content = self.objects[path]
         return {"name": path, "size": len(content), "type": "file", "ETag": hashlib.sha1(content).hexdigest()}
+
+    def _open(self, path, mode="rb", block_size=None, autocommit=True, cache_options=None, **options):
+        return StoreFile(self, path, mode, block_size, **options)
 
     def cat_file(self, path, start=None, end=None, **_):
         self.sent.append(len(part := self.objects[path][start:end]))

@@ -51,6 +51,8 @@ def column_chunks(
 ) -> Iterator[LoadedChunk]:
     """Cut a column into chunks. `columns` yields its consecutive parts."""
     for column in columns:
+        if column.type in (pyarrow.string_view(), pyarrow.binary_view()):  # Older pyarrows cannot size one.
+            column = column.cast(LARGE_BYTES)
         step = rows_per_chunk(len(column), column.nbytes, chunk_bytes)
         for first in range(0, len(column), step):
             notes = Notes()
@@ -115,14 +117,15 @@ def refuse_joined_tables(name: str, stream: Any, magic: bytes, reached: int, opt
     """Refuse what `cat` makes of two files that each end with an index, its size and `magic`.
 
     The last index counts from its own file's start, and accounts for `reached` bytes. So that file begins no
-    later than at the number of bytes left over, which is small unless another file comes before it.
+    later than at the number of bytes left over, which is small unless another file comes before it. An older
+    pyarrow reads the first file's table by that index, and then the seam lies among the bytes after it.
     """
     if options.legacy:
         return
     size = stream.seek(-4 - len(magic), os.SEEK_END)
     left_over = size - int.from_bytes(stream.read(4), "little") - reached
-    for stop in range(left_over, 0, -CHUNK_BYTES):
-        start = stream.seek(max(stop - CHUNK_BYTES - 4 - len(magic), 0))
+    for stop in (*range(left_over, 0, -CHUNK_BYTES), *range(reached + left_over, reached, -CHUNK_BYTES)):
+        start = stream.seek(max(stop - min(left_over, CHUNK_BYTES) - 4 - len(magic), 0))
         block = stream.read(stop - start + len(magic) + 1)
         for seam in re.finditer(2 * magic + b"[\0\x15]", block):  # Padding or a page header follows.
             index_size = int.from_bytes(block[seam.start() - 4 : seam.start()], "little")
