@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bpe_fast.batch import PADDING, Batch
+from bpe_fast.chain import Chain, one_text
 from bpe_fast.intrinsics import copy_bytes, get, put
 from bpe_fast.jit import kernel
 from bpe_fast.model import Model, id_dtype
@@ -96,6 +97,12 @@ class Decoder:
             if _decode(self._tables, ids, offsets, stack, texts):
                 return texts
             room *= 4
+
+    def chain(self, chain: Chain, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        """Append the decoding of one text, whose ids an earlier call must have checked."""
+        text = one_text(16 * len(ids))
+        chain.add(_decode, self._tables, ids, offsets, np.empty(self._stack_size, np.int64), text, low=True)
+        return text
 
 
 def _read_symbol(

@@ -30,13 +30,13 @@ for _lock in binding.ffi.lib._lock._lock, global_compiler_lock._lock:  # the las
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, releases_gil: bool = True) -> Function:
     """Compile on first use, and keep the machine code on disk.
 
     Kernels release the GIL, so plain Python threads run them in parallel. They cannot allocate: without
     Numba's runtime, arrays are passed without reference counting, which would dominate the hot loops.
     """
-    compiled = _dispatcher(function, nogil=True)
+    compiled = _dispatcher(function, nogil=releases_gil)
     compiled.as_callee = _dispatcher(function, no_cpython_wrapper=True)
     compiled._compilation_chain_init_hook = lambda: None  # the hook would import every Numba extension
     with contextlib.suppress(RuntimeError):  # Numba raises this if there is nowhere to write a cache

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bpe_fast.batch import PADDING, Batch, Scratch
+from bpe_fast.chain import Chain
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, lowest_bit, put
 from bpe_fast.jit import helper, kernel
 from bpe_fast.split.unicode_classes import UNICODE_16, read_classes
@@ -108,6 +109,11 @@ class TokenMatcher:
         segments = Segments(texts, np.full(texts.texts, NO_TOKEN), np.zeros_like(batch.offsets))
         _cut_out(batch, matches[: 3 * count], segments)
         return segments
+
+    def chain(self, chain: Chain, batch: Batch) -> Batch:
+        """Make the chain stop at a text that holds a token."""
+        chain.add(_find_matches, self._tables, batch, np.empty(3 * len(batch.data), np.int64), high=0)
+        return batch
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from bese.tokenizers.missing_bytes import count_bytes
 from bese.tokenizers.offsets import character_starts, trim_spaces, widen_to_characters
 from bese.tokenizers.pipeline import Pipeline, invert
 from bese.tokenizers.provenance import Provenance
+from bese.tokenizers.short import MAX_IDS, ShortPaths
 from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded
 from bese.tokenizers.stages import TokenModel, Transform
 from bpe_fast.batch import Batch
@@ -82,6 +83,8 @@ class Tokenizer:
         `special_text` decides what happens to text that spells a special token. With "text" it is ordinary
         text, with "token" it becomes that token, and with "error" it raises InputError.
         """
+        if special_text == "text" and (ids := self._short.encode(text)) is not None:
+            return ids
         return self._encode_checked(Batch.of([as_bytes(text)]), special_text)[0].tolist()
 
     def encode_batch(
@@ -124,10 +127,15 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Return the text. Bytes that are not UTF-8 become U+FFFD; `decode_bytes` keeps them."""
+        if (text := self._short.decode(ids)) is not None:
+            return text
         return self.decode_bytes(ids).decode(errors="replace")
 
     def decode_bytes(self, ids: Sequence[int] | np.ndarray) -> bytes:
         """Return the exact bytes that the ids stand for."""
+        listed = ids.tolist() if isinstance(ids, np.ndarray) and ids.size <= MAX_IDS else ids
+        if (text := self._short.decode_bytes(listed)) is not None:
+            return text
         array = as_ids(ids, self.vocab_size)
         return self.decode_documents(array, np.array([0, len(array)])).text(0)
 
@@ -159,7 +167,7 @@ class Tokenizer:
 
     def decode_documents(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
         """Return the text of each document. The caller must have checked that the ids are in range."""
-        literals = self._untransformed
+        literals = self._plain.untransformed
         places = np.flatnonzero(np.isin(ids, list(literals))) if literals else offsets[:0]
         if len(places) == 0:
             return invert(self.transforms, self.model.decode(ids, offsets))
@@ -226,10 +234,8 @@ class Tokenizer:
         return self.model.byte_table(markers.encode())
 
     @lazy
-    def _untransformed(self) -> dict[int, bytes]:
-        """Return the text of each token that is cut out before the transforms, if there are any."""
-        tokens = self.model.tokens_to_cut(self.specials.tokens) if self.transforms else []
-        return {token.id: token.text.encode() for token in tokens if token.id >= 0 and not token.normalized}
+    def _short(self) -> ShortPaths:
+        return ShortPaths(self._plain, self.vocab_size)
 
     @lazy
     def _plain(self) -> Pipeline:

@@ -5,13 +5,20 @@ import functools
 import numpy as np
 
 from bpe_fast.batch import PADDING, Batch
+from bpe_fast.chain import Chain
 from bpe_fast.intrinsics import bytes_between, count_bits
 from bpe_fast.jit import kernel
 
 
 def count_bytes(batch: Batch, values: bytes) -> int:
     """Return how many bytes of the texts are among `values`."""
-    return _count(batch.data, batch.size, _ranges(values)) if values else 0
+    return _count(*batch, _ranges(values)) if values else 0
+
+
+def stop_at_bytes(chain: Chain, batch: Batch, values: bytes) -> None:
+    """Make the chain stop at a text that holds any of `values`."""
+    if values:
+        chain.add(_count, *batch, _ranges(values), high=0)
 
 
 def drop_bytes(batch: Batch, values: bytes) -> Batch:
@@ -36,8 +43,8 @@ def _ranges(values: bytes) -> np.ndarray:
 
 
 @kernel
-def _count(data: np.ndarray, size: int, ranges: np.ndarray) -> int:
-    count = 0
+def _count(data: np.ndarray, offsets: np.ndarray, ranges: np.ndarray) -> int:
+    count, size = 0, offsets[-1]
     for at in range(0, size, 64):
         found = 0
         for row in range(len(ranges)):

@@ -14,8 +14,9 @@ from bese.tokenizers.added_tokens import NO_TOKEN, AddedToken, Segments, TokenMa
 from bese.tokenizers.alignment import AlignedTransform, apply_with_origins, source_lengths
 from bese.tokenizers.offsets import TokenForms, find_spans, spans_of_lengths, widen_to_characters
 from bese.tokenizers.specials import Encoded
-from bese.tokenizers.stages import TokenModel, Transform
+from bese.tokenizers.stages import ChainedIds, TokenModel, Transform
 from bpe_fast.batch import Batch, Scratch
+from bpe_fast.chain import Chain
 from bpe_fast.split import PatternError, check_split, split_batch
 from bpe_fast.threads import ObjectPool, lazy
 
@@ -46,6 +47,23 @@ class Pipeline:
             return self._encode_section(batch, bos)
         parts = [self._encode_section(section, bos) for section in batch.sections(SECTION_BYTES)]
         return _concatenate(parts)
+
+    def chain(self, chain: Chain, batch: Batch) -> ChainedIds:
+        for step in self._steps:
+            batch = step.chain(chain, batch)
+        return self._model.chain_encoding(chain, batch)
+
+    def chain_decoding(self, chain: Chain, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        text = self._model.chain_decoding(chain, ids, offsets)
+        for stage in reversed(self._transforms):
+            text = stage.chain_inverse(chain, text)
+        return text
+
+    @lazy
+    def untransformed(self) -> dict[int, bytes]:
+        """Return the text of each token that can be cut out before the transforms, if there are any."""
+        tokens = self._model.tokens_to_cut(self._model.specials.tokens) if self._transforms else []
+        return {token.id: token.text.encode() for token in tokens if token.id >= 0 and not token.normalized}
 
     def encode_with_source_lengths(self, batch: Batch, bos: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the ids, their offsets and each id's source bytes."""

@@ -4,7 +4,7 @@ source bytes -> transforms -> splitter -> model -> ids
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,11 @@ from bese.tokenizers.loss import Loss
 from bese.tokenizers.offsets import TokenForms
 from bese.tokenizers.specials import Encoded, Specials
 from bpe_fast.batch import Batch, Scratch
+from bpe_fast.chain import CannotChain, Chain
 from bpe_fast.threads import lazy
+
+# A model's part of a chain fills ids and offsets. Or it leaves a text, with a function that encodes it.
+ChainedIds = tuple[np.ndarray, np.ndarray, Callable[[bytes], list[int]] | None]
 
 
 class Transform(ABC):
@@ -34,6 +38,13 @@ class Transform(ABC):
     @abstractmethod
     def invert(self, batch: Batch) -> Batch:
         """Undo `apply`, as far as `loss` allows. The texts may be any bytes, such as a model's samples."""
+
+    def chain(self, chain: Chain, batch: Batch) -> Batch:
+        """Append what `apply` does for one short text. This is optional, and only saves time."""
+        raise CannotChain
+
+    def chain_inverse(self, chain: Chain, batch: Batch) -> Batch:
+        raise CannotChain
 
 
 class TokenModel(ABC):
@@ -68,6 +79,13 @@ class TokenModel(ABC):
     @abstractmethod
     def record(self) -> dict[str, Any]:
         """Return the model's own fields in a tokenizer file."""
+
+    def chain_encoding(self, chain: Chain, batch: Batch) -> ChainedIds:
+        """Append the split and `encode` for one short text. This is optional, and only saves time."""
+        raise CannotChain
+
+    def chain_decoding(self, chain: Chain, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        raise CannotChain
 
     @property
     def merges(self) -> list[tuple[int, int]]:

@@ -11,9 +11,10 @@ from collections.abc import Callable
 import numpy as np
 
 from bpe_fast.batch import Batch, Scratch
+from bpe_fast.chain import CannotChain, Chain
 from bpe_fast.encoding.automaton import Automaton, build_automaton, bytes_that_repay_building, tokens_that_fit
 from bpe_fast.encoding.automaton_walk import run_automaton
-from bpe_fast.encoding.fragments import cut_into_fragments, cut_table
+from bpe_fast.encoding.fragments import chain_fragments, cut_into_fragments, cut_table
 from bpe_fast.encoding.late_merges import LateMerges, apply_late_merges, make_late_merges
 from bpe_fast.encoding.merge_table import MergeTable, make_table
 from bpe_fast.encoding.merge_workspace import MergeWorkspace, make_workspace
@@ -21,7 +22,7 @@ from bpe_fast.encoding.piece_cache import PieceCache, enlarge_cache, make_cache
 from bpe_fast.encoding.piece_encoding import SPARE_IDS, encode_pieces
 from bpe_fast.encoding.piece_store import make_store
 from bpe_fast.model import Model, id_dtype
-from bpe_fast.split import split_batch
+from bpe_fast.split import chain_split, split_batch
 from bpe_fast.threads import ObjectPool, lazy
 
 SMALLEST_AUTOMATON_BATCH = 256  # for fewer bytes, setting up the lanes costs more than they save
@@ -33,6 +34,7 @@ CACHE_BYTES_AFTER = {0: MB, 2 * MB: 8 * MB, 256 * MB: 16 * MB}
 # Only the first threads may have a large cache, so that many threads need little memory.
 FIRST_CACHE_LIMITS = (16 * MB, 16 * MB, 4 * MB, 4 * MB, 4 * MB, 4 * MB)
 LATER_CACHE_LIMIT = 2 * MB
+CHAIN_CACHE_BYTES = 8 * MB
 
 NO_BOS = -1  # kernels take this for None
 
@@ -78,6 +80,28 @@ class Encoder:
         """Do what `encode` does, for a batch that the caller has cut into `pieces` with the model's split."""
         with self._memories.borrow() as memory:
             return self._encode(memory, batch, pieces, bos)
+
+    def chain(self, chain: Chain, batch: Batch) -> Encoded:
+        """Append what `encode` does for a batch of one text, with no BOS. Return the arrays that it fills."""
+        if len(self.model.spelling.codes) < 256:
+            raise CannotChain
+        plan, work = self._cache_plan, make_workspace()
+        pieces = (
+            chain_fragments(chain, batch, plan.cuts)
+            if self._unsplit
+            else chain_split(chain, batch, self.model.split)
+        )
+        cache = make_cache(
+            CHAIN_CACHE_BYTES, make_store(self.model.whole_pieces, plan.table.ids.dtype), plan.cuts
+        )
+        room = len(batch.data) * self.model.spelling.longest + SPARE_IDS
+        early = np.empty(room, plan.table.ids.dtype), np.zeros(2, np.int64)
+        chain.add(encode_pieces, plan.table, work, cache, pieces, batch.offsets, NO_BOS, *early, low=0)
+        if not plan.has_late_merges:
+            return early
+        late = np.empty(room, self.dtype), np.zeros(2, np.int64)
+        chain.add(apply_late_merges, plan.late_merges, work, *early, NO_BOS, *late, low=0)
+        return late
 
     def _encode(self, memory: "_ThreadMemory", batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
         if bos is not None and (not 0 <= bos < self._id_count or self._comes_from_text[bos]):

@@ -1,9 +1,11 @@
 """With byte fallback, a token that the vocabulary lacks is written as several ids, or as one unknown id."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from bpe_fast.chain import Chain
 from bpe_fast.intrinsics import copy_bytes, get, item_size
 from bpe_fast.jit import kernel
 
@@ -27,10 +29,19 @@ class Fallback:
 
     def apply(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids and offsets of the texts that `tokens` and `offsets` hold."""
-        ids = np.empty(len(tokens) * int(self._counts.max()) + ROW_BYTES, self._rows.dtype)
-        id_offsets = np.zeros_like(offsets)
-        _write_ids(self._rows.ravel(), self._counts, self._unknown, tokens, offsets, ids, id_offsets)
+        arguments = self._arguments(tokens, offsets)
+        _write_ids(*arguments)
+        ids, id_offsets = arguments[-2:]
         return ids[: id_offsets[-1]], id_offsets
+
+    def chain(self, chain: Chain, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        arguments = self._arguments(tokens, offsets)
+        chain.add(_write_ids, *arguments)
+        return arguments[-2:]
+
+    def _arguments(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[Any, ...]:
+        ids = np.empty(len(tokens) * int(self._counts.max()) + ROW_BYTES, self._rows.dtype)
+        return self._rows.ravel(), self._counts, self._unknown, tokens, offsets, ids, np.zeros_like(offsets)
 
 
 @kernel

@@ -7,6 +7,7 @@ pieces. For a SentencePiece model they turn out to be about its words.
 import numpy as np
 
 from bpe_fast.batch import Batch, Scratch
+from bpe_fast.chain import Chain
 from bpe_fast.intrinsics import get, load_word, put
 from bpe_fast.jit import helper, kernel
 
@@ -20,6 +21,12 @@ def cut_into_fragments(batch: Batch, cuts: np.ndarray, scratch: Scratch) -> Batc
     """Return the same bytes with an offset for each fragment. The offsets live in `scratch`."""
     offsets = scratch.array("fragment offsets", batch.size + 2, np.int64)
     return Batch(batch.data, offsets[: _list_fragments(batch, cuts, offsets)])
+
+
+def chain_fragments(chain: Chain, batch: Batch, cuts: np.ndarray) -> Batch:
+    fragments = Batch(batch.data, np.empty(len(batch.data), np.int64))
+    chain.add(_list_fragments, batch, cuts, fragments.offsets)
+    return fragments
 
 
 @helper

@@ -60,7 +60,11 @@ def encode_pieces(
         out_offsets[text] = written
         put(out, written, bos)
         written += bos >= 0
-        next_text_piece = _piece_at(offsets, piece, text_offsets[text + 1])
+        next_text_piece = piece
+        if len(text_offsets) > 2:
+            next_text_piece = _piece_at(offsets, piece, text_offsets[text + 1])
+        while get(offsets, next_text_piece) < text_offsets[text + 1]:  # a chain has stale offsets after these
+            next_text_piece += 1
         for first in range(piece, next_text_piece, GROUP_SIZE):
             index, size = 0, min(GROUP_SIZE, next_text_piece - first)
             misses = _look_up_group(cache, pieces, first, size)

@@ -9,14 +9,15 @@ first used.
 """
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bpe_fast.split.table import SPLITS
 
 if TYPE_CHECKING:
     from bpe_fast.batch import Batch, Scratch
+    from bpe_fast.chain import Chain
 
-__all__ = ["REGEX", "SPLITS", "PatternError", "check_split", "split_batch"]
+__all__ = ["REGEX", "SPLITS", "PatternError", "chain_split", "check_split", "split_batch"]
 
 REGEX = "regex:"
 
@@ -41,7 +42,34 @@ def split_batch(batch: "Batch", split: str, scratch: "Scratch") -> "Batch":
     """Return the same bytes with an offset for each piece. The offsets live in `scratch`."""
     if split.startswith(REGEX):
         return importlib.import_module(f"{__name__}.pattern").cut(batch, split.removeprefix(REGEX))
-    row = SPLITS[split]
-    if row.kernel is None:
+    if SPLITS[split].kernel is None:
         return batch
-    return importlib.import_module(f"{__name__}.{row.kernel}").cut(batch, scratch, **row.options)
+    calls, offsets = _calls(batch, batch.size, split, scratch)
+    for kernel, *arguments in calls:
+        count = kernel(*arguments)
+    return batch._replace(offsets=offsets[:count])
+
+
+def chain_split(chain: "Chain", batch: "Batch", split: str) -> "Batch":
+    """Append the split's kernels to a chain. The offsets after that of the text's end mean nothing."""
+    from bpe_fast.batch import Scratch
+    from bpe_fast.chain import CannotChain
+
+    if split.startswith(REGEX):
+        raise CannotChain
+    if SPLITS[split].kernel is None:
+        return batch
+    calls, offsets = _calls(batch, len(batch.data), split, Scratch())
+    for call in calls:
+        chain.add(*call)
+    return batch._replace(offsets=offsets)
+
+
+def _calls(batch: "Batch", size: int, split: str, scratch: "Scratch") -> tuple[list[Any], Any]:
+    """Return each kernel with its arguments, and the array in which the last one lists the pieces."""
+    from bpe_fast.split.masks import split_calls
+
+    marking_calls = importlib.import_module(f"{__name__}.{SPLITS[split].kernel}").marking_calls
+    return split_calls(
+        batch, size, scratch, lambda masks: marking_calls(batch, masks, **SPLITS[split].options)
+    )

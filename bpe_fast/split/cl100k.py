@@ -6,7 +6,7 @@ keeps the newlines that follow it, and other white space is cut after its last n
 
 import numpy as np
 
-from bpe_fast.batch import Batch, Scratch
+from bpe_fast.batch import Batch
 from bpe_fast.intrinsics import bytes_between, get, lowest_bit, without_lowest_bit
 from bpe_fast.jit import helper, kernel
 from bpe_fast.split.masks import (
@@ -17,14 +17,13 @@ from bpe_fast.split.masks import (
     SLASH,
     SPACE,
     START,
+    Call,
     add_bits,
     after,
     ahead,
     bit,
-    classify,
     cut_contractions,
     extend,
-    list_pieces,
     row_of,
     set_bit,
     start_at_last_white_character,
@@ -32,27 +31,25 @@ from bpe_fast.split.masks import (
 from bpe_fast.split.unicode_classes import CASELESS, LOWER, MARK, NUMBER, UPPER, WHITE
 
 
-def cut(
+def marking_calls(
     batch: Batch,
-    scratch: Scratch,
+    masks: np.ndarray,
     digits: int,
     keeps_final_white: bool = False,
     marks_are_letters: bool = False,
-) -> Batch:
-    """Return the pieces. Numbers are cut after every `digits` characters.
+) -> list[Call]:
+    """Numbers are cut after every `digits` characters.
 
     With `keeps_final_white`, the white space at the end of a text is one piece.
     """
-    masks = classify(batch, scratch)
-    mark_starts(batch.data, batch.size, masks, digits, keeps_final_white, marks_are_letters, False)
-    _cut_contractions(batch.data, batch.size, masks)
-    return list_pieces(batch, masks, scratch)
+    options = digits, keeps_final_white, marks_are_letters, False
+    return [(mark_starts, *batch, masks, *options), (_cut_contractions, *batch, masks)]
 
 
 @kernel
 def mark_starts(
     data: np.ndarray,
-    size: int,
+    offsets: np.ndarray,
     masks: np.ndarray,
     digits: int,
     keeps_final_white: bool,
@@ -71,6 +68,7 @@ def mark_starts(
     indent  the blanks that follow a loose newline
     """
     letter = number = space = other = kept = loose = loose_newline = prefix = indent = 0
+    size = offsets[-1]
     for at in range(0, size + 1, 64):  # the end of the last text is included, since it can clear a start
         row = row_of(at)
         old_letter, old_number, old_space, old_other = letter, number, space, other
@@ -138,5 +136,5 @@ def _group_digits(masks: np.ndarray, size: int, at: int, numbers: int, digits: i
 
 
 @kernel
-def _cut_contractions(data: np.ndarray, size: int, masks: np.ndarray) -> None:
-    cut_contractions(data, size, masks, True)
+def _cut_contractions(data: np.ndarray, offsets: np.ndarray, masks: np.ndarray) -> None:
+    cut_contractions(data, offsets[-1], masks, True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bpe_fast.batch import Batch, Scratch
+from bpe_fast.batch import Batch
 from bpe_fast.intrinsics import bytes_between, get, put
 from bpe_fast.jit import kernel
 from bpe_fast.split.masks import (
@@ -10,39 +10,36 @@ from bpe_fast.split.masks import (
     EDGE,
     SPACE,
     START,
+    Call,
     add_bits,
     after,
-    classify,
     cut_contractions,
-    list_pieces,
     row_of,
     start_at_last_white_character,
 )
 from bpe_fast.split.unicode_classes import CASELESS, LOWER, NUMBER, UPPER, WHITE
 
 
-def cut(batch: Batch, scratch: Scratch, single_digits: bool = False) -> Batch:
-    masks = classify(batch, scratch)
-    if single_digits:
-        _isolate_digits(batch.size, masks)
-    _mark_starts(batch.data, batch.size, masks)
-    return list_pieces(batch, masks, scratch)
+def marking_calls(batch: Batch, masks: np.ndarray, single_digits: bool = False) -> list[Call]:
+    first = [(_isolate_digits, batch.offsets, masks)] if single_digits else []
+    return [*first, (_mark_starts, *batch, masks)]
 
 
 @kernel
-def _isolate_digits(size: int, masks: np.ndarray) -> None:
+def _isolate_digits(offsets: np.ndarray, masks: np.ndarray) -> None:
     """Put an EDGE on both sides of each digit, so that it is split as a text of its own."""
     number = 0
-    for at in range(0, size, 64):
+    for at in range(0, offsets[-1], 64):
         row = row_of(at)
         old_number, number = number, get(masks, row + NUMBER)
         add_bits(masks, row + EDGE, (number | after(number, old_number)) & ~get(masks, row + CONTINUATION))
 
 
 @kernel
-def _mark_starts(data: np.ndarray, size: int, masks: np.ndarray) -> None:
+def _mark_starts(data: np.ndarray, offsets: np.ndarray, masks: np.ndarray) -> None:
     """Fill the START column. Each `old_` mask is the previous block's."""
     letter = number = white = space = 0
+    size = offsets[-1]
     for at in range(0, size, 64):
         row = row_of(at)
         old_letter, old_number, old_white, old_space = letter, number, white, space

@@ -1,9 +1,9 @@
 """The split kernels share these helpers. They work on blocks of 64 bytes, with no regular expression.
 
-`classify` turns each block into masks with one bit for each byte: is it part of a letter, a number, white
+`_classify_bytes` gives each block masks with one bit for each byte: is it part of a letter, a number, white
 space? Whether a piece starts at a byte depends on little but its neighbours' classes, so a kernel finds
 nearly all starts with shifts and ANDs. The rare rules that look further visit their bits one by one.
-`list_pieces` turns the starts into offsets. For example, with the first byte's bit on the left:
+`_list_starts` turns the starts into offsets. For example, with the first byte's bit on the left:
 
     text                     to be 42
     letter                   11011000
@@ -12,6 +12,7 @@ nearly all starts with shifts and ANDs. The rare rules that look further visit t
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,17 +54,20 @@ BIT_POSITIONS = np.array(
 )
 
 
-def classify(batch: Batch, scratch: Scratch) -> np.ndarray:
-    """Return a row of masks for each block and a spare row, with no START set."""
-    masks = scratch.array("masks", (batch.size // 64 + 2) * COLUMNS, np.int64)
-    _classify_bytes(batch.data, batch.offsets, class_table(), masks)
-    return masks
+Call = tuple[Any, ...]  # a kernel, then its arguments
 
 
-def list_pieces(batch: Batch, masks: np.ndarray, scratch: Scratch) -> Batch:
-    """Return the same bytes with an offset for each START. The offsets live in `scratch`."""
-    offsets = scratch.array("piece offsets", batch.size + 9, np.int64)
-    return Batch(batch.data, offsets[: _list_starts(masks, batch.size, BIT_POSITIONS, offsets)])
+def split_calls(
+    batch: Batch, size: int, scratch: Scratch, marking_calls: Callable[[np.ndarray], list[Call]]
+) -> tuple[list[Call], np.ndarray]:
+    """Return the calls that split up to `size` bytes, and the offsets that the last one fills and counts."""
+    masks = scratch.array("masks", (size // 64 + 2) * COLUMNS, np.int64)  # The last row is a spare one.
+    offsets = scratch.array("piece offsets", size + 9, np.int64)
+    first, last = (
+        (_classify_bytes, *batch, class_table(), masks),
+        (_list_starts, masks, batch.offsets, BIT_POSITIONS, offsets),
+    )
+    return [first, *marking_calls(masks), last], offsets
 
 
 @functools.cache
@@ -220,12 +224,12 @@ def _store_eight_sums(_: Any, array: Any, index: Any, word: Any, base: Any) -> A
 
 
 @kernel
-def _list_starts(masks: np.ndarray, size: int, positions: np.ndarray, offsets: np.ndarray) -> int:
-    """Write the START bits below `size`, then `size`, to `offsets`. Return how many that is.
+def _list_starts(masks: np.ndarray, texts: np.ndarray, positions: np.ndarray, offsets: np.ndarray) -> int:
+    """Write the texts' START bits, then their end, to `offsets`. Return how many that is.
 
     Each step writes eight offsets, needed or not, because a mispredicted branch would cost more.
     """
-    count = 0
+    count, size = 0, texts[-1]
     for at in range(0, size, 64):
         starts = get(masks, row_of(at) + START)
         if size - at < 64:

@@ -6,7 +6,7 @@ lower-case letter. A word keeps its contraction. Punctuation keeps slashes among
 
 import numpy as np
 
-from bpe_fast.batch import Batch, Scratch
+from bpe_fast.batch import Batch
 from bpe_fast.intrinsics import bytes_between, get, lowest_bit, without_lowest_bit
 from bpe_fast.jit import helper, kernel
 from bpe_fast.split.cl100k import mark_starts
@@ -18,43 +18,34 @@ from bpe_fast.split.masks import (
     SLASH,
     SPACE,
     START,
+    Call,
     add_bits,
     after,
     bit,
     character_start,
-    classify,
     contraction_length,
     extend,
-    list_pieces,
     row_of,
     set_bit,
 )
 from bpe_fast.split.unicode_classes import CASELESS, LOWER, MARK, NUMBER, UPPER, WHITE
 
 
-def cut(batch: Batch, scratch: Scratch, digits: int, contractions: bool) -> Batch:
-    masks = classify(batch, scratch)
-    _prepare_words(batch.data, batch.size, masks, contractions)
-    mark_starts(
-        batch.data,
-        batch.size,
-        masks,
-        digits,
-        keeps_final_white=False,
-        marks_are_letters=True,
-        keeps_slashes=True,
-    )
-    return list_pieces(batch, masks, scratch)
+def marking_calls(batch: Batch, masks: np.ndarray, digits: int, contractions: bool) -> list[Call]:
+    keeps_final_white, marks_are_letters, keeps_slashes = False, True, True
+    options = digits, keeps_final_white, marks_are_letters, keeps_slashes
+    return [(_prepare_words, *batch, masks, contractions), (mark_starts, *batch, masks, *options)]
 
 
 @kernel
-def _prepare_words(data: np.ndarray, size: int, masks: np.ndarray, contractions: bool) -> None:
+def _prepare_words(data: np.ndarray, offsets: np.ndarray, masks: np.ndarray, contractions: bool) -> None:
     """Mark the starts inside words, and change the masks so that cl100k.py finds the other starts.
 
     `lowered` runs from a lower-case letter to the next capital, which starts a piece. `capitals` are those
     that follow a caseless letter: they start a piece if they end the word.
     """
     letter = caseless = lowered = capitals = carried_over = 0
+    size = offsets[-1]
     for at in range(0, size + 1, 64):
         row = row_of(at)
         old_letter, old_caseless, old_lowered, old_capitals = letter, caseless, lowered, capitals

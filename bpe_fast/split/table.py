@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 class Split(NamedTuple):
     pattern: str  # written so that tiktoken, Hugging Face and the reference all read it alike
-    kernel: str | None  # the module whose `cut` does the work, or None to leave each text whole
-    options: dict[str, int] = {}  # noqa: RUF012 (the arguments of `cut`, which nothing changes)
+    kernel: str | None  # the module whose `marking_calls` do the work, or None to leave each text whole
+    options: dict[str, int] = {}  # noqa: RUF012 (their arguments, which nothing changes)
     other_patterns: tuple[str, ...] = ()  # how published files write the same split
 
 

@@ -11,8 +11,9 @@ from bese.formats.byte_table import ByteTable
 from bese.formats.published_bese import CONTROL_IDS
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.specials import Encoded, Specials
-from bese.tokenizers.stages import TokenModel
+from bese.tokenizers.stages import ChainedIds, TokenModel
 from bpe_fast import Batch, Decoder, Encoder, Model, Spelling
+from bpe_fast.chain import Chain
 from bpe_fast.encoding.fallback import Fallback
 from bpe_fast.model import MAX_TOKENS
 from bpe_fast.threads import lazy
@@ -95,6 +96,13 @@ class BpeModel(TokenModel):
                     "time. Decode fewer."
                 )
         return self._decoder.decode(ids, offsets)
+
+    def chain_encoding(self, chain: Chain, batch: Batch) -> ChainedIds:
+        encoded = self._encoder.chain(chain, batch)
+        return *(self._steps_as_bytes.chain(chain, *encoded) if self.whole_characters else encoded), None
+
+    def chain_decoding(self, chain: Chain, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        return self._decoder.chain(chain, ids, offsets)
 
     def keep(self, batch: Batch) -> Batch:
         return batch.translate(self.alphabet.kept_bytes) if self.loss else batch

@@ -9,8 +9,9 @@ from bese.formats.byte_table import ByteTable
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.models.longest_match import LongestMatcher, TokenTexts
 from bese.tokenizers.specials import CONTROL_NAMES, Encoded, Specials, with_bos
-from bese.tokenizers.stages import TokenModel
+from bese.tokenizers.stages import ChainedIds, TokenModel
 from bpe_fast import Batch
+from bpe_fast.chain import Chain
 
 UNKNOWN_BYTE = b"?"
 
@@ -37,6 +38,12 @@ class CharacterModel(TokenModel):
 
     def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
         return self._texts.decode(ids, offsets)
+
+    def chain_encoding(self, chain: Chain, batch: Batch) -> ChainedIds:
+        return *self._matcher.chain(chain, batch, batch), None
+
+    def chain_decoding(self, chain: Chain, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        return self._texts.chain(chain, ids, offsets)
 
     def keep(self, batch: Batch) -> Batch:
         return self.decode(*self._matcher.encode(batch, batch))

@@ -7,6 +7,7 @@ import numpy as np
 from bese.tokenizers.specials import Encoded
 from bpe_fast import Batch
 from bpe_fast.batch import PADDING
+from bpe_fast.chain import Chain, one_text
 from bpe_fast.intrinsics import copy_bytes, get, put
 from bpe_fast.jit import kernel
 from bpe_fast.model import id_dtype
@@ -25,6 +26,12 @@ class LongestMatcher:
         _match(self._trie, pieces, batch.offsets, self._unknown, ids, offsets)
         return ids[: offsets[-1]], offsets
 
+    def chain(self, chain: Chain, batch: Batch, pieces: Batch) -> Encoded:
+        """The chain stops at a text that has an unknown byte."""
+        ids, offsets = np.empty(len(batch.data), self._dtype), np.zeros(2, np.int64)
+        chain.add(_match, self._trie, pieces, batch.offsets, self._unknown, ids, offsets, high=0)
+        return ids, offsets
+
 
 class TokenTexts:
     """TokenTexts holds the bytes of each id, and decodes by joining them."""
@@ -34,11 +41,16 @@ class TokenTexts:
         self.lengths = np.diff(self._texts.offsets).astype(np.int32)
 
     def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
-        ids = ids.astype(np.int64)
-        ends = np.concatenate(([0], np.cumsum(self.lengths[ids])))
-        data = np.empty(ends[-1] + PADDING, np.uint8)
-        _join(self._texts, ids, ends, data)
-        return Batch(data, ends[offsets])
+        ids = np.require(ids, id_dtype(len(self.lengths)), ["C", "W"])
+        size = int(self.lengths.take(ids).sum(dtype=np.int64))
+        texts = Batch(np.empty(size + PADDING, np.uint8), np.zeros(len(offsets), np.int64))
+        _join(self._texts, ids, np.array(offsets, np.int64), texts)
+        return texts
+
+    def chain(self, chain: Chain, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        text = one_text(16 * len(ids))
+        chain.add(_join, self._texts, ids, offsets, text, low=True)
+        return text
 
     def lengths_without(self, markers: bytes, literal_ids: Collection[int]) -> np.ndarray:
         """Return each text's length without its `markers`. The texts of `literal_ids` count in full."""
@@ -53,8 +65,9 @@ class TokenTexts:
 @kernel
 def _match(
     trie: Trie, pieces: Batch, text_offsets: np.ndarray, unknown: int, ids: np.ndarray, offsets: np.ndarray
-) -> None:
-    piece = written = 0
+) -> int:
+    """Fill `ids` and `offsets`, and return the number of unknown bytes."""
+    piece = written = unknowns = 0
     for text in range(len(text_offsets) - 1):
         start = text_offsets[text]
         while start < text_offsets[text + 1]:
@@ -62,12 +75,23 @@ def _match(
                 piece += 1
             token, end = longest_match(trie, pieces.data, start, get(pieces.offsets, piece))
             put(ids, written, token if token >= 0 else unknown)
-            start, written = end, written + 1
+            start, written, unknowns = end, written + 1, unknowns + (token < 0)
         offsets[text + 1] = written
+    return unknowns
 
 
 @kernel
-def _join(texts: Batch, ids: np.ndarray, ends: np.ndarray, data: np.ndarray) -> None:
-    for index in range(len(ids)):
-        for step in range(0, ends[index + 1] - ends[index], 16):
-            copy_bytes(data, ends[index] + step, texts.data, texts.offsets[ids[index]] + step, 16)
+def _join(tokens: Batch, ids: np.ndarray, offsets: np.ndarray, texts: Batch) -> bool:
+    """Fill `texts`, and return False if its data is too short."""
+    size = 0
+    for text in range(len(offsets) - 1):
+        for at in range(offsets[text], offsets[text + 1]):
+            start = get(tokens.offsets, get(ids, at))
+            length = get(tokens.offsets, get(ids, at) + 1) - start
+            if size + length + PADDING > len(texts.data):
+                return False
+            for step in range(0, length, 16):
+                copy_bytes(texts.data, size + step, tokens.data, start + step, 16)
+            size += length
+        texts.offsets[text + 1] = size
+    return True

@@ -4,7 +4,10 @@ from bese.alphabets import Alphabet
 from bese.tokenizers.models.bpe import BpeModel
 from bese.tokenizers.models.longest_match import LongestMatcher
 from bese.tokenizers.specials import Encoded, Specials, with_bos
+from bese.tokenizers.stages import ChainedIds
 from bpe_fast import Batch, Model
+from bpe_fast.chain import Chain
+from bpe_fast.split import chain_split
 from bpe_fast.threads import lazy
 
 MAX_PIECE_BYTES = 128  # A failed match costs this much at most, so encoding stays linear.
@@ -24,6 +27,9 @@ class WordPieceModel(BpeModel):
 
     def encode(self, batch: Batch, pieces: Batch, bos: int | None) -> Encoded:
         return with_bos(*self._matcher.encode(batch, pieces), bos)
+
+    def chain_encoding(self, chain: Chain, batch: Batch) -> ChainedIds:
+        return *self._matcher.chain(chain, batch, chain_split(chain, batch, self.split)), None
 
     @lazy
     def _matcher(self) -> LongestMatcher:

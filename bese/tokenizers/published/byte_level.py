@@ -7,41 +7,49 @@ import numpy as np
 from bese.alphabets import Alphabet
 from bese.tokenizers.added_tokens import AddedToken
 from bese.tokenizers.loss import Loss
-from bese.tokenizers.missing_bytes import drop_bytes
+from bese.tokenizers.missing_bytes import drop_bytes, stop_at_bytes
 from bese.tokenizers.models.bpe import BpeModel, check_special_ids
-from bese.tokenizers.published.nfc import to_nfc
+from bese.tokenizers.published.nfc import FIRST_LEAD, to_nfc
 from bese.tokenizers.specials import Encoded, Specials
-from bese.tokenizers.stages import Transform
+from bese.tokenizers.stages import ChainedIds, Transform
 from bpe_fast import Batch, Model
 from bpe_fast.batch import PADDING, Scratch
+from bpe_fast.chain import Chain
 
 SPACE = ord(" ")
 
 
-class NFC(Transform):
+class _LossyTransform(Transform):
+    """Decoding cannot undo it."""
+
     loss = Loss.NORMALIZES
+
+    def invert(self, batch: Batch) -> Batch:
+        return batch
+
+    def chain_inverse(self, chain: Chain, batch: Batch) -> Batch:
+        return batch
+
+
+class NFC(_LossyTransform):
     normalizes = True
 
     def apply(self, batch: Batch, scratch: Scratch) -> Batch:
         return to_nfc(batch, scratch)
 
-    def invert(self, batch: Batch) -> Batch:
+    def chain(self, chain: Chain, batch: Batch) -> Batch:
+        stop_at_bytes(chain, batch, bytes(range(FIRST_LEAD, 256)))
         return batch
 
 
-class PrefixSpace(Transform):
+class PrefixSpace(_LossyTransform):
     """A text that starts with no space gets one. As in the library, decoding leaves it there."""
-
-    loss = Loss.NORMALIZES
 
     def apply(self, batch: Batch, scratch: Scratch) -> Batch:
         starts = batch.offsets[:-1]
         needs_space = (starts < batch.offsets[1:]) & (batch.data[starts] != SPACE)
         data = np.insert(batch.data[: batch.size + PADDING], starts[needs_space], SPACE)
         return Batch(data, batch.offsets + np.pad(np.cumsum(needs_space), (1, 0)))
-
-    def invert(self, batch: Batch) -> Batch:
-        return batch
 
 
 class ByteLevelModel(BpeModel):
@@ -66,6 +74,10 @@ class ByteLevelModel(BpeModel):
         """A missing byte is dropped after the split, so its neighbours in a piece may merge."""
         kept = self.keep(batch)
         return super().encode(kept, pieces if kept is batch else self.keep(pieces), bos)
+
+    def chain_encoding(self, chain: Chain, batch: Batch) -> ChainedIds:
+        stop_at_bytes(chain, batch, self.missing_bytes)
+        return super().chain_encoding(chain, batch)
 
     def keep(self, batch: Batch) -> Batch:
         return drop_bytes(batch, self.missing_bytes)

@@ -15,8 +15,10 @@ from bese.tokenizers.sentence_piece.vocabulary import (
     PieceVocabulary,
 )
 from bese.tokenizers.specials import Encoded, with_bos
+from bese.tokenizers.stages import ChainedIds
 from bpe_fast import Batch, Encoder
 from bpe_fast.batch import PADDING
+from bpe_fast.chain import Chain, one_text
 from bpe_fast.encoding.fallback import Fallback
 from bpe_fast.encoding.ranked import BYTES, model_from_ranks
 from bpe_fast.intrinsics import get, store_word
@@ -70,6 +72,13 @@ class KernelEngine:
             batch = coded
         return self._fallback.apply(*self._encoder.encode(batch, None if bos is None else self._bos))
 
+    def chain(self, chain: Chain, batch: Batch) -> ChainedIds:
+        if self._symbols:
+            coded = one_text(2 * len(batch.data))
+            chain.add(_replace_symbols, self._symbols, batch, coded)
+            batch = coded
+        return *self._fallback.chain(chain, *self._encoder.chain(chain, batch)), None
+
 
 class LibraryEngine:
     """This engine gives the library a copy of the model without its normalizer, which we have run."""
@@ -88,6 +97,9 @@ class LibraryEngine:
         lists = [self._encode_text(text.decode(errors="surrogateescape")) for text in batch.to_list()]
         offsets = np.cumsum([0, *map(len, lists)])
         return with_bos(np.fromiter(itertools.chain(*lists), self._dtype, offsets[-1]), offsets, bos)
+
+    def chain(self, chain: Chain, batch: Batch) -> ChainedIds:
+        return *batch, lambda text: self._encode_text(text.decode(errors="surrogateescape"))
 
     def token_lengths(self, batch: Batch) -> np.ndarray:
         """Return each token's length, with 0 for BOS. Unlike an id, this also tells an <unk>'s length."""

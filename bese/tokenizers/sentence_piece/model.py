@@ -23,8 +23,9 @@ from bese.tokenizers.sentence_piece.vocabulary import (
     PieceVocabulary,
 )
 from bese.tokenizers.specials import Encoded, Specials, check_special_texts
-from bese.tokenizers.stages import TokenModel
+from bese.tokenizers.stages import ChainedIds, TokenModel
 from bpe_fast import Batch
+from bpe_fast.chain import Chain
 from bpe_fast.model import id_dtype
 from bpe_fast.threads import lazy
 
@@ -69,6 +70,12 @@ class SentencePieceModel(TokenModel):
 
     def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
         return self._texts.decode(ids, offsets)
+
+    def chain_encoding(self, chain: Chain, batch: Batch) -> ChainedIds:
+        return self._engine.chain(chain, batch)
+
+    def chain_decoding(self, chain: Chain, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        return self._texts.chain(chain, ids, offsets)
 
     def byte_table(self, markers: bytes = b"") -> ByteTable:
         lengths = self._texts.lengths_without(markers, self._literals)

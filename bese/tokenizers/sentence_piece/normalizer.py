@@ -4,6 +4,7 @@ It reads the text in steps. A step copies the longest user-defined symbol, or el
 the character map, or else copies one character. Most ASCII needs no step, and is copied in blocks.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from bese.errors import InputError
 from bese.formats.byte_table import SENTENCEPIECE_SPACE
 from bese.tokenizers.alignment import NO_ORIGINS, AlignedTransform, has_room, record_block_origins
+from bese.tokenizers.capitals import empty_like
 from bese.tokenizers.loss import Loss
 from bese.tokenizers.sentence_piece.character_map import (
     CharacterMap,
@@ -20,6 +22,7 @@ from bese.tokenizers.sentence_piece.character_map import (
     short_keys,
 )
 from bpe_fast.batch import Batch, Scratch
+from bpe_fast.chain import CannotChain, Chain, one_text
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put, shift_right
 from bpe_fast.jit import helper, kernel
 from bpe_fast.trie import Trie, longest_match, make_trie
@@ -65,6 +68,8 @@ class Normalizer(AlignedTransform):
             space_is_plain=bool(plain[SPACE]),
             markers=_marker_bytes(symbols),
         )
+        strips_all = spec.remove_extra_whitespaces and spec.escape_whitespaces
+        self._most_stripped = sys.maxsize if strips_all else int(self._rules.adds_prefix)
         changes = spec.add_dummy_prefix or spec.remove_extra_whitespaces or spec.escape_whitespaces
         self.loss = Loss.NORMALIZES if changes or spec.precompiled_charsmap else Loss.NONE
 
@@ -80,11 +85,21 @@ class Normalizer(AlignedTransform):
 
     def invert(self, batch: Batch) -> Batch:
         """Remove the leading spaces that the library removes when it decodes."""
-        if self._rules.removes_spaces and self._rules.escapes:
-            return Batch.of([text.lstrip(b" ") for text in batch.to_list()])
-        if self._rules.adds_prefix:
-            return Batch.of([text.removeprefix(b" ") for text in batch.to_list()])
-        return batch
+        if not self._most_stripped:
+            return batch
+        out = empty_like(batch)
+        _strip_spaces(batch, self._most_stripped, out)
+        return out
+
+    def chain(self, chain: Chain, batch: Batch) -> Batch:
+        out = one_text(len(batch.data) + 256)
+        chain.add(_normalize, self._rules, batch, out, NO_ORIGINS, low=DONE, high=DONE)
+        return out
+
+    def chain_inverse(self, chain: Chain, batch: Batch) -> Batch:
+        out = one_text(len(batch.data))
+        chain.add(_strip_spaces, batch, self._most_stripped, out)
+        return out
 
 
 class Denormalizer(Normalizer):
@@ -96,6 +111,12 @@ class Denormalizer(Normalizer):
     def invert(self, batch: Batch) -> Batch:
         texts = Batch.of([text.decode(errors="replace").encode() for text in batch.to_list()])
         return super().align(texts, Scratch(), with_origins=False)[0]
+
+    def chain(self, chain: Chain, batch: Batch) -> Batch:
+        return batch
+
+    def chain_inverse(self, chain: Chain, batch: Batch) -> Batch:
+        raise CannotChain
 
 
 def _longest_run(flags: np.ndarray) -> tuple[int, int]:
@@ -224,6 +245,20 @@ def _normalize(rules: _Rules, batch: Batch, out: Batch, origins: np.ndarray) -> 
         if len(origins):
             origins[size + text] = at + text
     return DONE
+
+
+@kernel
+def _strip_spaces(batch: Batch, most: int, out: Batch) -> None:
+    """Copy each text without its leading spaces, of which `most` at most are dropped."""
+    size = 0
+    for text in range(len(batch.offsets) - 1):
+        at, stop = batch.offsets[text], batch.offsets[text + 1]
+        while at < stop and at - batch.offsets[text] < most and get(batch.data, at) == SPACE:
+            at += 1
+        for step in range(0, stop - at, 64):
+            copy_bytes(out.data, size + step, batch.data, at + step, 64)
+        size += stop - at
+        out.offsets[text + 1] = size
 
 
 @helper

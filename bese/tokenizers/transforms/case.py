@@ -19,6 +19,7 @@ from bese.tokenizers.capitals import (
 )
 from bese.tokenizers.stages import Transform
 from bpe_fast.batch import PADDING, Batch, Scratch
+from bpe_fast.chain import Chain, one_text
 from bpe_fast.intrinsics import copy_bytes, get, lowest_bit, put
 from bpe_fast.jit import kernel
 
@@ -39,6 +40,16 @@ class CaseTransform(Transform):
     def invert(self, batch: Batch) -> Batch:
         out = empty_like(batch)
         _restore_capitals(batch, out)
+        return out
+
+    def chain(self, chain: Chain, batch: Batch) -> Batch:
+        out = one_text(2 * len(batch.data))
+        chain.add(_mark_capitals, batch, out)
+        return out
+
+    def chain_inverse(self, chain: Chain, batch: Batch) -> Batch:
+        out = one_text(len(batch.data))
+        chain.add(_restore_capitals, batch, out)
         return out
 
 

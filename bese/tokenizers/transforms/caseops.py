@@ -11,7 +11,7 @@ a capital gets U+E001 if it is the first letter, and U+E003 if not. A marker in 
 import numpy as np
 
 from bese.formats.byte_table import CASEOPS_MARKERS
-from bese.tokenizers.alignment import AlignedTransform, has_room, record_block_origins
+from bese.tokenizers.alignment import NO_ORIGINS, AlignedTransform, has_room, record_block_origins
 from bese.tokenizers.capitals import (
     LOWER,
     capital_mask,
@@ -21,6 +21,7 @@ from bese.tokenizers.capitals import (
     starts_word,
 )
 from bpe_fast.batch import Batch
+from bpe_fast.chain import Chain, one_text
 from bpe_fast.intrinsics import bytes_between, copy_bytes, get, load_word, lowest_bit, put, store_word
 from bpe_fast.jit import helper, kernel
 
@@ -41,6 +42,16 @@ class CaseOps(AlignedTransform):
     def invert(self, batch: Batch) -> Batch:
         out = empty_like(batch)
         _restore_capitals(batch, out)
+        return out
+
+    def chain(self, chain: Chain, batch: Batch) -> Batch:
+        out = one_text(2 * len(batch.data))
+        chain.add(_mark_capitals, batch, out, NO_ORIGINS, low=True)
+        return out
+
+    def chain_inverse(self, chain: Chain, batch: Batch) -> Batch:
+        out = one_text(len(batch.data))
+        chain.add(_restore_capitals, batch, out)
         return out
 
 
