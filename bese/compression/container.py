@@ -25,7 +25,7 @@ class FileHeader(NamedTuple):
     model_digest: bytes
     text_digest: bytes
     mode: int = 0  # This is a position in EVAL_MODES.
-    lanes: int = 1
+    segments: int = 1
 
 
 def short_digest(content: bytes) -> bytes:
@@ -53,7 +53,7 @@ def split_file(content: bytes, name: str) -> tuple[FileHeader, np.ndarray]:
     if len(body) < LAYOUTS[version].size or len(words) % 4:
         raise InputError(f"{name}: it is damaged: its length is impossible. Copy it again.")
     header = FileHeader(*LAYOUTS[version].unpack_from(body)[1:])
-    if header.mode >= len(EVAL_MODES) or not header.lanes:
+    if header.mode >= len(EVAL_MODES) or not header.segments:
         raise InputError(f"{name}: it is damaged: its header is impossible. Copy it again.")
     if header.tokens > MAX_TOKENS_IN_A_WORD * (len(words) // 4):
         raise InputError(

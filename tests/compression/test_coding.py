@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bese
-from bese.compression import prediction
+from bese.compression import coding
 from bese.compression.coding import compress, decompress, encode_exactly
 from bese.compression.container import OVERHEAD_BYTES, join_file, split_file
 from bese.gpt import GPT, load_run
@@ -58,9 +58,9 @@ def test_the_size_is_the_evaluators_score(run, mode, stride):
 
 @pytest.mark.parametrize("targets", [1, 16, 17, 35])
 @pytest.mark.parametrize(
-    ("mode", "lanes", "stride"), [("stream", 1, 5), ("stream", 3, 0), ("stream", 2, 5), ("ttt", 1, 0)]
+    ("mode", "segments", "stride"), [("stream", 1, 5), ("stream", 3, 0), ("stream", 2, 5), ("ttt", 1, 0)]
 )
-def test_every_target_is_coded_once_with_the_evaluators_logits(run, targets, mode, lanes, stride):
+def test_every_target_is_coded_once_with_the_evaluators_logits(run, targets, mode, segments, stride):
     # Each id tells its own position.
     tokens, losses = np.arange(10, 11 + targets), {}
 
@@ -69,11 +69,11 @@ def test_every_target_is_coded_once_with_the_evaluators_logits(run, targets, mod
             assert token not in losses
             losses[token] = -float(row[token])
 
-    prediction.code_tokens(
-        run.model, replace(run.config, eval_mode=mode, eval_stride=stride), tokens, lanes, record, ""
+    coding.code_tokens(
+        run.model, replace(run.config, eval_mode=mode, eval_stride=stride), tokens, segments, record, ""
     )
     assert sorted(losses) == tokens[1:].tolist()
-    if lanes == 1 or not stride:  # Only the tokens that open a lane differ: they have no context.
+    if segments == 1 or not stride:  # Only the tokens that open a segment differ: they have no context.
         for token in [
             token for token, loss in losses.items() if loss == pytest.approx(np.log(320), rel=1e-9)
         ]:
@@ -86,18 +86,18 @@ def test_every_target_is_coded_once_with_the_evaluators_logits(run, targets, mod
 
 
 @pytest.mark.parametrize("stride", [0, 8])
-def test_a_text_in_several_lanes_comes_back(run, monkeypatch, stride):
-    monkeypatch.setattr(prediction, "OPENING_SHARE", 0.01)
-    assert split_file(check_proof(run, TEXT, stride=stride), "file")[0].lanes > 1
+def test_a_text_in_several_segments_comes_back(run, monkeypatch, stride):
+    monkeypatch.setattr(coding, "OPENING_SHARE", 0.01)
+    assert split_file(check_proof(run, TEXT, stride=stride), "file")[0].segments > 1
 
 
-def test_a_predictable_text_gets_fewer_lanes(run):
+def test_a_predictable_text_gets_fewer_segments(run):
     usual = encode_exactly(run, 10 * TEXT)
     surprising = np.random.default_rng(0).integers(320, size=len(usual))
     assert (
         1
-        < prediction.choose_lanes(run, run.config, usual)
-        < prediction.choose_lanes(run, run.config, surprising)
+        < coding.choose_segments(run, run.config, usual)
+        < coding.choose_segments(run, run.config, surprising)
     )
 
 
@@ -174,7 +174,7 @@ def test_damage_anywhere_is_refused(run):
 
 
 @pytest.mark.parametrize(
-    "change", [{"version": 3}, {"mode": 3}, {"lanes": 0}, {"stride": 99}, {"tokens": 2**60}]
+    "change", [{"version": 3}, {"mode": 3}, {"segments": 0}, {"stride": 99}, {"tokens": 2**60}]
 )
 def test_an_impossible_header_is_refused(run, change):
     header, words = split_file(compress(run, b"text"), "file")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import bese
 from bese.errors import InputError
 from bese.formats.byte_table import ByteTable
 from bese.shards import dataset as dataset_module
@@ -20,7 +21,7 @@ from bese.shards.manifest import (
     TokenizerEntry,
 )
 from tests.gpt.toy import TOKEN_BYTES, TOKENIZER, write_dataset
-from tests.support import read_shard, write_shard
+from tests.support import prose, read_shard, write_shard
 
 VAL = "fineweb_val_000000.bin"
 
@@ -157,3 +158,9 @@ def test_a_score_never_divides_by_more_than_the_source_has(folder, source_bytes,
     dataset = open_dataset(folder)
     assert (dataset.validation_bytes, dataset.table_counts_bytes) == (expected, expected == 600)
     assert ("counts too many" in dataset.label) == (expected == 400)
+
+
+@pytest.mark.parametrize("leaks", ["drop", "keep"])
+def test_the_label_says_if_leaks_were_kept(tokenizer, tmp_path, leaks):
+    bese.export(prose(9, seed=77), tokenizer, tmp_path, val_docs=1, leaks=leaks)
+    assert ("leaks kept" in open_dataset(tmp_path).label) == (leaks == "keep")

@@ -1,4 +1,4 @@
-"""A run, a checkpoint and float weights of format version 2, under record-small. Never make them again."""
+"""Runs, checkpoints and float weights of format versions 2 and 3. Never make them again."""
 
 import shutil
 
@@ -32,3 +32,17 @@ def test_the_checkpoint_and_the_float_weights_give_the_unquantized_score(frozen,
     assert "resumed_from_step:8" in lines and resumed.summary.unquantized_score.val_bpb == expected
     again = train_tiny(tmp_path / "again", **(settings | {"init_from": RUN, "iterations": 0}))
     assert again.summary.unquantized_score.val_bpb == expected
+
+
+def test_version_3_opens_resumes_and_is_finished(tmp_path):
+    run = load_run(FROZEN / "version3", device="cpu")
+    expected = pytest.approx(run.summary.score.val_bpb, rel=1e-3)
+    assert run.evaluate(FROZEN / "version3_shards")[0].val_bpb == expected
+    data = {"data_path": FROZEN / "version3_shards", "tokenizer_path": run.tokenizer_path}
+    for step, missing in (12, "run.json"), (8, "final_model.pt"):
+        cut = shutil.copytree(
+            run.folder, tmp_path / missing, ignore=shutil.ignore_patterns("run.json", missing)
+        )
+        lines = []
+        resumed = train_tiny(cut, lines.append, **run.summary.recipe | data, resume=True)
+        assert f"resumed_from_step:{step}" in lines and resumed.val_bpb == expected
