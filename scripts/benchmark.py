@@ -19,6 +19,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow.parquet
 from benchmark_jobs import CONTROL_IDS, FIRST_LETTER, texts_in
 from huggingface_hub import hf_hub_download
 
@@ -79,6 +80,10 @@ def export_job(title: str, file: str, peer_file: str | None = None, peer: str = 
     )
 
 
+def stored_job(title: str, file: str, kind: str) -> Job:
+    return Job(f"export, {title}", (f"bese_export_{kind}", file), [(f"gigatoken_export_{kind}", file)])
+
+
 # These options train the tokenizers of 8,192 ids that are compared with one another.
 OWN_TOKENIZERS: dict[str, dict[str, Any]] = {
     "split.json": {},
@@ -98,6 +103,9 @@ JOBS = {
     "export-gpt2": export_job("GPT-2", "gpt2.json"),
     "export-cl100k": export_job("cl100k", "cl100k_base.tiktoken"),
     "export-o200k": export_job("o200k", "o200k_base.tiktoken"),
+    "parquet-gpt2": stored_job("GPT-2 from Parquet", "gpt2.json", "parquet"),
+    "parquet-o200k": stored_job("o200k from Parquet", "o200k_base.tiktoken", "parquet"),
+    "zstd-gpt2": stored_job("GPT-2 from .jsonl.zst", "gpt2.json", "zstd"),
     # gigatoken cannot load this file.
     "export-llama3": export_job("Llama 3", "llama3.tiktoken", peer="tiktoken_export"),
     "export-bese": export_job("BESE", "bese.json", "gpt2.json"),
@@ -143,6 +151,9 @@ def write_inputs(corpus: str, bese_file: Path, gpt2_file: str | None, folder: Pa
     for name, part in ("corpus", texts), ("first", texts[:FIRST_DOCUMENTS]):
         lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in part)
         (folder / f"{name}.jsonl").write_bytes("".join(lines).encode())
+    table, jsonl = pyarrow.table({"text": texts}), (folder / "corpus.jsonl").read_bytes()
+    pyarrow.parquet.write_table(table, folder / "corpus.parquet", row_group_size=1000, compression="zstd")
+    (folder / "corpus.jsonl.zst").write_bytes(pyarrow.Codec("zstd", 3).compress(jsonl, asbytes=True))
     (folder / "corpus.txt").write_bytes("\n".join(texts).encode())  # gigabpe reads no JSONL.
     shutil.copy(gpt2_file or hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "gpt2.json")
     shutil.copy(bese_file, folder / "bese.json")

@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -127,7 +128,7 @@ def tokenizers_encode(folder: Path, size: int) -> Contestant:
 
 
 def bese_export(
-    folder: Path, file: str, validation_share: float = 0.01, name: str = "corpus.jsonl", **options: Any
+    folder: Path, file: str, validation_share: float | None = 0.01, name: str = "corpus.jsonl", **options: Any
 ) -> Contestant:
     """A sidecar covers the validation documents. The challenge's are 0.3% of its corpus."""
     from bese import export, load
@@ -141,9 +142,10 @@ def bese_export(
         ids = np.concatenate([np.fromfile(path, id_type(file), offset=1024) for path in paths])
         return digest(ids[ids != manifest["tokenizer"]["bos_id"]])
 
-    corpus = folder / name
-    with corpus.open("rb") as lines:
-        documents = int(validation_share * sum(1 for _ in lines))
+    corpus, documents = folder / name, None
+    if validation_share is not None:
+        with corpus.open("rb") as lines:
+            documents = int(validation_share * sum(1 for _ in lines))
     shard_format = "golf" if id_type(file) == "<u2" else "llmc"
 
     def work() -> Any:
@@ -182,14 +184,18 @@ def bese_export_tenfold_shuffled(folder: Path, file: str) -> Contestant:
     return bese_export_tenfold(folder, file, shuffle=1, dedup=True)
 
 
-def gigatoken_export(folder: Path, file: str) -> Contestant:
+def gigatoken_export(folder: Path, file: str, name: str = "corpus.jsonl") -> Contestant:
     import awkward
-    from gigatoken import JsonlFileSource, Tokenizer
+    from gigatoken import JsonlFileSource, ParquetFileSource, Tokenizer
 
     readers: dict[str, Any] = {".model": Tokenizer.from_sentencepiece, ".tiktoken": Tokenizer.from_tiktoken}
 
     def export() -> np.ndarray:
-        source = JsonlFileSource([str(folder / "corpus.jsonl")], field="text")
+        files = [str(folder / name)]
+        is_parquet = name.endswith(".parquet")
+        source = (
+            ParquetFileSource(files, column="text") if is_parquet else JsonlFileSource(files, field="text")
+        )
         tokenizer = readers.get(Path(file).suffix, Tokenizer)(str(folder / file))
         ids = awkward.to_numpy(awkward.flatten(tokenizer.encode_files(source)))
         ids.astype(id_type(file), copy=False).tofile(folder / "out" / "ids.bin")
@@ -197,6 +203,12 @@ def gigatoken_export(folder: Path, file: str) -> Contestant:
 
     (folder / "out").mkdir()
     return export, digest
+
+
+bese_export_parquet = partial(bese_export, validation_share=None, name="corpus.parquet")
+bese_export_zstd = partial(bese_export, validation_share=None, name="corpus.jsonl.zst")
+gigatoken_export_parquet = partial(gigatoken_export, name="corpus.parquet")
+gigatoken_export_zstd = partial(gigatoken_export, name="corpus.jsonl.zst")
 
 
 def tiktoken_export(folder: Path, file: str) -> Contestant:

@@ -9,12 +9,13 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from bese import progress
-from bese.cli.bars import show_progress
 from bese.errors import BeseWarning, InputError, visible, without_secrets
 
 # Each name is a module of this package that defines `command`.
@@ -41,6 +42,7 @@ COMMANDS = {
 }
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 SECONDS_TO_TIDY_UP = 0.6
+FIRST_LINE_SECONDS, LINE_SECONDS = 2, 10
 
 
 class LazyGroup(click.Group):
@@ -108,6 +110,39 @@ def cli() -> None:
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"warning: {visible(message)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def show_progress(label: str, total: int | None, unit: str) -> Iterator[progress.Advance]:
+    """Show progress on stderr, as a bar on a terminal and as an occasional line in a log."""
+    label = visible(label)
+    if not sys.stderr.isatty():
+        yield _log_lines(label, total, unit)
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    amount = [bars.DownloadColumn(), bars.TransferSpeedColumn()]
+    if unit != "bytes":
+        amount = [bars.TextColumn(f"{{task.completed:,}} {unit}")] if total else []
+    clock = bars.TimeRemainingColumn() if total else bars.TimeElapsedColumn()
+    columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), *amount, clock
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.update(task, completed=done)
+
+
+def _log_lines(label: str, total: int | None, unit: str) -> progress.Advance:
+    due = time.monotonic() + FIRST_LINE_SECONDS
+
+    def advance(done: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + LINE_SECONDS
+            share = f" of {total:,}" if total else ""
+            print(f"{label}: {done:,}{share} {unit}", file=sys.stderr, flush=True)
+
+    return advance
 
 
 def _exit_soon_after_interrupt() -> None:

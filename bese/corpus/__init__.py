@@ -2,8 +2,7 @@
 
 Read `reading.py` first: every command reads through its `Corpus`. The text then passes these parts in order.
 
-- `listing.py` finds the files that a name stands for, and `copies.py` those that repeat another.
-- `python_inputs.py` checks what a Python caller passes.
+- `listing.py` finds the files that a name stands for. `python_inputs.py` checks what a Python caller passes.
 - `bese.storage` opens a file on a disk, in an object store or on a web server.
 - `readers/` parses each file format, and cuts the file into the chunks that `chunks.py` describes.
 - `workers.py` loads the chunks on threads or on a Dask cluster.

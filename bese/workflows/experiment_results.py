@@ -140,7 +140,7 @@ def _picture_row(name: str, result: MeanResult, comparison: Comparison | None) -
     scores = list(result.val_bpb.values())
     if not comparison:
         return ScoreRow(name, result.lossless, scores, None, None, "baseline")
-    verdict = comparison.verdict + ("" if comparison.p_value is None else f", p = {comparison.p_value:.2g}")
+    verdict = f"{comparison.verdict}: {comparison.reason or f'p = {comparison.p_value:.2g}'}"
     return ScoreRow(name, result.lossless, scores, comparison.difference, comparison.interval, verdict)
 
 
