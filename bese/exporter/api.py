@@ -17,6 +17,7 @@ from bese.corpus.leaks import LeakFinder
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
 from bese.corpus.selection import Request, Splits, ValDocs, choose_splits, find_difference, peek_batches
+from bese.corpus.unlearned import avoid_learned_text
 from bese.corpus.workers import Workers, start_workers
 from bese.errors import InputError, check_choice, check_count
 from bese.exporter.encoding import Encoder
@@ -25,7 +26,6 @@ from bese.exporter.folder import ExportFolder, read_manifest_or_journal
 from bese.exporter.mixing import Mixer, NothingToTrainOn
 from bese.exporter.plan import ExportMismatch, Plan, adapt_to_earlier_export, check_same_plan, choose_layout
 from bese.exporter.sidecar import needs_sidecar
-from bese.exporter.unlearned import avoid_learned_text
 from bese.exporter.writer import Writer
 from bese.formats.files import lock_folder
 from bese.formats.shard import DEFAULT_PREFIX, DEFAULT_SHARD_TOKENS, MAX_SHARD_TOKENS

@@ -6,14 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from bese import progress
-from bese.errors import InputError, warn
+from bese.errors import warn
 from bese.tokenizer_training.settings import Settings
 from bese.tokenizer_training.text import TextCollector, TrainingText
 from bese.tokenizer_training.wordpiece import learn_by_likelihood
 from bese.tokenizers.models.bpe import MAX_TOKEN_SYMBOLS, BpeModel
 from bese.tokenizers.models.wordpiece import WordPieceModel
 from bpe_fast import Batch, Model
-from bpe_fast.split import PatternError
 from bpe_fast.training.counting import PieceCounter
 from bpe_fast.training.trainer import Pair, continue_merges, encode_all, learn_merges
 from bpe_fast.training.whole_characters import learn_whole_characters
@@ -26,17 +25,10 @@ MAX_BYTES_TO_HOLD = 250_000_000  # merging takes about 11 bytes for each symbol 
 def learn_merge_model(text: TrainingText, settings: Settings) -> BpeModel:
     """Return a BPE or a WordPiece model of the text."""
     spelling, size = settings.alphabet.spelling, settings.size_before_specials
-    try:
-        merges = _learn_within_pieces(text, settings, settings.cross_words_after or size)
-        cross_words_after = spelling.size + len(merges) if settings.cross_words_after else None
-        if cross_words_after and cross_words_after < size:
-            merges += _learn_across_pieces(text, settings, merges)
-    except InputError:
-        raise
-    except PatternError as error:
-        raise InputError(f"{error}.") from None
-    except (ValueError, MemoryError) as error:
-        raise InputError(f"cannot train on this much text: {error}. Lower --max-bytes.") from None
+    merges = _learn_within_pieces(text, settings, settings.cross_words_after or size)
+    cross_words_after = spelling.size + len(merges) if settings.cross_words_after else None
+    if cross_words_after and cross_words_after < size:
+        merges += _learn_across_pieces(text, settings, merges)
     too_long = np.flatnonzero(Model(merges, spelling).totals(1) > MAX_TOKEN_SYMBOLS)
     if len(too_long):
         warn(f"the merges end before a token that would pass the limit of {MAX_TOKEN_SYMBOLS:,} symbols.")
@@ -66,7 +58,7 @@ def _learn_within_pieces(text: TrainingText, settings: Settings, size: int) -> l
         from bese.tokenizers.sentence_piece.writing import can_be_piece  # protobuf is slow to import
 
         learn = functools.partial(learn_whole_characters, allowed=can_be_piece)
-    pieces, counts = _gather_pieces(text, settings.split)
+    pieces, counts = gather_pieces(text, settings.split)
     spelling = settings.alphabet.spelling
     with progress.task("merging", size - spelling.size, "merges") as advance:
         return learn(pieces, counts, spelling, size, text.workers.count(), advance)
@@ -86,7 +78,7 @@ def _learn_across_pieces(text: TrainingText, settings: Settings, early_merges: l
     return [(left, right) for left, right, _ in learned.tolist()]
 
 
-def _gather_pieces(text: TrainingText, split: str) -> tuple[list[Batch], np.ndarray | None]:
+def gather_pieces(text: TrainingText, split: str) -> tuple[list[Batch], np.ndarray | None]:
     """Return the pieces to learn from, and how often each occurs, or None if each occurs once."""
     if split == "none":
         return text.collect(TextCollector, MAX_BYTES_TO_HOLD).batches, None

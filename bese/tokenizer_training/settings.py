@@ -1,10 +1,13 @@
 """This module fills in the defaults of `bese.train`, and refuses impossible arguments before any work."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bese.alphabets import ALPHABETS, Alphabet
 from bese.errors import InputError, check_choice, check_count
+from bese.tokenizers import Tokenizer, load
+from bese.tokenizers.models.bpe import BpeModel
 from bese.tokenizers.own_file import alphabet_behind, markers_of
 from bese.tokenizers.pipeline import check_split_argument
 from bese.tokenizers.specials import CONTROL_NAMES, check_special_texts
@@ -28,6 +31,7 @@ class Settings:
     transform: str
     cross_words_after: int | None
     whole_characters: bool
+    base: Tokenizer | None = None  # the tokenizer to extend
 
     @property
     def size_before_specials(self) -> int:
@@ -108,6 +112,31 @@ def check_settings(
         cross_words_after=cross_words_after,
         whole_characters=whole_characters,
     )
+
+
+def check_extension(
+    settings: Settings, extend: Tokenizer | str | os.PathLike, vocab_size: int | None, split: str | None
+) -> Settings:
+    """Return the settings for extending a tokenizer. `split` is for a rank file that we do not know."""
+    if settings != check_settings("bpe", "bytes", split, None, (), "exact"):
+        raise InputError(
+            "--extend keeps the tokenizer's own stages and special tokens. Leave out their flags."
+        )
+    base = extend if isinstance(extend, Tokenizer) else load(extend, split=split)
+    if split not in (None, base.split):
+        raise InputError(f"the tokenizer's split is {base.split}. Leave out --split.")
+    if not isinstance(base.model, BpeModel) or base.model.kind != "bpe":
+        raise InputError(
+            f"only a byte-level BPE that our kernels run can be extended, and not "
+            f"this one ({base.description}). Train a new one."
+        )
+    check_count("the vocabulary size", vocab_size, least=1, most=MAX_TOKENS)
+    if vocab_size is None or vocab_size <= base.vocab_size:
+        raise InputError(
+            f"the tokenizer has {base.vocab_size:,} ids. Give a --vocab-size above that, "
+            "for all ids together."
+        )
+    return replace(settings, base=base, vocab_size=int(vocab_size))
 
 
 def _default_size(model: str, alphabet: str) -> int:

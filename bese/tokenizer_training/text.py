@@ -64,6 +64,7 @@ class TrainingText:
         self._transforms, self._scratches = TRANSFORMS[settings.transform], ObjectPool(Scratch)
         specials = [AddedToken(text, 0) for text in settings.special_tokens]
         self._specials = TokenMatcher(specials) if specials else None
+        self._base = settings.base
         self._announced: set[str] = set()  # Merges across words read the same text again.
         for source in splits.sources:
             source.allow_second_pass()
@@ -162,6 +163,8 @@ class TrainingText:
     def _feed(self, collector: Collector, batch: Batch) -> None:
         """Give the collector what a model would see: the transformed text between the special tokens."""
         with self._scratches.borrow() as scratch:
+            if self._base:
+                batch = self._base.before_split(batch, scratch)
             if self._specials and (stretches := self._specials.cut(batch, scratch)):
                 batch = stretches.texts
             for transform in self._transforms:

@@ -24,7 +24,7 @@ from bese.tokenizers.provenance import Provenance
 from bese.tokenizers.short import MAX_IDS, ShortPaths
 from bese.tokenizers.specials import SPECIAL_POLICIES, Encoded
 from bese.tokenizers.stages import TokenModel, Transform
-from bpe_fast.batch import Batch
+from bpe_fast.batch import Batch, Scratch
 from bpe_fast.model import id_dtype
 from bpe_fast.threads import lazy, run_on_threads
 
@@ -39,6 +39,7 @@ class Tokenizer:
     """
 
     provenance: Provenance | None = None
+    saving = ""  # Extending a tokenizer notes here what that saved on held-out text.
     foreign_file: bytes | None = None  # the content of another program's file
     file_suffix, file_version = ".json", FILE_VERSION
 
@@ -164,6 +165,10 @@ class Tokenizer:
         """
         pipeline = self._pipeline_for(batch, special_text, in_documents=True)
         return pipeline.encode_with_source_lengths(batch, self.bos_id)
+
+    def before_split(self, batch: Batch, scratch: Scratch) -> Batch:
+        """Return the transformed texts between all added tokens, as the splitter would get them."""
+        return self._with_all_specials.prepare(batch, scratch)[0]
 
     def decode_documents(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
         """Return the text of each document. The caller must have checked that the ids are in range."""

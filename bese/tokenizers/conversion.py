@@ -1,6 +1,8 @@
 """`convert` writes a tokenizer in another program's format, or says why that format cannot hold it."""
 
 import dataclasses
+import json
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +11,8 @@ from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.models.bpe import BpeModel
 from bese.tokenizers.published.byte_level import ByteLevelModel
 from bese.tokenizers.published.library import LibraryModel
+from bese.tokenizers.published.vocabulary import FLAGS
 from bese.tokenizers.published.writing import write_rank_file, write_tokenizer_json
-from bese.tokenizers.sentence_piece.writing import write_sentence_piece
 from bpe_fast.split import REGEX
 
 MAX_VOCABULARY_BYTES = 2**27  # These formats spell out every token.
@@ -18,17 +20,16 @@ MAX_VOCABULARY_BYTES = 2**27  # These formats spell out every token.
 
 def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
     """Return the content of a file for `target`: hf, tiktoken, sentencepiece or lut."""
+    from bese.tokenizers.sentence_piece.writing import write_sentence_piece  # protobuf is slow to import
+
     try:
         if target == "lut":
             return _write_lut(tokenizer, source_name)
         if target == "sentencepiece":
             return write_sentence_piece(tokenizer)
-        if target == "hf" and isinstance(tokenizer.model, ByteLevelModel | LibraryModel):
-            return tokenizer.foreign_file or b""  # It is a tokenizer.json already.
-        model = _plain_bpe(tokenizer)
         if target == "hf":
-            return write_tokenizer_json(model)
-        content = write_rank_file(model)
+            return as_tokenizer_json(tokenizer)
+        content = write_rank_file(_plain_bpe(tokenizer))
     except ValueError as error:
         remedy = "" if target == "sentencepiece" else " Use the file as it is."
         raise InputError(f"{source_name}: cannot convert it to {target}: {error}.{remedy}") from None
@@ -39,17 +40,64 @@ def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
     return content
 
 
+def convert_to_folder(tokenizer: Tokenizer, source_name: str) -> dict[str, bytes]:
+    """Return the files of a folder for transformers' AutoTokenizer, by name."""
+    from bese.tokenizers.sentence_piece.writing import SentencePieceModel, plain_model_file
+
+    model, specials = tokenizer.model, tokenizer.specials
+    texts = {token: text for text, token in specials.ids.items()}
+    roles = {"bos": specials.bos, "eos": specials.eos, "unk": specials.unk, "pad": specials.pad}
+    if specials.pad is None:  # transformers cannot pad without one, and the attention mask hides it anyway.
+        roles["pad"] = specials.bos if specials.eos is None else specials.eos
+    settings: dict[str, Any] = {
+        f"{role}_token": texts[token] for role, token in roles.items() if token in texts
+    }
+    listed = specials.tokens | {texts[token]: token for token in roles.values() if token in texts}
+    flags = {token.id: {flag: getattr(token, flag) for flag in FLAGS} for token in model.added or ()}
+    settings["added_tokens_decoder"] = {
+        str(token): {"content": text, **flags.get(token, {"normalized": False}), "special": True}
+        for text, token in listed.items()
+    }
+    settings["clean_up_tokenization_spaces"] = False
+    try:
+        if not isinstance(model, SentencePieceModel):
+            files, kind = {"tokenizer.json": as_tokenizer_json(tokenizer)}, "PreTrainedTokenizerFast"
+        elif tokenizer.transform != "none":
+            raise ValueError(f"only we have the {tokenizer.transform} transform")
+        elif model.added is not None:
+            raise ValueError("it came from such a folder")
+        else:
+            files, kind = {"tokenizer.model": plain_model_file(model)}, "SentencePieceBackend"
+    except ValueError as error:
+        raise InputError(
+            f"{source_name}: cannot convert it to transformers: {error}. Use it as it is."
+        ) from None
+    config = json.dumps({"tokenizer_class": kind} | settings, indent=2, ensure_ascii=False)
+    return files | {"tokenizer_config.json": config.encode()}
+
+
+def as_tokenizer_json(tokenizer: Tokenizer) -> bytes:
+    """Return a file that Hugging Face's library runs with the same ids. Raise ValueError with the cause."""
+    if isinstance(tokenizer.model, ByteLevelModel | LibraryModel) and tokenizer.foreign_file:
+        if tokenizer.foreign_options:
+            raise ValueError("it has the special ids of bese 0.1, which its own library does not give")
+        return tokenizer.foreign_file
+    return write_tokenizer_json(_plain_bpe(tokenizer))
+
+
 def _plain_bpe(tokenizer: Tokenizer) -> BpeModel:
     """Return the model if a tokenizer.json or a rank file can express it. Otherwise raise ValueError."""
     model = tokenizer.model
     if not isinstance(model, BpeModel):
-        raise ValueError("only a byte-level BPE can be written there with the same ids")
+        raise ValueError(f"that format cannot give the ids of its model ({model.description})")
     if model.alphabet.name != "bytes":
         raise ValueError(
             f"that format merges raw bytes, and cannot express the {model.alphabet.name} alphabet"
         )
     if tokenizer.transforms:
-        raise ValueError("that format cannot express its transform")
+        raise ValueError(
+            f"that format cannot express its {tokenizer.transform.replace('none', 'normalizing')} transform"
+        )
     if model.split.startswith(REGEX):
         raise ValueError("other libraries would read its regex split in their own ways")
     if model.missing_bytes:

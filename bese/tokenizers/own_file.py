@@ -74,6 +74,7 @@ def _parse_merges(record: dict[str, Any], transform: str) -> BpeModel:
         record["special_tokens"],
         _optional_field(record, "cross_words_after", int),
         bool(_optional_field(record, "whole_characters", bool)),
+        _optional_field(record, "first_special", int),
     )
 
 

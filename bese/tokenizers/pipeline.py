@@ -119,7 +119,7 @@ class Pipeline:
 
     def keep(self, batch: Batch) -> Batch:
         """Return what is left of each text after the losses that the stages declare."""
-        texts, cuts = self._prepare(batch, Scratch())
+        texts, cuts = self.prepare(batch, Scratch())
         texts = self._model.keep(texts)
         for step in reversed(self._steps):
             if isinstance(step, Transform):
@@ -144,7 +144,7 @@ class Pipeline:
                 "Remove it, or allow it with --special-text text or token."
             )
 
-    def _prepare(self, batch: Batch, scratch: Scratch) -> tuple[Batch, dict[TokenMatcher, Segments]]:
+    def prepare(self, batch: Batch, scratch: Scratch) -> tuple[Batch, dict[TokenMatcher, Segments]]:
         """Run the steps before the splitter. Return the texts, and each cut that removed added tokens."""
         cuts = {}
         for step in self._steps:
@@ -163,7 +163,7 @@ class Pipeline:
 
     def _encode_section(self, batch: Batch, bos: int | None) -> Encoded:
         with self._scratches.borrow() as scratch:
-            texts, cuts = self._prepare(batch, scratch)
+            texts, cuts = self.prepare(batch, scratch)
             pieces = self._split(texts, scratch)
             ids, offsets = self._model.encode(texts, pieces, None if cuts else bos)
         for number, segments in reversed([*enumerate(cuts.values())]):

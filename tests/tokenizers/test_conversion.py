@@ -148,3 +148,53 @@ def test_the_challenges_recipe_gives_a_model_that_its_scripts_read():
     assert ours.decode(ours.encode("The\n\nnation")) == "The nation"
     assert "19" not in "|".join(ours.vocab[260:])
     assert not ours.lossless
+
+
+AUTO_TOKENIZER = """
+import transformers
+rows = []
+for folder in given["folders"]:
+    auto = transformers.AutoTokenizer.from_pretrained(folder)
+    batch = auto(given["texts"], padding=True, add_special_tokens=False)
+    rows.append([batch["input_ids"], auto.bos_token_id, auto.eos_token_id, len(auto)])
+print(json.dumps(rows))
+"""
+
+
+def test_transformers_loads_our_ids_special_tokens_and_padding(models, test_data, command, tmp_path):
+    sources = [models / "gpt2", models / "t5-small", test_data / "sentencepiece/fineweb_1024_bpe.model"]
+    for model in "bpe", "sp-bpe", "unigram":
+        sources.append(tmp_path / f"{model}.json")
+        bese.train(prose(20), 320, model=model, special_tokens=["<|user|>"]).save(sources[-1])
+    folders = [str(tmp_path / str(number)) for number in range(len(sources))]
+    for source, folder in zip(sources, folders, strict=True):
+        assert command("convert", source, "--to", "transformers", "-o", folder)[0] == 0
+    texts = [*prose(3, seed=4), " a <|user|> said  so\n", "誰"]
+    results = run_with_old_library(AUTO_TOKENIZER, {"folders": folders, "texts": texts})
+    for source, folder, result in zip(sources, folders, results, strict=True):
+        for ours in bese.load(source), bese.load(folder):
+            rows = [ours.encode(text, special_text="token") for text in texts]
+            pad = ours.eos_id if ours.pad_id is None else ours.pad_id
+            padded = [row + [pad] * (max(map(len, rows)) - len(row)) for row in rows]
+            assert result == [padded, ours.bos_id, ours.eos_id, ours.vocab_size], source
+
+
+def test_a_folder_for_transformers_is_refused_for_our_own_stages_and_replaces_nothing(
+    tokenizer, command, tmp_path
+):
+    bese.train(prose(5), 280, transform="case").save(tmp_path / "case.json")
+    status, _, error = command(
+        "convert", tmp_path / "case.json", "--to", "transformers", "-o", tmp_path / "out"
+    )
+    assert status == 2 and "case transform" in error and not (tmp_path / "out").exists()
+    tokenizer.save(tmp_path / "plain.json")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/added_tokens.json").write_text('{"old": 320}')
+    arguments = "convert", tmp_path / "plain.json", "--to", "transformers", "-o", tmp_path / "out"
+    assert (
+        command(*arguments)[0] == 2 and command(*arguments, "--overwrite")[0] == command(*arguments)[0] == 0
+    )
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]

@@ -69,12 +69,34 @@ class BpeModel(TokenModel):
         special_texts: Sequence[str] = (),
         cross_words_after: int | None = None,
         whole_characters: bool = False,
+        first_special: int | None = None,
     ) -> Self:
-        """Build our own layout: the control ids, the alphabet, the merges, then the special tokens."""
-        bpe = Model(merges, alphabet.spelling, split, cross_words_after=cross_words_after)
+        """Build our own layout: the control ids, the alphabet, the merges, then the special tokens.
+
+        In an extended tokenizer, these have the ids from `first_special` on, and further merges follow them.
+        """
+        size, ids = alphabet.spelling.size + len(merges), None
+        if first_special is not None:
+            special_ids = range(first_special, first_special + len(special_texts))
+            if not alphabet.spelling.size <= first_special <= size or np.isin(merges, special_ids).any():
+                raise ValueError("its special tokens' ids are out of range, or a merge joins one")
+            ids = np.delete(np.arange(size + len(special_ids)), special_ids)
+            merges = np.array(merges) - len(special_ids) * (np.array(merges) >= first_special)
+        bpe = Model(merges, alphabet.spelling, split, ids, cross_words_after=cross_words_after)
         if (bpe.merges < len(CONTROL_IDS)).any():
             raise ValueError("a merge joins a control token")
-        return cls(alphabet, bpe, Specials.standard(CONTROL_IDS, special_texts, bpe.size), whole_characters)
+        return cls(
+            alphabet,
+            bpe,
+            Specials.standard(CONTROL_IDS, special_texts, first_special or size),
+            whole_characters,
+        )
+
+    def with_merges(self, more: list[tuple[int, int]]) -> Self:
+        """Return this model of our own layout with further merges, whose ids follow its last."""
+        texts, first_special = list(self.specials.tokens), min(self.specials.tokens.values(), default=None)
+        options = self.bpe.cross_words_after, self.whole_characters, first_special
+        return self.from_merges(self.alphabet, self.split, self.merges + more, texts, *options)
 
     @property
     def merges(self) -> list[tuple[int, int]]:
@@ -151,6 +173,8 @@ class BpeModel(TokenModel):
             record["cross_words_after"] = self.bpe.cross_words_after
         if self.whole_characters:
             record["whole_characters"] = True
+        if (first_special := min(self.specials.tokens.values(), default=self.bpe.size)) < self.bpe.size:
+            record["first_special"] = first_special
         return record | {"merges": self.merges}
 
     @lazy

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bese.tokenizers.base import Tokenizer
+from bese.tokenizers.provenance import Provenance
 from bese.tokenizers.published.byte_level import NFC, ByteLevelModel, PrefixSpace
 from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.merge_list import parse_merge_list
@@ -39,7 +40,7 @@ FILE_FIELDS = {
 # fuse_unk, unk_token and byte_fallback affect only the bytes that a vocabulary lacks.
 MODEL_FIELDS = {
     "type", "vocab", "merges", "ignore_merges", "byte_level", "role_to_token", "fuse_unk", "unk_token",
-    "byte_fallback",
+    "byte_fallback", "trained_on",
 }  # fmt: skip
 KEEPS_MATCHES = (("Isolated", False), ("Isolated", True), ("Removed", True))  # a Split's behavior and invert
 
@@ -53,6 +54,8 @@ def parse_tokenizer_json(record: dict[str, Any]) -> Tokenizer:
         tokenizer = Tokenizer(LibraryModel(record, vocabulary, str(feature)))
     steps = steps_of(record.get("post_processor"), "processors")
     tokenizer.model.offset_trimming = next((step for step in steps if step.get("trim_offsets")), None)
+    if "trained_on" in record["model"]:  # `train --extend` writes it here, where the library allows it.
+        tokenizer.provenance = Provenance.from_record(record["model"]["trained_on"])
     return tokenizer
 
 

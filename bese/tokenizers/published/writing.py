@@ -20,14 +20,12 @@ def write_tokenizer_json(model: BpeModel) -> bytes:
     """Our control tokens go in the vocabulary only, so that the library too reads their text as text."""
     if model.kind != "bpe":
         raise ValueError("the library's WordPiece works on characters, and from 1.0 on refuses bytes")
-    specials, ranks = model.specials, model.bpe.ranks
+    specials = model.specials
     names = {
         token: text.decode("latin-1").translate(BYTE_CHARACTERS)
         for token, text in model.token_bytes().items()
     }
-    merges = [[names[left], names[right]] for left, right in model.merges]
-    if ranks is not None:
-        merges = [merges[index] for index in np.argsort(ranks)]
+    merges = named_merges(model, names)
     names |= {token: text for text, token in specials.ids.items()}
     vocab = {name: token for token, name in sorted(names.items())}
     if len(vocab) < len(names):
@@ -49,6 +47,12 @@ def write_tokenizer_json(model: BpeModel) -> bytes:
             f"{role}_token": names[token] for role, token in unusual.items() if token is not None
         }
     return json.dumps(record, ensure_ascii=False).encode()
+
+
+def named_merges(model: BpeModel, names: dict[int, str]) -> list[list[str]]:
+    """Return the names of the two parts of each merge, in the order in which the merges apply."""
+    merges = [[names[left], names[right]] for left, right in model.merges]
+    return merges if model.bpe.ranks is None else [merges[index] for index in np.argsort(model.bpe.ranks)]
 
 
 def write_rank_file(model: BpeModel) -> bytes:

@@ -45,7 +45,7 @@ def write_sentence_piece(tokenizer: Tokenizer) -> bytes:
 
 
 def _unwrap(tokenizer: Tokenizer, model: SentencePieceModel) -> bytes:
-    """Return the .model that is stored inside a SentencePiece tokenizer. An exact one gets plain spaces."""
+    """Return the .model that is stored inside a SentencePiece tokenizer."""
     if model.added is not None:
         raise ValueError("a .model cannot hold the settings of its folder. Use the folder as it is")
     if tokenizer.specials.tokens:
@@ -58,12 +58,15 @@ def _unwrap(tokenizer: Tokenizer, model: SentencePieceModel) -> bytes:
         )
     if tokenizer.transform == "caseops":  # Its scripts count by a sidecar.
         return model.vocabulary.content
+    if not model.exact and model.challenge_miscount:
+        cause = model.challenge_miscount
+        raise ValueError(f"the challenge's script would miscount it: {cause}. Train one with {FLAGS}")
+    return plain_model_file(model)
+
+
+def plain_model_file(model: SentencePieceModel) -> bytes:
+    """Return the model's file. An exact one gets plain spaces, since it keeps U+2581 apart from them."""
     if not model.exact:
-        if model.challenge_miscount:
-            raise ValueError(
-                f"the challenge's script would miscount it: {model.challenge_miscount}. Train one "
-                f"with {FLAGS}"
-            )
         return model.vocabulary.content
     proto = ModelProto.FromString(model.vocabulary.content)
     proto.normalizer_spec.escape_whitespaces = False
