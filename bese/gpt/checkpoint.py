@@ -55,6 +55,9 @@ class Launcher:
     def read_artifact(self, path: Path) -> dict[str, Tensor]:
         return read_artifact(path)
 
+    def parts_of_new_ids(self, old_tokenizer: Path, new_tokenizer: Path) -> list[list[int]]:
+        return []
+
     def read_checkpoint(self, path: Path) -> dict[str, Any]:
         record = load_tensor_file(path, "checkpoint", CHECKPOINT_FORMAT, CHECKPOINT_VERSION)
         return record if record["version"] == CHECKPOINT_VERSION else self.upgrade_checkpoint(record, path)
@@ -156,10 +159,21 @@ def fit_weights(model: LanguageModel, weights: dict[str, Tensor], source: Path) 
     model.load_state_dict(weights, strict=False)
 
 
+def add_rows(weights: dict[str, Tensor], model: LanguageModel, parts: list[list[int]]) -> dict[str, Tensor]:
+    """Give each table of the vocabulary a row for each new id: the mean of the rows of its parts."""
+    for name, wanted in model.state_dict().items():
+        if parts and name in weights and wanted.shape[:1] == (model.config.vocab_size,):
+            old = weights[name]
+            if old.shape[:1] == (len(wanted) - len(parts),):
+                weights[name] = torch.cat([old, *(old[ids].mean(0, keepdim=True) for ids in parts)])
+    return weights
+
+
 def load_initial_weights(model: LanguageModel, dataset: Dataset, launcher: Launcher) -> tuple[str, str]:
     """Put the weights that INIT_FROM names into the model. Return their digest, and a line for the log."""
     path = Path(model.config.init_from)
     line = f"init_from:{path.resolve().name}"
+    parts: list[list[int]] = []
     if path.resolve().is_relative_to(Path(model.config.out_dir).resolve()):
         raise InputError(f"{path}: the run would overwrite its INIT_FROM. Set another OUT_DIR.")
     if path.is_dir():
@@ -171,13 +185,17 @@ def load_initial_weights(model: LanguageModel, dataset: Dataset, launcher: Launc
         if name := record["tokenizer_file"]:
             trained_with = record.get("tokenizer_sha256") or file_sha256(path / name)
             if dataset.tokenizer_file and trained_with != file_sha256(dataset.tokenizer_file):
-                raise InputError(
-                    f"{path / name}: not the tokenizer that made {dataset.folder}. Give the shards that "
-                    "INIT_FROM was trained on."
-                )
+                if trained_with == file_sha256(path / name):
+                    parts = launcher.parts_of_new_ids(path / name, dataset.tokenizer_file)
+                if not parts:
+                    raise InputError(
+                        f"{path / name}: not the tokenizer that made {dataset.folder}. Give the shards that "
+                        "INIT_FROM was trained on, or those of a tokenizer from `bese train --extend`."
+                    )
+                line += f", with {len(parts)} new ids that start from their parts"
         if not (path / WEIGHTS_NAME).exists():
             line += f", which has no {WEIGHTS_NAME}, so these are its quantized weights"
-    fit_weights(model, read_weights(path, launcher), path)
+    fit_weights(model, add_rows(read_weights(path, launcher), model, parts), path)
     digest = hashlib.sha256()
     for name, weights in model.state_dict().items():
         if not weights.isfinite().all():

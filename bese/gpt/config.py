@@ -424,6 +424,8 @@ def _inherited_settings(kind: type[Config], folder: Path) -> dict[str, Any]:
     inherited = {
         name: parse_setting(specs[name], stored.get(name, value)) for name, value in defaults.items()
     }
+    if read_run_record(folder)["tokenizer_file"]:  # The shards' tokenizer may extend that one.
+        del inherited["vocab_size"]
     return inherited | {"loop_start": 0.0}
 
 

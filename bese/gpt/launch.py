@@ -50,6 +50,11 @@ class InstalledLauncher(Launcher):
     def read_artifact(self, path: Path) -> dict[str, Tensor]:
         return load_artifact(path)
 
+    def parts_of_new_ids(self, old_tokenizer: Path, new_tokenizer: Path) -> list[list[int]]:
+        from bese.tokenizers import load, token_tree  # Other runs are spared Numba's import.
+
+        return token_tree.parts_of_new_ids(load(old_tokenizer), load(new_tokenizer))
+
     def upgrade_checkpoint(self, record: dict[str, Any], path: Path) -> dict[str, Any]:
         return upgrade_checkpoint(record, path)
 

@@ -92,7 +92,7 @@ def _plain_bpe(tokenizer: Tokenizer) -> BpeModel:
         raise ValueError(f"that format cannot give the ids of its model ({model.description})")
     if model.alphabet.name != "bytes":
         raise ValueError(
-            f"that format merges raw bytes, and cannot express the {model.alphabet.name} alphabet"
+            f"that format merges raw bytes, and cannot express its alphabet ({model.alphabet.name})"
         )
     if tokenizer.transforms:
         raise ValueError(

@@ -54,6 +54,21 @@ def describe_tokens(tokenizer: Tokenizer, with_mask: bool) -> dict[str, Any]:
     )
 
 
+def parts_of_new_ids(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
+    """Return the old ids that each further id of `new` joins, or [] unless `new` extends `old`."""
+    size, model = old.vocab_size, new.model
+    if not isinstance(model, BpeModel) or (old.transform, old.bos_id) != (new.transform, new.bos_id):
+        return []
+    halves = dict(zip(model.bpe.ids[model.bpe.spelling.size :].tolist(), model.merges, strict=True))
+    new_ids = range(size, new.vocab_size)
+    if new.vocab[:size] != old.vocab or not all(max(halves.get(token, [token])) < token for token in new_ids):
+        return []
+    parts = [[token] for token in range(size)]
+    for token in new_ids:
+        parts.append(parts[halves[token][0]] + parts[halves[token][1]])
+    return parts[size:]
+
+
 def _classes(ends: Sequence[Hashable], starts: Sequence[Hashable], need: Callable[[Any, Any], int]) -> dict:
     """Number the distinct ends and starts of the tokens, and tabulate `need` for each two."""
     end_numbers, start_numbers = (

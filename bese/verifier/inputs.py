@@ -97,7 +97,7 @@ def open_inputs(
         may_miscount = has_sidecars or not _is_trusted_table(table, tokenizer, marks)
     # Where no table can count the source and sidecars do, a split that has none is simply not counted.
     relies_on_sidecars = bool(sidecars["val"] or (manifest and Layout.of(manifest).has_sidecars)) and not lut
-    needs_sidecar = relies_on_sidecars and tokenizer is not None and not tokenizer.table_counts_source
+    needs_sidecar = relies_on_sidecars and bool(manifest or (tokenizer and not tokenizer.table_counts_source))
     splits = {}
     for split in SPLITS:
         stream = folder.stream(split, marks)

@@ -93,3 +93,18 @@ def test_nothing_is_run_from_a_pt_file(data, tmp_path):
     with pytest.raises(InputError, match="more than tensors"):
         train_tiny(tmp_path / "run", **data, init_from=tmp_path / "w.pt")
     assert not (tmp_path / "touched").exists()
+
+
+def test_the_new_ids_of_an_extended_tokenizer_start_from_their_parts(tmp_path):
+    old = bese.train(prose(40, seed=7), 270)
+    bese.export(prose(60, seed=8), old, tmp_path / "old shards", val_docs=5)
+    train_tiny(tmp_path / "old", data_path=tmp_path / "old shards", iterations=1)
+    new = bese.train(prose(40, seed=7), old.vocab_size + 5, extend=old)
+    bese.export(prose(60, seed=8), new, tmp_path / "shards", val_docs=5)
+    rescored(tmp_path / "run", tmp_path / "old", data_path=tmp_path / "shards")
+    before, after = (
+        torch.load(folder / "final_model.pt")["weights"]["tok_emb.weight"]
+        for folder in (tmp_path / "old", tmp_path / "run")
+    )
+    assert torch.equal(after[: old.vocab_size], before) and len(after) == new.vocab_size
+    torch.testing.assert_close(after[old.vocab_size], before[list(new.merges[-5])].mean(0))

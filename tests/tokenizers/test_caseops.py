@@ -120,7 +120,7 @@ def test_behind_a_lossless_model_every_byte_is_kept_and_counted(lossless, given)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_sidecar_covers_exactly_the_validation_documents_of_many_chunks(model_file, tmp_path, threads):
     documents = [f"The {'BBC ' * number}nation" for number in range(1500)]  # These make 4.5 MB.
-    bese.export(documents, model_file, tmp_path, 1100, threads)
+    bese.export(documents, model_file, tmp_path, 1100, threads, leaks="keep")
     ids, counts = (
         np.fromfile(tmp_path / f"fineweb_{name}_000000.bin", "<u2", offset=1024)
         for name in ("val", "val_bytes")

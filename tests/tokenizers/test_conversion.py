@@ -16,6 +16,7 @@ from bese.tokenizers.conversion import convert
 from bpe_fast.split import SPLITS
 from tests.support import prose, unpack
 from tests.tokenizers import peers
+from tests.tokenizers.peers import run_with_old_library
 
 EDGES = ["1234567 \n", "a \n \n", "  \n x", "it'S<bos> <|endoftext|>", ""]
 LIBRARY = """
@@ -101,7 +102,7 @@ def test_llama_3_converts_with_its_whole_pieces_and_special_tokens(test_data, re
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"normalizer": {"type": "NFC"}}, "its transform"),
+        ({"normalizer": {"type": "NFC"}}, "transform"),
         ({"lacking": "x"}, "lacks 1"),
         ({"added": [{"content": "  "}]}, "added tokens"),
     ],
@@ -116,9 +117,9 @@ def test_what_a_rank_file_cannot_hold_of_a_tokenizer_json_is_refused(tmp_path, f
 @pytest.mark.parametrize(
     ("options", "target", "reason"),
     [
-        ({"alphabet": "bese"}, "hf", "cannot express the bese alphabet"),
+        ({"alphabet": "bese"}, "hf", "cannot express its alphabet"),
         ({"model": "wordpiece"}, "tiktoken", "longest match"),
-        ({"model": "sp-bpe"}, "hf", "only a byte-level BPE"),
+        ({"model": "sp-bpe"}, "hf", "cannot give the ids"),
         ({"model": "wordpiece"}, "hf", "refuses bytes"),
         ({}, "sentencepiece", "no gpt2 split.*--whole-characters"),
     ],

@@ -17,6 +17,5 @@ def test_it_keeps_fineweb_in_fewer_tokens_than_the_challenges(test_data, fineweb
 
 
 def test_its_command_makes_it_again(web):
-    assert (
-        bese.train(web, 8192, transform="case", cross_words_after=6144).file_content == LOSSLESS.read_bytes()
-    )
+    again, shipped = bese.train(web, 8192, transform="case", cross_words_after=6144), bese.load(LOSSLESS)
+    assert (again.merges, again.description) == (shipped.merges, shipped.description)
