@@ -99,12 +99,12 @@ def check_texts(items: Iterable[Any], options: ReadOptions, is_one_string: bool)
             texts.append(item[:4096].rstrip("\r\n"))  # A list of names may have been read from a file.
             exists = os.path.exists if is_alone else os.path.isfile  # Unlike Path's, these never raise.
             if len(item) <= LONGEST_PATH and exists(item):
-                raise _name_error(item)
+                raise _name_error(item, "names a file")
         yield item
     if texts and not options.legacy:
         may_be_name = is_one_string and len(texts[0]) <= LONGEST_PATH and re.fullmatch(NAME, texts[0])
         if may_be_name or all(map(_names_corpus_files, texts)):
-            raise _name_error(texts[0])
+            raise _name_error(texts[0], "looks like a name")
         if options.format != "txt":
             _refuse_raw_table(texts, options.text_field)
     yield from iterator
@@ -117,10 +117,10 @@ def _names_corpus_files(text: str) -> bool:
     return bool(has_few_words and format_by_suffix(text)) or bool(re.fullmatch(r"\S*\w/\*+", text))
 
 
-def _name_error(text: str) -> InputError:
+def _name_error(text: str, cause: str) -> InputError:
     kind = "bese.Location" if "://" in text or text == "-" else "pathlib.Path"
     return InputError(
-        f"{text!r} may name the corpus, but a str is the text itself. Pass {kind}({text!r}), or if it is "
+        f"{text!r} {cause}, but a str is the text itself. Pass {kind}({text!r}), or if it is "
         "text, pass it as bytes."
     )
 
