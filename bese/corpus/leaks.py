@@ -28,14 +28,14 @@ MAX_ENTRIES = 32_000_000  # of the filter, at two bytes each
 # Boilerplate must not make a scan quadratic, so a gram is indexed this often, in the shortest documents.
 MAX_PLACES = 32
 PLACE_BITS = 32
-MAX_VALIDATION_BYTES = 2**31 - 1
+UNKNOWN = -1
 
 
 class Index(NamedTuple):
     text: Batch  # the validation documents
     slots: np.ndarray  # a hash table, with part of a gram's hash above PLACE_BITS and its place + 1 below
     screen: np.ndarray  # a Bloom filter over the grams, which fits the cache where the table does not
-    repeated: np.ndarray  # for each document, the bytes left out since it has the same text earlier
+    repeated: np.ndarray  # for each document, its bytes in runs that it has twice, or UNKNOWN
     screen_step: int
     scan_step: int
 
@@ -44,9 +44,11 @@ class Overlap(NamedTuple):
     """For each validation document, this holds what it shares with the document being scanned."""
 
     owner: np.ndarray  # the number + 1 of the scanned document that the other entries are for
-    reached: np.ndarray  # where the last run ended in that document
+    began: np.ndarray  # where the last stretch of runs began in that document
+    reached: np.ndarray  # and where it ended
     scanned_bytes: np.ndarray  # of that document, in runs
     validation_bytes: np.ndarray  # of the validation document, in runs
+    is_in_doubt: np.ndarray  # Only its repeats can settle whether it is leaked.
     is_shared: np.ndarray  # for each byte of the validation text
 
 
@@ -66,7 +68,7 @@ class LeakFinder:
         steps = next((pair for pair in STEPS if size <= pair[0] * MAX_ENTRIES), STEPS[-1])
         slots = np.zeros(2 * (size // (REACH + 1) + len(shortest_first)) + 1, np.int64)
         screen = np.zeros(size // steps[0] // 4 + 1, np.int64)
-        self._index = Index(validation, slots, screen, np.zeros(validation.texts, np.int64), *steps)
+        self._index = Index(validation, slots, screen, np.full(validation.texts, UNKNOWN), *steps)
         if size:
             _build_index(self._index, shortest_first)
         self._has_runs = size > 0
@@ -77,13 +79,27 @@ class LeakFinder:
             return np.zeros(batch.texts, bool)
         hashes, _ = hash_trimmed(batch, self._lengths)
         is_leak = self._hashes[np.searchsorted(self._hashes, hashes) % len(self._hashes)] == hashes
-        if self._has_runs:
-            text = self._index.text
-            owner, reached, scanned, shared = np.zeros((4, text.texts), np.int64)
-            overlap = Overlap(owner, reached, scanned, shared, np.empty(text.size, np.uint8))
-            hits = np.empty(batch.size // self._index.scan_step + 1, np.int64)
-            _scan(self._index, batch, overlap, hits, is_leak)
+        text, must_scan = self._index.text, self._has_runs
+        while must_scan:
+            overlap = Overlap._make([*np.zeros((6, text.texts), np.int64), np.empty(text.size, np.uint8)])
+            _scan(
+                self._index,
+                batch,
+                overlap,
+                np.empty(batch.size // self._index.scan_step + 1, np.int64),
+                is_leak,
+            )
+            for document in np.flatnonzero(overlap.is_in_doubt).tolist():
+                self._index.repeated[document] = _count_repeated(text.text(document))
+            must_scan = bool(overlap.is_in_doubt.any())
         return is_leak
+
+
+def _count_repeated(text: bytes) -> int:
+    """Count the bytes in runs that a text has more than once. The scan may find only one place of each."""
+    runs = np.fromiter((hash(text[at : at + MIN_RUN]) for at in range(len(text) - MIN_RUN + 1)), np.int64)
+    _, which, counts = np.unique(runs, return_inverse=True, return_counts=True)
+    return int(np.minimum(np.diff(np.flatnonzero(counts[which] > 1), prepend=-MIN_RUN), MIN_RUN).sum())
 
 
 @helper
@@ -147,9 +163,7 @@ def _build_index(index: Index, documents: np.ndarray) -> None:
                         most = min(MIN_RUN + REACH, stop - at + REACH)
                         is_repeat |= _agree(data, at - REACH, data, earlier - REACH, most, 1) == most
                 slot = slot + 1 if slot + 1 < len(slots) else 0
-            if is_repeat:
-                index.repeated[document] += REACH + 1
-            elif places < MAX_PLACES:
+            if places < MAX_PLACES and not is_repeat:
                 put(slots, slot, code >> PLACE_BITS << PLACE_BITS | at + 1)
 
 
@@ -193,26 +207,36 @@ def _add_run(index: Index, overlap: Overlap, batch: Batch, document: int, at: in
         other, above = (middle, above) if get(text.offsets, middle) <= place else (other, middle)
     other_start, other_stop = get(text.offsets, other), get(text.offsets, other + 1)
     is_new = overlap.owner[other] != document + 1
-    reached = start if is_new else overlap.reached[other]
-    if at + MIN_RUN <= reached:  # If this run goes further, a later gram finds it too.
+    began, reached = (start, start) if is_new else (overlap.began[other], overlap.reached[other])
+    is_inside = at + MIN_RUN <= reached  # If this run goes further, a later gram finds it too.
+    if is_inside and at - REACH >= began:
         return False
-    floor = max(start, min(reached, at) - MIN_RUN)
+    floor, ceiling = max(start, min(reached, at) - MIN_RUN), at + MIN_RUN if is_inside else stop
     back = _agree(batch.data, at - 1, text.data, place - 1, min(at - floor, place - other_start), -1)
-    ahead = _agree(batch.data, at, text.data, place, min(stop - at, other_stop - place), 1)
+    ahead = _agree(batch.data, at, text.data, place, min(ceiling - at, other_stop - place), 1)
     if back + ahead < MIN_RUN:
         return False
-    is_other_shorter = other_stop - other_start <= stop - start
+    length = min(other_stop - other_start, stop - start)
+    is_other_shorter = other_stop - other_start == length
     if is_new:
-        overlap.owner[other], overlap.scanned_bytes[other] = document + 1, 0
-        overlap.validation_bytes[other] = index.repeated[other]
-        for byte in range(other_start, other_stop if is_other_shorter else other_start):
-            put(overlap.is_shared, byte, 0)
-    overlap.scanned_bytes[other] += max(at + ahead - max(at - back, reached), 0)
+        overlap.owner[other], overlap.scanned_bytes[other], overlap.validation_bytes[other] = (
+            document + 1,
+            0,
+            0,
+        )
+    overlap.scanned_bytes[other] += max(began - at + back, 0) + max(at + ahead - max(at - back, reached), 0)
+    overlap.began[other] = at - back if at - back > reached else min(at - back, began)
     overlap.reached[other] = max(at + ahead, reached)
     if not is_other_shorter:
-        return 2 * overlap.scanned_bytes[other] >= stop - start
+        return 2 * overlap.scanned_bytes[other] >= length
     # A line that the document has many times, such as a rule of dashes, is still only one line of the other.
+    for byte in range(other_start, other_stop if is_new else other_start):
+        put(overlap.is_shared, byte, 0)
     for byte in range(place - back, place + ahead):
         overlap.validation_bytes[other] += 1 - get(overlap.is_shared, byte)
         put(overlap.is_shared, byte, 1)
-    return 2 * min(overlap.scanned_bytes[other], overlap.validation_bytes[other]) >= other_stop - other_start
+    if 2 * overlap.scanned_bytes[other] < length:
+        return False
+    is_leak = 2 * (overlap.validation_bytes[other] + max(index.repeated[other], 0)) >= length
+    overlap.is_in_doubt[other] |= not is_leak and index.repeated[other] == UNKNOWN
+    return is_leak

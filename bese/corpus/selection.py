@@ -12,7 +12,6 @@ import logging
 import math
 import numbers
 import re
-from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -22,11 +21,13 @@ import numpy as np
 
 from bese.arguments import check_flag
 from bese.corpus.chunks import Chunk, LoadedChunk, Notes
+from bese.corpus.leaks import LeakFinder
 from bese.corpus.listing import CHALLENGE_DOCUMENTS
 from bese.corpus.options import ReadOptions
 from bese.corpus.readers.shards import ShardCorpus
 from bese.corpus.reading import Corpus, Source
-from bese.corpus.suffixes import format_by_suffix, path_without_format
+from bese.corpus.split_names import TEST, TRAIN, VAL, named_splits
+from bese.corpus.suffixes import format_by_suffix
 from bese.corpus.workers import start_workers
 from bese.display import count_of
 from bese.errors import InputError, check_choice, check_count, visible
@@ -41,12 +42,12 @@ ValDocs = int | Literal["auto"] | None  # None chooses. "auto" does too, unless 
 SHARE, MAX_SHARE_BYTES = 20, 1_000_000  # By default, validation gets one byte in twenty, up to a megabyte.
 MAX_VALIDATION_BYTES = 2 * 10**9  # It is held in memory, for the leak scan.
 MAX_SOURCES = 64  # More count as one, like the files of a folder.
+MAX_TEXT_BYTES = 1 << 17  # A larger text file is cut up where one document would be too coarse a unit.
+PIECE_BYTES = 1 << 12
 SHORTEST_CUT = 1024  # A lone document of this size is a toy, which needs no validation.
 CHALLENGE_FILE_BYTES = 48_166_275_520
 # This is the SHA-256 of the first 64 letters and digits of the challenge's first document.
 CHALLENGE_START = "dc2565322e6fea74b2e035944c53622a69e8119438f651c42350ef0a573f3b49"
-SPLIT_WORD = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|(val(?:id(?:ation)?)?|dev)|(test))(?:set)?(?![a-z])")
-TRAIN, VAL, TEST = 1, 2, 3  # the groups of SPLIT_WORD
 
 logger = logging.getLogger(__name__)
 
@@ -110,14 +111,22 @@ class Splits:
         self.corpus, self.selection = corpus, selection
         if selection.sections:
             cut_into_sections(corpus)
-        named = _named_splits(corpus) if selection.validation == "named" else {}
+        named = named_splits(corpus) if selection.validation == "named" else {}
+        if selection.validation == "named" and not named:
+            raise InputError(
+                "these shards took their validation set from files named for it, and this corpus has none. "
+                "Give all the files, under their old names."
+            )
         self.sources = sources or _regroup(_training_sources(corpus, val_corpus, named), len(selection.heads))
         self.lossy_source = corpus.lossy_source or (val_corpus.lossy_source if val_corpus else "")
         self.skipped = 0  # the bad records in validation files
         if selection.validation in ("given", "named"):
             files: list[Any] = [file for file in _files_of(corpus) if named.get(file.name) == VAL]
-            chunks = None if val_corpus else Source("", files, corpus.options).chunks()
             reader = val_corpus or corpus
+            held_out = val_corpus.sources if val_corpus else [Source("", files, corpus.options)]
+            for source in held_out if selection.sections else []:  # Only training files are cut.
+                source.options = dataclasses.replace(source.options, txt_documents="file")
+            chunks = (chunk for source in held_out for chunk in source.chunks())
             with start_workers(1) as workers, reader.start_pass(workers, None, chunks) as reading:
                 parts = [join_batches(batch for _, batch in reading.map(Batch.copy))]
             self.skipped = reader.skipped
@@ -133,6 +142,22 @@ class Splits:
         """Return the validation documents that each source gave, if they come from the sources' starts."""
         ends = np.minimum(np.cumsum([0, *self.selection.heads]), self.validation.texts).tolist()
         return [self.validation.section(*bounds) for bounds in itertools.pairwise(ends)]
+
+    def leak_finder(self) -> LeakFinder:
+        text = self.validation
+        formats = {
+            self.corpus.options.format,
+            *(format_by_suffix(file.name) for file in _files_of(self.corpus)),
+        }
+        if self.selection.sections and "txt" in formats:
+            # Our cuts may fall anywhere in a copy, and leave part of it in a section that is mostly new.
+            cuts = np.union1d(text.offsets, np.arange(0, text.size, PIECE_BYTES))
+            pieces = Batch(text.data, cuts)
+            is_whole = np.diff(cuts) == PIECE_BYTES
+            text = join_batches(
+                [text, *(pieces.section(at, at + 1) for at in np.flatnonzero(is_whole).tolist())]
+            )
+        return LeakFinder(text)
 
     def training_chunks(self, number: int, chunk_bytes: int) -> Generator[Chunk, None, None]:
         """Yield a source's chunks, without its validation documents."""
@@ -152,7 +177,7 @@ class Splits:
         if rule in ("given", "first"):
             return
         if rule == "named":
-            named = _named_splits(self.corpus)
+            named = named_splits(self.corpus)
             val, test = ([name for name in named if named[name] == split] for split in (VAL, TEST))
             origin = f"from {_first_of(val)}" + (f", with {_first_of(test)} left out" if test else "")
         else:
@@ -166,13 +191,16 @@ class Splits:
 def choose_splits(corpus: Corpus, request: Request) -> Splits:
     """Choose the validation set by the first rule that applies."""
     first = request.first_documents(corpus)
-    is_free = first is None and not request.val_corpus
     # This must be settled before anything is read, since a stream is read only once.
-    sections = is_free and _has_large_text_file(corpus) and not _named_splits(corpus)
-    if sections:
+    if sections := _needs_sections(corpus, request, first):
         cut_into_sections(corpus)
-    rule = (own_validation(corpus) or "share") if is_free else "given" if request.val_corpus else "first"
-    named = _named_splits(corpus) if rule == "named" else {}
+    if request.val_corpus:
+        rule = "given"
+    elif first is not None:
+        rule = "first"
+    else:
+        rule = own_validation(corpus) or "share"
+    named = named_splits(corpus) if rule == "named" else {}
     sources, weights = _weigh(_training_sources(corpus, request.val_corpus, named), request.weights)
     by_size = weights is None and request.has_budget and len(sources) > 1
     with corpus.reporting_changes():
@@ -184,6 +212,11 @@ def choose_splits(corpus: Corpus, request: Request) -> Splits:
             heads = _first_heads(sources, first or 0)
         else:
             heads = [own_head(source) if rule in ("challenge", "shards") else 0 for source in sources]
+        for source, head, weight in zip(sources, heads, weights or (), strict=False):
+            if weight and _count_first(source, head + 1) <= head:
+                raise InputError(
+                    f"{source.name}: it has no training document to fill its share. Leave it out."
+                )
         is_untouched = heads == [OFFICIAL_DOCUMENTS] and request.shuffle is None and not request.dedup
         is_published = is_untouched and is_challenge(sources[0])
     selection = Selection(
@@ -216,7 +249,7 @@ def own_validation(corpus: Corpus) -> str | None:
         _holds_shards(source) and (own_head(source) or len(corpus.sources) == 1) for source in corpus.sources
     ):
         return "shards"
-    return "named" if _named_splits(corpus) else None
+    return "named" if named_splits(corpus) else None
 
 
 def find_difference(selection: Selection, corpus: Corpus, request: Request) -> str:
@@ -232,7 +265,7 @@ def find_difference(selection: Selection, corpus: Corpus, request: Request) -> s
         return f"made with --val-docs {sum(selection.heads)}" + (
             "" if first is None else f" instead of {first}"
         )
-    named = _named_splits(corpus) if rule == "named" else {}
+    named = named_splits(corpus) if rule == "named" else {}
     _, weights = _weigh(_training_sources(corpus, request.val_corpus, named), request.weights)
     pairs = {
         "--weights": (None if selection.by_size else selection.weights, weights),
@@ -253,7 +286,7 @@ def cut_into_sections(corpus: Corpus) -> None:
 
 
 def peek_batches(source: Source) -> Iterator[Batch]:
-    """Yield a source's first documents, and leave them to be read again. Each batch ends the one before."""
+    """Yield a source's first documents, and leave them to be read again. A batch is valid until the next."""
     return (chunk.load(Notes()) for chunk in source.peek())
 
 
@@ -392,36 +425,6 @@ def own_head(source: Source) -> int:
     return OFFICIAL_DOCUMENTS if is_challenge(source) else 0
 
 
-def _named_splits(corpus: Corpus) -> dict[str, int]:
-    """Return the split of each file that is named for one, or nothing unless there are two splits.
-
-    An article may be called "Blood test". So a word counts only if another split's file or folder is named
-    alike, or if half of the files beside it have such a word too.
-    """
-    names = [file.name for file in _files_of(corpus)]
-    words: dict[str, list[tuple[str, int]]] = {}  # for each name, a pattern and a split for each word in it
-    splits_by_pattern, named_files = defaultdict(set), defaultdict[str, list[bool]](list)
-    for name in names:
-        path = re.sub(r"\d+", "0", path_without_format(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)))
-        words[name] = []
-        for word in SPLIT_WORD.finditer(path):
-            pattern = f"{path[: word.start()]}*{path[word.end() :].partition('/')[0]}"
-            words[name].append((pattern, word.lastindex or TRAIN))
-            splits_by_pattern[pattern].add(word.lastindex)
-        named_files[name.rpartition("/")[0]].append(bool(SPLIT_WORD.search(path.rpartition("/")[2])))
-    mostly_named = {folder: 2 * sum(flags) >= len(flags) for folder, flags in named_files.items()}
-    named = {}
-    for name, found in words.items():
-        folder = name.rpartition("/")[0]
-        if alike := [split for pattern, split in found if len(splits_by_pattern[pattern]) > 1]:
-            named[name] = alike[-1]
-        elif found and mostly_named[folder] and found[-1][0].count("/") == name.count("/"):
-            named[name] = found[-1][1]
-    if len(set(named.values())) < 2:
-        return {}
-    return named if VAL in named.values() else {name: min(split, VAL) for name, split in named.items()}
-
-
 def _first_of(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
@@ -434,11 +437,16 @@ def _is_text_file(file: StoredFile, options: ReadOptions) -> bool:
     return kind == "txt" and options.txt_documents == "file"
 
 
-def _has_large_text_file(corpus: Corpus) -> bool:
-    """Return True if a text file might, as one document, fill half of the validation set."""
-    files = _files_of(corpus)
-    wanted = min(sum(source.stored_bytes or 0 for source in corpus.sources) / SHARE, MAX_SHARE_BYTES)
-    return any(_is_text_file(f, corpus.options) and (f.size is None or f.size > wanted / 2) for f in files)
+def _needs_sections(corpus: Corpus, request: Request, first: int | None) -> bool:
+    """Return True if a text file is too large to be held out, dropped or mixed as one document."""
+    largest: float = MAX_TEXT_BYTES
+    if first is None and not request.val_corpus and not named_splits(corpus):
+        largest = min(sum(source.stored_bytes or 0 for source in corpus.sources) / SHARE, MAX_SHARE_BYTES) / 2
+    elif first is not None and (first or (request.weights is None and request.shuffle is None)):
+        return False  # The user counts the documents as they are.
+    return any(
+        _is_text_file(f, corpus.options) and (f.size is None or f.size > largest) for f in _files_of(corpus)
+    )
 
 
 def _measure(sources: list[Source]) -> list[tuple[np.ndarray, float]]:

@@ -18,6 +18,7 @@ from bese.tokenizers.provenance import DocumentSet, Provenance
 MAX_STREAM_BYTES = 1 << 26  # What is read ahead of a stream or a download stays in memory.
 # A search for the training corpus ends if it meets none of the sample where it should have met this many.
 EXPECTED_HITS = 8
+MIN_HITS = 3  # Fewer may be documents that any corpus has.
 
 
 def avoid_learned_text(splits: Splits, provenance: Provenance | None) -> Splits:
@@ -37,6 +38,8 @@ def avoid_learned_text(splits: Splits, provenance: Provenance | None) -> Splits:
         if not any(_was_learned(sources, sizes, provenance) for sources in readings):
             return splits
         for sources in readings if selection.validation == "share" else []:
+            if sources is not splits.sources and not _is_our_choice(splits, sources):
+                continue
             if any(heads := _held_out_heads(sources, provenance)):
                 sections = selection.sections if sources is splits.sources else not selection.sections
                 splits.corpus.options = sources[0].options
@@ -49,15 +52,23 @@ def avoid_learned_text(splits: Splits, provenance: Provenance | None) -> Splits:
 
 
 def _readings(splits: Splits) -> Iterator[list[Source]]:
-    """Yield the sources, and then the same with their text files cut the other way, as training may have."""
+    """Yield the sources, and then the same with their text files cut in each other way."""
     yield splits.sources
-    options = splits.corpus.options
-    can_differ = splits.selection.sections or options.txt_documents == "file"
     files = [file for source in splits.sources for file in source.files]
-    has_text = any(format_by_suffix(file.name) in ("txt", "txt" if file.remote else None) for file in files)
-    if can_differ and has_text and not any(source.one_shot for source in splits.sources):
-        other = dataclasses.replace(options, txt_documents="file" if splits.selection.sections else "section")
-        yield [Source(source.name, source.parts, other) for source in splits.sources]
+    texts = [file for file in files if format_by_suffix(file.name) in ("txt", "txt" if file.remote else None)]
+    if texts and not any(source.one_shot for source in splits.sources):
+        # A whole file or an unbroken paragraph must fit in memory.
+        are_small = all(file.size is not None and file.size <= MAX_STREAM_BYTES for file in texts)
+        for unit in ("section", "line", "file", "paragraph")[: 4 if are_small else 2]:
+            if unit != splits.corpus.options.txt_documents:
+                other = dataclasses.replace(splits.corpus.options, txt_documents=unit, separator="")
+                yield [Source(source.name, source.parts, other) for source in splits.sources]
+
+
+def _is_our_choice(splits: Splits, sources: list[Source]) -> bool:
+    """Return True if these sources differ only by the sections that we may cut, or not, unasked."""
+    units = splits.corpus.options.txt_documents, sources[0].options.txt_documents
+    return units == (("section", "file") if splits.selection.sections else ("file", "section"))
 
 
 def _was_learned(sources: list[Source], sizes: list[int], provenance: Provenance) -> bool:
@@ -88,16 +99,22 @@ def _held_out_heads(sources: list[Source], provenance: Provenance) -> list[int]:
 
 
 def _begins_training_corpus(sources: list[Source], provenance: Provenance) -> bool:
-    """Return True if the tokenizer's whole corpus is the start of these sources."""
-    whole, seen, has_met_sample = provenance.held_out + provenance.trained, DocumentSet(), False
-    patience = EXPECTED_HITS * provenance.trained.documents / max(len(provenance.smallest_hashes), 1)
-    for hashes in (hashes for source in sources for hashes in _hashes(source)):
-        seen += DocumentSet.of(hashes[: whole.documents - seen.documents])
-        has_met_sample = has_met_sample or _meets_sample([hashes], provenance)
-        is_hopeless = not has_met_sample and seen.documents > provenance.held_out.documents + patience
-        if is_hopeless or seen.documents == whole.documents:
-            break
-    return seen == whole
+    """Return True if the tokenizer's corpus is the start of these sources, or holds all of the first."""
+    whole, seen, hits = provenance.held_out + provenance.trained, DocumentSet(), 0
+    sample = np.array(provenance.smallest_hashes, np.uint64)
+    spacing = provenance.trained.documents / max(len(sample), 1)  # documents for each one in the sample
+    for source in sources:
+        for hashes in _hashes(source):
+            room = whole.documents - seen.documents
+            seen, hits = seen + DocumentSet.of(hashes[:room]), hits + int(np.isin(sample, hashes).sum())
+            is_hopeless = (
+                not hits and seen.documents > provenance.held_out.documents + EXPECTED_HITS * spacing
+            )
+            if is_hopeless or len(hashes) >= room:
+                return seen == whole
+        if source is sources[0] and hits >= max(MIN_HITS, seen.documents / spacing / 2):
+            return True
+    return False
 
 
 def _meets_sample(hashes: Iterable[np.ndarray], provenance: Provenance) -> bool:

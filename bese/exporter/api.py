@@ -13,7 +13,6 @@ from typing import Any
 
 from bese.arguments import as_path, check_flag, check_type
 from bese.corpus.hashing import hash_documents
-from bese.corpus.leaks import LeakFinder
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
 from bese.corpus.selection import Request, Splits, ValDocs, choose_splits, find_difference, peek_batches
@@ -179,7 +178,7 @@ def _export(splits: Splits, folder: ExportFolder, workers: Workers, earlier: Man
             logger.info("starting over, since the unfinished export is damaged")
             folder.clear()
             earlier = None
-    find_leaks = LeakFinder(validation) if splits.selection.leaks == "drop" and validation.size else None
+    find_leaks = splits.leak_finder() if splits.selection.leaks == "drop" and validation.size else None
     encoder = Encoder(plan.tokenizer, plan.layout, plan.special_text, find_leaks=find_leaks)
     try:
         with contextlib.ExitStack() as stack:
@@ -254,5 +253,5 @@ def _check_training(splits: Splits, mixer: Mixer) -> None:
             "every training document is a copy of validation text, so nothing is left to train on. Name "
             "another validation set, or add text."
         )
-    if not splits.validation.texts or splits.selection.validation == "named":
+    if not splits.validation.texts or splits.selection.validation in ("given", "named"):
         raise NothingToTrainOn("the corpus has no documents to train on. Check its files.")

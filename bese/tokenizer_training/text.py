@@ -11,7 +11,6 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from bese.corpus.hashing import hash_documents
-from bese.corpus.leaks import LeakFinder
 from bese.corpus.selection import Splits
 from bese.corpus.workers import Workers
 from bese.display import count_of
@@ -60,7 +59,7 @@ class TrainingText:
 
     def __init__(self, splits: Splits, settings: Settings, max_bytes: int | None, workers: Workers) -> None:
         self.max_bytes, self.workers, self._splits = max_bytes, workers, splits
-        self._find_leaks = LeakFinder(splits.validation)
+        self._find_leaks = splits.leak_finder()
         self._transforms, self._scratches = TRANSFORMS[settings.transform], ObjectPool(Scratch)
         specials = [AddedToken(text, 0) for text in settings.special_tokens]
         self._specials = TokenMatcher(specials) if specials else None

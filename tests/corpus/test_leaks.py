@@ -8,6 +8,8 @@ from bese.corpus.leaks import STEPS, LeakFinder
 from bese.verifier.leaks import ValidationText
 from bpe_fast import Batch
 
+FUZZ_PAIRS = 2000
+
 
 def covered(text, other):
     runs = {other[at : at + 64] for at in range(len(other) - 63)}
@@ -95,3 +97,21 @@ def test_a_copy_of_repetitive_text_is_found():
     validation = [b"the same line again\n" * 500, b"z" * 100_000]
     training = [b"so " + validation[0] + b"and", b"y" + validation[1] + b"y", validation[0][:900] + b"!"]
     assert found_by_both(validation, training) == ([True] * 3, [True] * 3)
+
+
+def test_the_exporter_drops_whatever_the_verifier_finds_in_repetitive_text():
+    rng, found = random.Random(1), 0
+    for _ in range(FUZZ_PAIRS):
+        units = [rng.choice([b"-", b"= ", b"ha ", rng.randbytes(rng.choice([7, 40, 90]))]) for _ in range(2)]
+
+        def text(units=units):
+            stretches = (
+                (rng.choice(units) * 300)[rng.randrange(9) : rng.randrange(40, 220)]
+                for _ in range(rng.randint(1, 4))
+            )
+            return b"".join(rng.randbytes(rng.choice([0, 3, 70])) + stretch for stretch in stretches)
+
+        [dropped], [reported] = found_by_both([text()], [text()])
+        assert dropped or not reported
+        found += reported
+    assert found > FUZZ_PAIRS / 10

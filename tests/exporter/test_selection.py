@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -215,3 +216,62 @@ def test_weights_are_the_shares_of_a_tokenizers_sample(tmp_path):
         return "xy" if {"x", "y"} & set(pieces[260]) else "qz"
 
     assert (first_word(), first_word(weights=[1, 1.1]), first_word(weights=[1.1, 1])) == ("xy", "qz", "xy")
+
+
+def test_a_part_of_the_tokenizers_corpus_is_known_as_learned(tmp_path):
+    (tmp_path / "data").mkdir()
+    files = [write_jsonl(tmp_path / f"data/{seed}.jsonl", prose(1500, seed, words=8)) for seed in range(3)]
+    tokenizer = bese.train(tmp_path / "data", 270)
+    tokenizer.provenance = replace(
+        tokenizer.provenance, smallest_hashes=tokenizer.provenance.smallest_hashes[:24]
+    )
+    for file in files[1:]:
+        with pytest.raises(bese.InputError, match="tokenizer learned from"):
+            bese.export(file, tokenizer, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("learned", "exported"), [("paragraph", "file"), ("file", "line")])
+def test_learned_text_is_known_however_it_was_cut(tmp_path, learned, exported):
+    (text := tmp_path / "a.txt").write_text("\n\n".join(prose(200)))
+    tokenizer = bese.train(text, 270, val_docs=0, read=bese.ReadOptions(txt_documents=learned))
+    with pytest.raises(bese.InputError, match="tokenizer learned from"):
+        bese.export(text, tokenizer, tmp_path / "out", read=bese.ReadOptions(txt_documents=exported))
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_leak_costs_a_large_text_file_only_a_section(tokenizer, tmp_path, is_named):
+    held_out, paragraphs = "\n\n".join(prose(6, seed=2)), prose(1000, seed=3)
+    train, val = tmp_path / "train.txt", tmp_path / "valid.txt"
+    train.write_text("\n\n".join([*paragraphs[:510], held_out, *paragraphs[510:]]))
+    val.write_text(held_out)
+    corpus, options = ([train, val], {}) if is_named else (train, {"val_corpus": val})
+    manifest = bese.export(corpus, tokenizer, tmp_path / "out", **options)
+    assert (splits_of(tmp_path / "out")[0], manifest["dropped"]["leaks"]) == ([held_out], 1)
+    assert manifest["splits"]["train"]["source_bytes"] > 0.9 * train.stat().st_size
+    assert bese.verify(tmp_path / "out", corpus, strict=True, **options).ok
+    if is_named:
+        with pytest.raises(bese.InputError, match="named for it"):
+            bese.verify(tmp_path / "out", train)
+
+
+def test_a_copy_that_straddles_two_sections_is_dropped_from_both(tokenizer, tmp_path):
+    paragraphs = prose(2000)
+    (tmp_path / "a.txt").write_text("\n\n".join(paragraphs[:1010] + paragraphs[:100] + paragraphs[1010:]))
+    bese.export(tmp_path / "a.txt", tokenizer, tmp_path / "out")
+    training = "".join(splits_of(tmp_path / "out")[1])
+    assert sum(len(text) for text in paragraphs[:100] if text in training) < selection.PIECE_BYTES
+
+
+def test_two_names_among_many_articles_are_no_splits(tokenizer, tmp_path):
+    write_files(
+        tmp_path / "data", ["Test.jsonl", "Train.jsonl", *(f"{number}.jsonl" for number in range(25))]
+    )
+    assert bese.export(tmp_path / "data", tokenizer, tmp_path / "out")["selection"]["validation"] == "share"
+
+
+def test_an_export_is_not_replaced_for_a_source_with_no_text(tokenizer, tmp_path):
+    corpus = [write_jsonl(tmp_path / "a.jsonl", prose(30)), write_jsonl(tmp_path / "b.jsonl", [])]
+    bese.export(corpus[0], tokenizer, tmp_path / "out")
+    with pytest.raises(bese.InputError, match="fill its share"):
+        bese.export(corpus, tokenizer, tmp_path / "out", weights=[1, 1], overwrite=True)
+    assert bese.verify(tmp_path / "out", corpus[0]).ok
