@@ -98,7 +98,7 @@ def build_parser(kind: type[Config]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description="Train a GPT on shards and score it in bits per byte. Each setting is a flag and an "
         "environment variable (--num-layers, NUM_LAYERS); the flag wins.",
-        usage="[SETTING=VALUE ...] %(prog)s [--setting VALUE ...]",
+        usage="%(prog)s [--setting VALUE ...]",
         allow_abbrev=False,
     )
     groups = {

@@ -98,7 +98,7 @@ class Config:
     logit_softcap: float = shape_setting(30.0, "bound on the logits", least=1e-3)
     canonical_mask: bool = shape_setting(False, "rule out each id that the tokenizer never writes next")
     tree_embedding: bool = shape_setting(False, "build each token's vectors from the rows of its parts")
-    tree_decay: float = shape_setting(0.7, "weight of a part's row, over that of the token above it", below=2)
+    tree_decay: float = shape_setting(0.5, "weight of a part's row, over that of the token above it", below=2)
 
     # These come from the challenge's record (openai/parameter-golf, PR 1855).
     smear: bool = technique_setting(False, "add a gated part of the previous token's embedding")

@@ -21,7 +21,7 @@ def folder(tokenizer, documents, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_help(command, name):
     status, out, _ = command(name, "--help")
-    assert status == 0 and out.startswith(f"Usage: bese {name}")
+    assert status == 0 and out.lower().startswith(f"usage: bese {name}")
 
 
 def test_help_imports_nothing_heavy():

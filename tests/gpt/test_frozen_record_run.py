@@ -44,5 +44,5 @@ def test_version_3_opens_resumes_and_is_finished(tmp_path):
             run.folder, tmp_path / missing, ignore=shutil.ignore_patterns("run.json", missing)
         )
         lines = []
-        resumed = train_tiny(cut, lines.append, **run.summary.recipe | data, resume=True)
+        resumed = train_tiny(cut, lines.append, **run.config.experiment() | data, resume=True)
         assert f"resumed_from_step:{step}" in lines and resumed.val_bpb == expected
