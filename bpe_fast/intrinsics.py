@@ -220,12 +220,6 @@ def without_lowest_bit(_: Any, word: Any) -> Any:
 
 
 @intrinsic
-def as_variable(_: Any, number: Any) -> Any:
-    """Return `number` as a plain int64. Given a literal, Numba would compile a callee again for its value."""
-    return types.int64(types.int64), lambda context, builder, _, args: args[0]
-
-
-@intrinsic
 def item_size(_: Any, array: Any) -> Any:
     """Return `array.itemsize` as a constant that the compiler knows."""
     return types.int64(array), lambda *_: WORD(array.dtype.bitwidth // 8)

@@ -1,13 +1,14 @@
 """The decorators `@kernel` and `@helper` say how every Numba function here is compiled and cached."""
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -24,6 +25,7 @@ from bpe_fast.intrinsics import CHECKS_BOUNDS
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 logger = logging.getLogger(__name__)
+before_compiling: list[Callable[[], None]] = []  # Each is called once, when a kernel is not in the cache.
 
 # A fork waits until no other thread compiles or loads a kernel, since the child would never get these locks.
 for _lock in binding.ffi.lib._lock._lock, global_compiler_lock._lock:  # the last is taken first
@@ -51,6 +53,18 @@ def helper(function: Function) -> Function:
 
 class _Dispatcher(CPUDispatcher):
     as_callee: Any = None  # other kernels call this form of a kernel
+    _cache: Any
+
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        """Compile a callee once for all callers. Numba would compile it again for each literal argument."""
+        plain = {name: numba.types.unliteral(kind) for name, kind in kws.items()}
+        return super().get_call_template(tuple(map(numba.types.unliteral, args)), plain)
+
+    def compile(self, sig: Any) -> Any:
+        if not isinstance(self._cache, _KernelCache):
+            return super().compile(sig)
+        with global_compiler_lock, self._cache.turn_to_compile(tuple(sig), self.targetctx):
+            return super().compile(sig)
 
     @property
     def _numba_type_(self) -> Any:
@@ -93,6 +107,18 @@ class _KernelCache(FunctionCache):
     """
 
     _impl_class = _MachineCodeSerializer
+
+    @contextlib.contextmanager
+    def turn_to_compile(self, sig: Any, target_context: Any) -> Iterator[None]:
+        """Wait while another process compiles this kernel, since it is then in the cache."""
+        with contextlib.ExitStack() as stack:
+            if not self._file(sig, target_context.codegen()).exists():
+                while before_compiling:
+                    before_compiling.pop()()
+                with contextlib.suppress(OSError):  # Without a lock, both compile it.
+                    name = f"{self._py_func.__module__}.{self._py_func.__qualname__}.lock"
+                    fcntl.flock(stack.enter_context(Path(self.cache_path, name).open("a")), fcntl.LOCK_EX)
+            yield
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba's own method first imports its whole compiler, which cached code does not need.

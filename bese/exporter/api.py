@@ -35,6 +35,7 @@ from bese.shards.tokenizer import open_tokenizer
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.specials import SPECIAL_POLICIES
 from bpe_fast import Batch
+from bpe_fast.warm_up import compiling_ahead
 
 OTHER_CORPUS = "made from a corpus that differs from this one"
 SHUFFLE_SPACE = (
@@ -84,6 +85,7 @@ def export(
     path = as_path("out_dir", out_dir)
     check_type("shard_tokens", shard_tokens, numbers.Integral, "a whole number")
     check_count("shard_tokens", shard_tokens, 1, MAX_SHARD_TOKENS)
+    check_count("threads", threads, least=1)
     check_count("max_tokens", max_tokens, 1, 10**18)
     check_type("prefix", prefix, str, f"text, such as {DEFAULT_PREFIX!r}")
     if not re.fullmatch(r"\w[\w.-]*", prefix) or len(prefix.encode()) > LONGEST_PREFIX:
@@ -109,24 +111,27 @@ def export(
     held_out = None if val_corpus is None else Corpus(val_corpus, read, shard_dir=path)
     request = Request(val_docs, held_out, weights, shuffle, dedup, leaks, max_tokens is not None)
     try:
-        splits = _find_splits(source, request, tokenizer, earlier)
-        has_sidecars = not earlier and needs_sidecar(tokenizer, splits.validation.sections(), special_text)
-        plan = Plan(
-            tokenizer,
-            f"tokenizer{tokenizer.file_suffix}",
-            dataclasses.replace(layout, has_sidecars=has_sidecars),
-            prefix,
-            splits.selection,
-            sum(splits.selection.heads) or splits.validation.texts,
-            int(shard_tokens),
-            int(max_tokens or 0),
-            special_text,
-        )
-        plan = adapt_to_earlier_export(plan, earlier) if earlier else plan
-        with start_workers(threads, scheduler) as workers, lock_folder(path):
-            folder = ExportFolder(path, plan, read_manifest_or_journal(path))
-            manifest = _resume_or_start_over(splits, folder, workers, overwrite)
-            warn_about_export(path, manifest, plan)
+        with compiling_ahead([("encode", tokenizer.vocab_size), ("split", tokenizer.split)], threads):
+            splits = _find_splits(source, request, tokenizer, earlier)
+            has_sidecars = not earlier and needs_sidecar(
+                tokenizer, splits.validation.sections(), special_text
+            )
+            plan = Plan(
+                tokenizer,
+                f"tokenizer{tokenizer.file_suffix}",
+                dataclasses.replace(layout, has_sidecars=has_sidecars),
+                prefix,
+                splits.selection,
+                sum(splits.selection.heads) or splits.validation.texts,
+                int(shard_tokens),
+                int(max_tokens or 0),
+                special_text,
+            )
+            plan = adapt_to_earlier_export(plan, earlier) if earlier else plan
+            with start_workers(threads, scheduler) as workers, lock_folder(path):
+                folder = ExportFolder(path, plan, read_manifest_or_journal(path))
+                manifest = _resume_or_start_over(splits, folder, workers, overwrite)
+                warn_about_export(path, manifest, plan)
     except ExportMismatch as difference:
         state = "another" if is_export(path) else "an unfinished"
         raise InputError(

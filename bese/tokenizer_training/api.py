@@ -17,6 +17,7 @@ from bese.tokenizer_training.text import TrainingText
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import PatternError
+from bpe_fast.warm_up import Step, compiling_ahead
 
 
 def train(
@@ -67,11 +68,14 @@ def train(
         settings = check_extension(settings, extend, vocab_size, split)
     check_count("max_bytes", max_bytes, least=1)
     held_out = None if val_corpus is None else Corpus(val_corpus, read)
-    splits = choose_splits(Corpus(corpus, read), Request(val_docs, held_out, weights))
-    if settings.base and splits.selection.validation not in ("given", "first"):
-        splits = avoid_learned_text(splits, settings.base.provenance)
-    splits.announce()
-    return train_on(splits, settings, max_bytes, threads)
+    check_count("threads", threads, least=1)
+    steps: list[Step] = [("merge", settings.vocab_size), ("split", settings.split)]
+    with compiling_ahead(steps if settings.model == "bpe" else [], threads):
+        splits = choose_splits(Corpus(corpus, read), Request(val_docs, held_out, weights))
+        if settings.base and splits.selection.validation not in ("given", "first"):
+            splits = avoid_learned_text(splits, settings.base.provenance)
+        splits.announce()
+        return train_on(splits, settings, max_bytes, threads)
 
 
 def train_on(splits: Splits, settings: Settings, max_bytes: int | None, threads: int | None) -> Tokenizer:

@@ -11,7 +11,6 @@ import numpy as np
 
 from bese.tokenizers.models.wordpiece import MAX_PIECE_BYTES
 from bpe_fast import Batch, Spelling
-from bpe_fast.intrinsics import as_variable
 from bpe_fast.jit import helper, kernel
 from bpe_fast.training.cells import Cells, lay_out
 from bpe_fast.training.initial_index import index_symbol_pairs
@@ -130,7 +129,7 @@ def _merge(
     cells: Cells, index: PairIndex, work: StepWorkspace, slot: int, token: int
 ) -> tuple[int, int, int]:
     """Make the merge. Return the pair, and how many occurrences of it were replaced."""
-    only_part, parts, merged = as_variable(0), as_variable(1), 0
+    only_part, parts, merged = 0, 1, 0
     left, right = pair_of(index, slot)
     plan_parts(cells, index, work, slot, token, parts)
     replace_pair(cells, index, work, slot, token, only_part)

@@ -13,7 +13,7 @@ from bpe_fast.encoding.merge_long import merge_long_piece
 from bpe_fast.encoding.merge_short import merge_lanes, open_lane, write_lane
 from bpe_fast.encoding.merge_table import MergeTable, make_table, pair_key
 from bpe_fast.encoding.merge_workspace import LANE_CELLS, LANE_SYMBOLS, LANES, MergeWorkspace, has_room
-from bpe_fast.intrinsics import as_variable, get, put, shift_right, wrapping_multiply
+from bpe_fast.intrinsics import get, put, shift_right, wrapping_multiply
 from bpe_fast.jit import helper, kernel
 from bpe_fast.model import Model
 from bpe_fast.piece_keys import GOLDEN
@@ -86,12 +86,12 @@ def apply_late_merges(
 
     Return their number, or minus the length of a window that `work` has no room for.
     """
-    written = as_variable(0)
+    written = 0
     for text in range(len(offsets) - 1):
         out_offsets[text] = written
         put(out, written, bos)
         written += bos >= 0
-        start, stop, lanes = offsets[text], offsets[text + 1], as_variable(0)
+        start, stop, lanes = offsets[text], offsets[text + 1], 0
         while start < stop:
             end = _window_end(late, tokens, start, stop)
             is_long = end - start > LANE_SYMBOLS

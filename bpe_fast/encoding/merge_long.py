@@ -9,7 +9,7 @@ import numpy as np
 from bpe_fast.encoding.merge_short import merge_lanes, open_lane, write_lane
 from bpe_fast.encoding.merge_table import NO_TOKEN, MergeTable, length_of, merged_token, pair_key, rank_of
 from bpe_fast.encoding.merge_workspace import LANE_SYMBOLS, NO_MERGE, MergeWorkspace, load_symbols
-from bpe_fast.intrinsics import as_variable, get, put, smallest_of_32
+from bpe_fast.intrinsics import get, put, smallest_of_32
 from bpe_fast.jit import helper, kernel
 
 
@@ -28,7 +28,7 @@ def merge_piece(
     if symbols > LANE_SYMBOLS:
         return merge_long_piece(table, work, symbols, out, written)
     open_lane(work, 0, symbols)
-    merge_lanes(table, work, as_variable(1))
+    merge_lanes(table, work, 1)
     return write_lane(table, work, 0, out, written)
 
 

@@ -27,7 +27,7 @@ from bpe_fast.encoding.piece_cache import (
     find_entry,
 )
 from bpe_fast.encoding.piece_store import USED_ENTRIES, add_piece, copy_ids
-from bpe_fast.intrinsics import as_variable, copy_bytes, get, prefetch, put, same_16_bytes
+from bpe_fast.intrinsics import copy_bytes, get, prefetch, put, same_16_bytes
 from bpe_fast.jit import helper, kernel
 from bpe_fast.piece_keys import SHORT_PIECE
 from bpe_fast.spelling import LONGEST_CODE
@@ -134,7 +134,7 @@ def _merge_misses(
 
     The front of `cache.misses`, which has been read by then, is reused for the piece of each lane.
     """
-    data, lanes = pieces.data, as_variable(0)
+    data, lanes = pieces.data, 0
     has_whole_pieces = cache.whole_pieces.used[USED_ENTRIES] > 0
     for miss in range(misses):
         index = get(cache.misses, miss)

@@ -21,7 +21,6 @@ from bpe_fast.encoding.merge_workspace import (
     load_symbols,
     make_workspace,
 )
-from bpe_fast.intrinsics import as_variable
 from bpe_fast.jit import kernel
 from bpe_fast.model import MAX_TOKENS, Model
 from bpe_fast.spelling import Spelling
@@ -94,7 +93,7 @@ def _encode_tokens(
     Short tokens of one length are encoded side by side.
     """
     data, offsets = tokens
-    done, start = 0, as_variable(0)
+    done, start = 0, 0
     while done < len(by_length):
         length, lanes = offsets[by_length[done] + 1] - offsets[by_length[done]], 0
         for index in by_length[done : done + (LANES if length <= LANE_SYMBOLS else 1)]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from bpe_fast.batch import Batch
 from bpe_fast.encoding.encoder import Encoded, Encoder
-from bpe_fast.intrinsics import as_variable
 from bpe_fast.jit import kernel
 from bpe_fast.model import Model
 from bpe_fast.spelling import Spelling
@@ -179,7 +178,7 @@ def _merge_on_one_thread(
     is left to threads.
     """
     budget = POSITIONS_PER_CALL
-    only_part, parts = as_variable(0), as_variable(1)
+    only_part, parts = 0, 1
     while token < cells.separator and budget > 0:
         slot = best_slot(index)
         if slot < 0:

@@ -65,3 +65,23 @@ def test_a_child_encodes_if_it_was_forked_during_another_threads_first_call(toke
     tokenizer.decode(tokenizer.encode("compile first"))
     tokenizer.save(tmp_path / "t.json")
     assert subprocess.check_output([sys.executable, "-c", FORK, tmp_path / "t.json"]) == b"{0}\n"
+
+
+AHEAD = """
+import time
+from bpe_fast import Batch, jit, warm_up
+from bpe_fast.split import masks
+
+with warm_up.compiling_ahead([("split", "gpt2")], threads=2):
+    Batch.of([b"a"]).translate(bytes(256))
+    while not any(jit.Path(masks._list_starts._cache.cache_path).glob("*_list_starts*.nbc")):
+        time.sleep(0.1)
+    warm_up.split("gpt2")
+print(len(masks._list_starts.stats.cache_hits), len(masks._list_starts.stats.cache_misses))
+"""
+
+
+def test_another_process_compiles_a_later_stage_meanwhile(tmp_path):
+    script = "import os; os.sched_getaffinity = lambda _: {0, 1}" + AHEAD
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=200) == b"1 0\n"

@@ -23,7 +23,7 @@ from bese.tokenizers.sentence_piece.vocabulary import (
     PieceVocabulary,
 )
 from bese.tokenizers.specials import Encoded, Specials, check_special_texts
-from bese.tokenizers.stages import ChainedIds, TokenModel
+from bese.tokenizers.stages import CannotChain, ChainedIds, TokenModel
 from bpe_fast import Batch
 from bpe_fast.chain import Chain
 from bpe_fast.model import id_dtype
@@ -69,12 +69,17 @@ class SentencePieceModel(TokenModel):
         return self._engine.encode(batch, bos)
 
     def decode(self, ids: np.ndarray, offsets: np.ndarray) -> Batch:
-        return self._texts.decode(ids, offsets)
+        texts = self._texts.decode(ids, offsets)
+        if self.loss.defect:  # The bytes of the sign stand for a space, though the library leaves the sign.
+            return Batch.of([text.replace(SENTENCEPIECE_SPACE.encode(), b" ") for text in texts.to_list()])
+        return texts
 
     def chain_encoding(self, chain: Chain, batch: Batch) -> ChainedIds:
         return self._engine.chain(chain, batch)
 
     def chain_decoding(self, chain: Chain, ids: np.ndarray, offsets: np.ndarray) -> Batch:
+        if self.loss.defect:
+            raise CannotChain
         return self._texts.chain(chain, ids, offsets)
 
     def byte_table(self, markers: bytes = b"") -> ByteTable:
