@@ -1,6 +1,6 @@
 """Time bese and its Rust peers back to back on any corpus, and check that they agree.
 
-pip install gigabpe gigatoken tiktoken tokenizers
+pip install gigabpe gigatoken snaptokens tiktoken tokenizers
 python scripts/benchmark.py corpus.jsonl --data folder/of/tokenizers
 """
 
@@ -80,6 +80,13 @@ def export_job(title: str, file: str, peer_file: str | None = None, peer: str = 
     )
 
 
+def sentence_job(step: str) -> Job:
+    peers: list[Entry] = [
+        (f"{peer}_{step}_each", "gpt2.json") for peer in ("gigatoken", "snaptokens", "tokenizers")
+    ]
+    return Job(f"{step}, a sentence at a time, GPT-2", (f"bese_{step}_each", "gpt2.json"), peers)
+
+
 def stored_job(title: str, file: str, kind: str) -> Job:
     return Job(f"export, {title}", (f"bese_export_{kind}", file), [(f"gigatoken_export_{kind}", file)])
 
@@ -100,6 +107,8 @@ JOBS = {
         count_symbol_tokens,
     ),
     "encode-bese": Job("encode_batch, BESE", ("bese_encode", 0), [("tokenizers_encode", 0)]),
+    "encode-sentence": sentence_job("encode"),
+    "decode-sentence": sentence_job("decode"),
     "export-gpt2": export_job("GPT-2", "gpt2.json"),
     "export-cl100k": export_job("cl100k", "cl100k_base.tiktoken"),
     "export-o200k": export_job("o200k", "o200k_base.tiktoken"),
@@ -261,7 +270,7 @@ def main() -> None:
     print(
         ", ".join(
             f"{name} {version(name)}"
-            for name in ("bese", "numba", "gigabpe", "gigatoken", "tiktoken", "tokenizers")
+            for name in ("bese", "numba", "gigabpe", "gigatoken", "snaptokens", "tiktoken", "tokenizers")
         )
     )
     header = ["job", "seconds", "MB", "peer", "seconds", "MB", "ratio", "with start-up", "check"]

@@ -10,9 +10,11 @@ import hashlib
 import importlib
 import json
 import os
+import re
 import resource
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -25,6 +27,7 @@ THREADS = int(os.environ.get("RAYON_NUM_THREADS", "2"))
 CONTROL_IDS = 4  # The peers' vocabularies do not have these.
 FIRST_LETTER = 0x41  # The peers get BESE symbol 4 as "A".
 WARM_UP_DOCUMENTS = 200  # Neither side's `encode_batch` is timed while it builds its tables.
+SENTENCES = 50_000  # Each is encoded or decoded once, after as many others.
 
 Contestant = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -125,6 +128,39 @@ def tokenizers_encode(folder: Path, size: int) -> Contestant:
     texts = (folder / "symbols.txt").read_text().split("\n")
     tokenizer.encode_batch(texts[:WARM_UP_DOCUMENTS])
     return lambda: tokenizer.encode_batch(texts), lambda rows: digest_rows([row.ids for row in rows])
+
+
+def each_sentence(library: str, step: str, folder: Path, file: str) -> Contestant:
+    """Each library returns what it does by itself: a list, an array or an object of its own."""
+    module, path = importlib.import_module(library), str(folder / file)
+    if library in ("bese", "gigatoken"):
+        tokenizer = module.load(path) if library == "bese" else module.Tokenizer(path)
+    else:
+        tokenizer = module.Tokenizer.from_file(path)
+        tokenizer = tokenizer.compile() if library == "tokenizers" else tokenizer
+
+    def as_list(result: Any) -> list[int]:
+        return np.asarray(getattr(result, "ids", result)).tolist()
+
+    parts = (part for text in texts_in(folder / "first.jsonl") for part in re.split(r"(?<=[.?!])\s+", text))
+    sentences = [part for part in parts if 20 <= len(part) <= 300][: 2 * SENTENCES]
+    given: list[Any] = (
+        sentences if step == "encode" else [as_list(tokenizer.encode(text)) for text in sentences]
+    )
+    call, warm_up, timed = getattr(tokenizer, step), given[::2], given[1::2]
+    deque(map(call, warm_up), maxlen=0)
+
+    def summarize(_: None) -> str:
+        if step == "encode":
+            return digest_rows([as_list(call(text)) for text in timed])
+        return hashlib.sha256(b"".join(map(os.fsencode, map(call, timed)))).hexdigest()
+
+    return lambda: deque(map(call, timed), maxlen=0), summarize
+
+
+for _library in "bese", "gigatoken", "snaptokens", "tokenizers":
+    for _step in "encode", "decode":
+        globals()[f"{_library}_{_step}_each"] = partial(each_sentence, _library, _step)
 
 
 def bese_export(

@@ -116,9 +116,10 @@ def test_real_models_give_the_librarys_ids_text_and_table(name, test_data, finew
     texts = read_jsonl(fineweb) + web[::8] + multilingual[::3]
     expected = library.encode(texts, num_threads=1)
     assert unpack(*ours.encode_batch(texts)) == expected
-    assert [ours.decode(ids) for ids in expected[::5]] == [
-        text.replace("▁", " ") for text in library.decode(expected[::5])
-    ]
+    decoded = library.decode(expected[::5])
+    if name == "no_space_piece":  # The library leaves its sign for each space that has no piece.
+        decoded = [text.removeprefix("▁").replace("▁", " ") for text in decoded]
+    assert [ours.decode(ids) for ids in expected[::5]] == decoded
     table = ByteTable.from_sentencepiece(library)
     assert np.array_equal(ours.byte_table().base_bytes, table.base_bytes)
     assert np.array_equal(ours.byte_table().has_leading_space, table.has_leading_space)
