@@ -13,12 +13,12 @@ from bese.compression.coding import compress, decompress, encode_exactly
 from bese.compression.container import OVERHEAD_BYTES
 from bese.errors import InputError
 from bese.formats.run import load_run_summary
-from bese.gpt import GPT, load_run
+from bese.gpt import GPT, build_model, load_run
 from bese.gpt.token_tree import canonical_mask
 from bese.tokenizers.token_tree import describe_tokens
 from bpe_fast.split import SPLITS
 from tests.gpt.test_launcher import WITH_THREE_LIBRARIES_ONLY, run_main
-from tests.gpt.toy import TINY, TOKENIZER, launch, tiny_config, train_tiny
+from tests.gpt.toy import ROOT, TINY, TOKENIZER, launch, tiny_config, train_tiny
 from tests.support import prose, read_jsonl, read_shard, write_shard
 
 # Few fragments, so that a small vocabulary merges nearly all that the splits let meet.
@@ -164,3 +164,12 @@ def test_shards_with_a_masked_pair_are_refused_before_training(tmp_path, split):
             tmp_path / "run", data_path=tmp_path, tokenizer_path=tmp_path / "toy.json", canonical_mask=1
         )
     assert not (tmp_path / "run").exists()
+
+
+def test_both_compile_as_one_graph_with_the_examples_hooks(aware):
+    tree = (aware.folder / "token_tree.json").read_text()
+    settings = BOTH | {"vocab_size": 320, "num_layers": 1, "model_file": ROOT / "examples/auxiliary_head.py"}
+    model = build_model(tiny_config(**settings).with_token_tree(tree))
+    model.progress, (ids, targets) = torch.tensor(0.5), torch.randint(320, (2, 2, 16))
+    compiled = torch.compile(model.training_loss, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(ids, targets), model.training_loss(ids, targets))
