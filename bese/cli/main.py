@@ -32,7 +32,7 @@ COMMANDS = {
     "sweep": "Measure one kind of tokenizer at several sizes.",
     "fetch": "Download the challenge's data.",
     "train-gpt": "Train a GPT on shards, and score it.",
-    "evaluate": "Score a saved run again.",
+    "evaluate": "Score a run or a Hugging Face model.",
     "sample": "Write text with a saved run.",
     "plot": "Draw the loss curves of runs.",
     "compress": "Compress a file with a saved run.",

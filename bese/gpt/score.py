@@ -52,6 +52,17 @@ def ttt_windows(targets: int, config: Config) -> Iterator[ScoredWindow]:
         yield ScoredWindow(max(0, first + chunk - config.context), first, first + chunk)
 
 
+def inputs_and_targets(windows: Sequence[tuple[np.ndarray, ScoredWindow]], rows: int, length: int) -> Tensor:
+    """Return (2, rows, length). A window that passes its span's end is padded, not dropped."""
+    batch = np.zeros((2, rows, length), np.int64)
+    batch[1] = UNSCORED
+    for row, (span, (start, first, stop)) in enumerate(windows):
+        stop = min(stop, len(span) - 1)
+        batch[0, row, : stop - start] = span[start:stop]
+        batch[1, row, first - start : stop - start] = span[first + 1 : stop + 1]
+    return torch.from_numpy(batch)
+
+
 def score_from_nats(nats: float, tokens: int, text_bytes: int) -> Score:
     return Score(nats / tokens, nats / math.log(2) / text_bytes, tokens, text_bytes)
 
@@ -255,14 +266,8 @@ class Evaluator:
     def _inputs_and_targets(
         self, windows: Sequence[tuple[np.ndarray, ScoredWindow]], rows: int, length: int
     ) -> Tensor:
-        """Return (2, rows, length). A window that passes its span's end is padded, not dropped."""
-        batch = np.zeros((2, rows, length), np.int64)
-        batch[1] = UNSCORED
-        for row, (span, (start, first, stop)) in enumerate(windows):
-            stop = min(stop, len(span) - 1)
-            batch[0, row, : stop - start] = span[start:stop]
-            batch[1, row, first - start : stop - start] = span[first + 1 : stop + 1]
-        return self.runtime.pinned(torch.from_numpy(batch)).to(self.runtime.device, non_blocking=True)
+        batch = inputs_and_targets(windows, rows, length)
+        return self.runtime.pinned(batch).to(self.runtime.device, non_blocking=True)
 
     def _new_totals(self) -> Tensor:
         """Return room for the nats and for the number of targets that were scored."""
