@@ -9,29 +9,39 @@ import numbers
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from bese.arguments import as_path, check_flag, check_type
+from bese.corpus.chunks import CHUNK_BYTES
 from bese.corpus.hashing import hash_documents
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
 from bese.corpus.selection import Request, Splits, ValDocs, choose_splits, find_difference, peek_batches
 from bese.corpus.unlearned import avoid_learned_text
 from bese.corpus.workers import Workers, start_workers
-from bese.errors import InputError, check_choice, check_count
+from bese.display import count_of
+from bese.errors import InputError, check_choice, check_count, warn
 from bese.exporter.encoding import Encoder
-from bese.exporter.final_warnings import warn_about_export
 from bese.exporter.folder import ExportFolder, read_manifest_or_journal
 from bese.exporter.mixing import Mixer, NothingToTrainOn
-from bese.exporter.plan import ExportMismatch, Plan, adapt_to_earlier_export, check_same_plan, choose_layout
+from bese.exporter.plan import (
+    BYTE_TABLE_NAME,
+    ExportMismatch,
+    Plan,
+    adapt_to_earlier_export,
+    check_same_plan,
+    choose_layout,
+)
 from bese.exporter.sidecar import needs_sidecar
 from bese.exporter.writer import Writer
 from bese.formats.files import lock_folder
 from bese.formats.shard import DEFAULT_PREFIX, DEFAULT_SHARD_TOKENS, MAX_SHARD_TOKENS
 from bese.formats.shard_formats import SHARD_FORMATS
 from bese.formats.shard_formats.base import Cut
+from bese.shards.folder import ShardFolder
 from bese.shards.manifest import Manifest, is_export
-from bese.shards.tokenizer import open_tokenizer
+from bese.shards.tokenizer import open_tokenizer, specials_strip_space
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.specials import SPECIAL_POLICIES
 from bpe_fast import Batch
@@ -260,3 +270,43 @@ def _check_training(splits: Splits, mixer: Mixer) -> None:
         )
     if not splits.validation.texts or splits.selection.validation in ("given", "named"):
         raise NothingToTrainOn("the corpus has no documents to train on. Check its files.")
+
+
+def warn_about_export(path: Path, manifest: Manifest, plan: Plan) -> None:
+    if plan.layout.has_sidecars:
+        logger.info(
+            "a score must use the byte sidecars, since this tokenizer's table would count too many bytes"
+        )
+    elif miscount := plan.tokenizer.model.challenge_miscount or _missed_first_spaces(path, plan):
+        warn(f"the challenge's script would miscount this model: {miscount}. Score with {BYTE_TABLE_NAME}.")
+    if manifest.dropped_bytes:
+        _warn_about_dropped_bytes(manifest.dropped_bytes, plan)
+    if manifest.unknown_tokens:
+        warn(f"{manifest.unknown_tokens:,} tokens are <unk>, so text that is outside the vocabulary is lost.")
+
+
+def _warn_about_dropped_bytes(dropped: int, plan: Plan) -> None:
+    causes = []
+    if missing := plan.tokenizer.missing_bytes:
+        causes.append(f"The vocabulary cannot spell the byte values {missing.hex(' ')}.")
+    if plan.special_text == "token" and specials_strip_space(plan.tokenizer):
+        causes.append("A special token swallows the white space beside it.")
+    warn(
+        f"the tokenizer dropped {count_of(dropped, 'byte')} of the corpus, as its own library would. "
+        f"{' '.join(causes)}"
+    )
+
+
+def _missed_first_spaces(path: Path, plan: Plan) -> str:
+    """Describe the spaces after BOS that this model keeps and the challenge's script does not count."""
+    tokenizer, bos = plan.tokenizer, plan.layout.marks.bos
+    table = tokenizer.model.challenge_table()
+    if table is None or bos is None:
+        return ""
+    if not tokenizer.lossless and tokenizer.byte_table().is_boundary_token[bos]:
+        return ""
+    stream, missed = ShardFolder.open(path).stream("val"), 0
+    for start in range(0, stream.tokens, CHUNK_BYTES):
+        tokens = stream.read(start, start + CHUNK_BYTES + 1)
+        missed += int(table.has_leading_space[tokens[1:][tokens[:-1] == bos]].sum())
+    return f"it misses the space that begins {count_of(missed, 'validation document')}" if missed else ""

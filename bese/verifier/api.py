@@ -14,7 +14,7 @@ from bese.errors import InputError, check_choice, check_count
 from bese.shards.manifest import Manifest, Selection
 from bese.tokenizers import Tokenizer
 from bese.tokenizers.transforms import TRANSFORMS
-from bese.verifier.checks.run import run_checks
+from bese.verifier.checks import run_checks
 from bese.verifier.comparison import Comparison
 from bese.verifier.inputs import MAX_IDS, BosChoice, open_inputs
 from bese.verifier.report import Report

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import bese
-from bese.verifier.lut import load_lut
+from bese.verifier.inputs import load_lut
 from tests.fuzz.mutations import mutate
 from tests.verifier.entry import codes, true_lengths, write_entry
 

@@ -1,7 +1,8 @@
-"""This module defines the four alphabets: raw bytes, the two published BESE alphabets, and a lossless one.
+"""An alphabet says how each of the 256 bytes is written in the symbols that BPE merges.
 
-BESE is Omer Bese's design (openai/parameter-golf, pull requests 973 and 1666). A common letter has a symbol
-of its own. A rarer one takes two: the symbol of its group of letters, then its position in the group.
+There are four: raw bytes, the two published BESE alphabets, and a lossless one. BESE is Omer Bese's design
+(openai/parameter-golf, pull requests 973 and 1666). A common letter has a symbol of its own. A rarer one
+takes two: the symbol of its group of letters, then its position in the group.
 
 Tokenizer files name their alphabet, so no table here may ever change.
 """
@@ -9,11 +10,13 @@ Tokenizer files name their alphabet, so no table here may ever change.
 import itertools
 import string
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from bese.alphabets.alphabet import Alphabet, Code
 from bese.formats.published_bese import CONTROL_IDS, GROUP_POSITIONS
 from bpe_fast import Spelling
+from bpe_fast.threads import lazy
 
+Code = tuple[int, ...]
 FIRST_SYMBOL = len(CONTROL_IDS)
 MARKS = b" .,\n?'"  # each of these has a symbol of its own
 CATCH_ALL = 0  # in the tables below, this byte stands for all bytes that have no code of their own
@@ -25,6 +28,55 @@ BY_FREQUENCY = bytes.fromhex(
     "2aa984908bbbafb0b5a7959ace8da1bf9f97d7b7ae8fb98e2391aca388a4a8be86409eb1899bb3b4d1b287a58a85cfb6e00992aaab"
     "965eecc4eb7ef0c5ede1d8cac9ead960ccc8c7d6db"
 )
+
+
+@dataclass(frozen=True)
+class Alphabet:
+    """A code is any number of opening symbols, then one closing symbol.
+
+    So a token stands for as many bytes as it has closing symbols, wherever it cuts a code.
+    """
+
+    name: str
+    spelling: Spelling
+    readings: dict[Code, bytes]  # the byte that each code decodes to
+    labels: dict[int, str] = field(default_factory=dict)  # how to show symbols that are not a whole code
+
+    @lazy
+    def kept_bytes(self) -> bytes:
+        """Return the byte that each input byte decodes to."""
+        return b"".join(self.readings[code] for code in self.spelling.codes)
+
+    @property
+    def lossless(self) -> bool:
+        return self.kept_bytes == bytes(range(256))
+
+    @property
+    def symbol_bytes(self) -> list[int]:
+        """Return the bytes that each symbol counts for: 1 if it closes a code, and otherwise 0."""
+        closing = {code[-1] for code in self.spelling.codes}
+        return [int(symbol in closing) for symbol in range(self.spelling.size)]
+
+    def with_markers(self, markers: bytes) -> "Alphabet":
+        """Return the alphabet with a symbol of its own for each marker, so that a byte table can skip it."""
+        codes, readings, size = list(self.spelling.codes), dict(self.readings), self.spelling.size
+        for marker in markers:
+            if len(codes[marker]) > 1:
+                del readings[codes[marker]]
+                codes[marker] = (size,)
+                readings[codes[marker]] = bytes([marker])
+                size += 1
+        return replace(self, spelling=Spelling(tuple(codes), size), readings=readings)
+
+    def describe(self, symbols: Sequence[int]) -> str:
+        """Return symbols as text. Parts of a code show their labels, and parts of a character their bytes."""
+        text, at = b"", 0
+        while at < len(symbols):
+            codes = (tuple(symbols[at : at + length]) for length in range(1, self.spelling.longest + 1))
+            code = next((code for code in codes if code in self.readings), None)
+            text += self.readings[code] if code else self.labels.get(symbols[at], "").encode()
+            at += len(code) if code else 1
+        return text.decode(errors="backslashreplace")
 
 
 def _raw_bytes() -> Alphabet:
