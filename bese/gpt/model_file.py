@@ -23,8 +23,9 @@ def read_model_source(path: str) -> str:
     """Return the text of a model file, or "" if `path` is empty."""
     if not path:
         return ""
+    content = read_file(Path(path), "model file")
     try:
-        source = importlib.util.decode_source(read_file(Path(path), "model file"))
+        source = importlib.util.decode_source(content)
         ast.parse(source, path)
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{path}: it is not valid Python: {error}. Correct it.") from None

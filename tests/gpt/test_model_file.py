@@ -97,6 +97,11 @@ def test_a_file_that_breaks_the_contract_is_told_how(data, tmp_path, old, new, m
         train_tiny(tmp_path / "run", **data, model_file=edited_example(tmp_path, old, new))
 
 
+def test_a_missing_file_is_not_called_bad_python(tmp_path):
+    with pytest.raises(InputError, match=r"nope\.py: cannot read the model file.*Check the path\.$"):
+        read_model_source(str(tmp_path / "nope.py"))
+
+
 def test_a_file_saved_on_windows_is_the_same_model(tmp_path):
     (tmp_path / "mine.py").write_bytes(b"\xef\xbb\xbf" + EXAMPLE.read_bytes().replace(b"\n", b"\r\n"))
     assert read_model_source(str(tmp_path / "mine.py")) == read_model_source(str(EXAMPLE))
