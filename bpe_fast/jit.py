@@ -39,7 +39,7 @@ def kernel(function: Function, releases_gil: bool = True) -> Function:
     Numba's runtime, arrays are passed without reference counting, which would dominate the hot loops.
     """
     compiled = _dispatcher(function, nogil=releases_gil)
-    compiled.as_callee = _dispatcher(function, no_cpython_wrapper=True)
+    compiled.as_callee = _Callee(function)
     compiled._compilation_chain_init_hook = lambda: None  # the hook would import every Numba extension
     with contextlib.suppress(RuntimeError):  # Numba raises this if there is nowhere to write a cache
         compiled._cache = _KernelCache(function)
@@ -48,7 +48,24 @@ def kernel(function: Function, releases_gil: bool = True) -> Function:
 
 def helper(function: Function) -> Function:
     """Compile a small function that only kernels call. LLVM copies it into each caller."""
-    return cast(Function, _dispatcher(function, forceinline=True, no_cpython_wrapper=True))
+    return cast(Function, _Callee(function, forceinline=True))
+
+
+class _Callee:
+    """This is a function as kernels call it. Numba learns of it only when one of those is compiled."""
+
+    def __init__(self, function: Callable[..., Any], **options: bool) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._dispatcher = functools.cache(lambda: _dispatcher(function, no_cpython_wrapper=True, **options))
+
+    def __call__(self, *arguments: Any) -> Any:
+        """From Python, it runs as plain Python, which works if it uses no intrinsic."""
+        return self._function(*arguments)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return numba.types.Dispatcher(self._dispatcher())
 
 
 class _Dispatcher(CPUDispatcher):
@@ -68,7 +85,7 @@ class _Dispatcher(CPUDispatcher):
 
     @property
     def _numba_type_(self) -> Any:
-        return numba.types.Dispatcher(self.as_callee or self)
+        return self.as_callee._numba_type_ if self.as_callee else super()._numba_type_
 
 
 def _dispatcher(function: Callable[..., Any], **options: bool) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bpe_fast import Batch, Encoder, Model, jit, train
+from bpe_fast import Batch, Encoder, Model, jit
 from bpe_fast.batch import Scratch
 from bpe_fast.split import SPLITS, split_batch
 from bpe_fast.threads import thread_count
@@ -21,6 +21,8 @@ Step = tuple[str, int | str]  # a function below, and its argument
 
 
 def merge(vocab_size: str) -> None:
+    from bpe_fast import train  # An export need not import it.
+
     train([Batch.of([b"ab"])], int(vocab_size), threads=1)
 
 

@@ -19,7 +19,8 @@ from bpe_fast.batch import BATCH_BYTES
 class IdCollector:
     """An IdCollector joins numbered parts in order, although threads finish them in any order.
 
-    A part is usually copied by the thread that made it, while it is still in that core's cache.
+    A part is usually copied by the thread that made it, while it is still in that core's cache. Only its
+    place is found under the lock, since the first touch of fresh memory is slow.
     """
 
     def __init__(self, expected_ids: int, dtype: Any) -> None:
@@ -27,25 +28,30 @@ class IdCollector:
         self._offsets = [np.zeros(1, np.int64)]
         self._size = self._next_part = 0
         self._waiting: dict[int, Encoded] = {}
+        self._overflow: list[tuple[int, np.ndarray]] = []  # the parts that did not fit, with their places
         self._lock = threading.Lock()
 
     def add(self, number: int, part: Encoded) -> None:
+        placed: list[tuple[int, np.ndarray]] = []
         with self._lock:
             self._waiting[number] = part
             while self._next_part in self._waiting:
-                self._append(*self._waiting.pop(self._next_part))
-                self._next_part += 1
+                ids, offsets = self._waiting.pop(self._next_part)
+                self._offsets.append(self._size + offsets[1:])
+                (placed if self._size + len(ids) <= len(self._ids) else self._overflow).append(
+                    (self._size, ids)
+                )
+                self._size, self._next_part = self._size + len(ids), self._next_part + 1
+        self._copy(placed)
 
     def finish(self) -> Encoded:
         self._ids.resize(self._size, refcheck=False)
+        self._copy(self._overflow)
         return self._ids, np.concatenate(self._offsets)
 
-    def _append(self, ids: np.ndarray, offsets: np.ndarray) -> None:
-        start, self._size = self._size, self._size + len(ids)
-        if self._size > len(self._ids):
-            self._ids.resize(2 * self._size, refcheck=False)
-        self._ids[start : self._size] = ids
-        self._offsets.append(start + offsets[1:])
+    def _copy(self, parts: list[tuple[int, np.ndarray]]) -> None:
+        for start, ids in parts:
+            self._ids[start : start + len(ids)] = ids
 
 
 @functools.cache

@@ -9,8 +9,8 @@ import numpy as np
 from bese.errors import InputError, warn
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.models.bpe import BpeModel
-from bese.tokenizers.published.byte_level import ByteLevelModel
 from bese.tokenizers.published.library import LibraryModel
+from bese.tokenizers.published.tokenizer_json import ByteLevelModel
 from bese.tokenizers.published.vocabulary import FLAGS
 from bese.tokenizers.published.writing import write_rank_file, write_tokenizer_json
 from bpe_fast.split import REGEX

@@ -14,7 +14,6 @@ from bese.tokenizers.hub import download, hub_name
 from bese.tokenizers.parsing import UnknownSplit, as_utf_8, is_tokenizer_json, parse_json, parse_tokenizer
 from bese.tokenizers.parsing import unpickle_tokenizer as unpickle_tokenizer  # Pickles of 0.1 look here.
 from bese.tokenizers.pipeline import check_split_argument
-from bese.tokenizers.published.known_ranks import recognise
 from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.model_folder import (
     FOLDER_FILES,
@@ -24,6 +23,7 @@ from bese.tokenizers.published.model_folder import (
     merges_beside,
     read_settings,
 )
+from bese.tokenizers.published.rank_file import recognise
 from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import SPLITS
 

@@ -5,18 +5,18 @@ Face's files may run in a library that tells us only the ids. There we normalize
 a time, and look for each token's text in the result.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import regex
 
 from bese.tokenizers.added_tokens import AddedToken
 
-CLUSTER = regex.compile(r"(?s).[\p{M}\u1160-\u11ff]{0,30}")  # A normalizer may join these characters.
-WORD = regex.compile(r"(?s)[^\s\p{P}!-/:-@\[-`{-~]+|.")
-SPACES = regex.compile(r"\s*")
+CLUSTER = r"(?s).[\p{M}\u1160-\u11ff]{0,30}"  # A normalizer may join these characters.
+WORD = r"(?s)[^\s\p{P}!-/:-@\[-`{-~]+|."
+SPACES = r"\s*"
 ANCHOR = "|"  # Between two of these, a normalizer neither strips a character nor puts a space before it.
 MAX_SKIPPED = 256  # bytes that a pre-tokenizer may have removed between two tokens, apart from white space
 
@@ -98,7 +98,7 @@ def _normalize_with_origins(source: str, normalize: Normalize) -> tuple[bytes, n
     A character that a cluster gains belongs to the source character that added it. The text's end gets an
     empty span.
     """
-    clusters = CLUSTER.findall(source)
+    clusters = _compile(CLUSTER).findall(source)
     prefixes = list({cluster[:size] for cluster in set(clusters) for size in range(1, len(cluster) + 1)})
     normal = dict(zip(prefixes, _normalize_clusters(prefixes, normalize), strict=True))
     places: dict[str, list[int]] = {}
@@ -121,6 +121,13 @@ def _normalize_clusters(clusters: list[str], normalize: Normalize) -> list[str]:
     return [text.partition(ANCHOR)[2].rpartition(ANCHOR)[0] for text in anchored]
 
 
+@functools.cache
+def _compile(pattern: str) -> Any:
+    import regex  # An export seldom needs it, and waits for each import.
+
+    return regex.compile(pattern)
+
+
 def _to_bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
@@ -130,11 +137,11 @@ def _reach(form: bytes) -> int:
     return 0 if len(form) == 1 and not form.isascii() else MAX_SKIPPED
 
 
-def _end_of_match(pattern: regex.Pattern, text: bytes, at: int) -> int:
+def _end_of_match(pattern: str, text: bytes, at: int) -> int:
     """Return where a pattern for a run of characters ends, without decoding the rest of the text."""
     size = 16
     while True:
-        found = pattern.match(text[at : at + size].decode(errors="surrogateescape"))
+        found = _compile(pattern).match(text[at : at + size].decode(errors="surrogateescape"))
         length = len(_to_bytes(found[0])) if found else 0
         if length < size - 4:
             return at + length

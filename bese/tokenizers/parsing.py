@@ -13,10 +13,8 @@ from bese.formats.published_bese import is_published_bese, parse_published_bese
 from bese.tokenizers.base import FILE_FORMAT, FILE_VERSION, Tokenizer
 from bese.tokenizers.models.bpe import BpeModel
 from bese.tokenizers.own_file import parse_own_file
-from bese.tokenizers.published.known_ranks import recognise
 from bese.tokenizers.published.model_folder import check_settings_add_nothing
-from bese.tokenizers.published.rank_file import parse_rank_file
-from bese.tokenizers.published.rank_lines import LINE
+from bese.tokenizers.published.rank_file import LINE, parse_rank_file, recognise
 from bese.tokenizers.published.tekken import is_tekken, parse_tekken
 from bese.tokenizers.published.tokenizer_json import parse_tokenizer_json
 from bese.tokenizers.transforms import TRANSFORMS

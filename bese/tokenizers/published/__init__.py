@@ -2,5 +2,5 @@
 
 A reader translates a file into our stages, or names the feature that it cannot support. Read rank_file.py
 first, which is the simplest reader; tekken.py builds on it. tokenizer_json.py translates Hugging Face's files
-into the stages of byte_level.py, and hands those that do not fit to library.py.
+into our stages, and hands those that do not fit to library.py.
 """

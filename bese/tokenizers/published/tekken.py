@@ -7,8 +7,7 @@ import numpy as np
 from bese.formats.files import typed_field
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.models.bpe import foreign_bpe
-from bese.tokenizers.published.rank_file import ranked_bpe
-from bese.tokenizers.published.rank_lines import parse_rank_lines
+from bese.tokenizers.published.rank_file import parse_rank_lines, ranked_bpe
 from bese.tokenizers.specials import Specials, check_special_texts
 from bpe_fast.model import MAX_TOKENS
 from bpe_fast.split.table import split_with_pattern

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from bese.tokenizers.models.bpe import BpeModel
-from bese.tokenizers.published.rank_file import ranked_bpe
-from bese.tokenizers.published.rank_lines import parse_rank_lines
+from bese.tokenizers.published.rank_file import parse_rank_lines, ranked_bpe
 from bese.tokenizers.published.vocabulary import BYTE_CHARACTERS, FLAGS, ROLES_FIELD, find_roles
 from bese.tokenizers.specials import CONTROL_NAMES
 from bpe_fast.split import SPLITS
