@@ -36,9 +36,7 @@ FIRST_DOCUMENTS = 8000
 ALLOWED_DIFFERENCE = 0.005  # Trainers break ties differently.
 
 
-Entry = tuple[
-    str, int | str
-]  # It names a function of benchmark_jobs.py, and gives a size or a tokenizer file.
+Entry = tuple[str, int | str]  # a function of benchmark_jobs.py, and a size or a tokenizer file
 
 
 class Job(NamedTuple):
@@ -172,6 +170,12 @@ def write_inputs(corpus: str, bese_file: Path, gpt2_file: str | None, folder: Pa
     spelled = ["".join(letters[symbol] for symbol in code) for code in ALPHABETS["bese"].spelling.codes]
     lines = (text.encode().decode("latin-1").translate(spelled) for text in texts[:FIRST_DOCUMENTS])
     (folder / "symbols.txt").write_text("\n".join(lines))
+    counts = {
+        "documents": len(texts),
+        "bytes": len(set((folder / "corpus.txt").read_bytes())),
+        "symbols": len(set((folder / "symbols.txt").read_bytes()) - {ord("\n")}),
+    }
+    (folder / "counts.json").write_text(json.dumps(counts))
     merges = bese.load(bese_file).merges
     for token, (left, right) in enumerate(merges, 38):
         letters[token] = letters[left] + letters[right]
@@ -214,7 +218,7 @@ def run_once(entry: Entry, folder: Path, threads: int) -> dict[str, Any]:
     if done.returncode:
         sys.exit(f"{entry[0]} failed:\n{done.stderr}")
     run = json.loads(done.stdout.splitlines()[-1])
-    return run | {"with_start": run["finished"] - started}
+    return run | {"whole": run["finished"] - started}
 
 
 def run_job(job: Job, folder: Path, threads: int, repeats: int) -> list[str]:
@@ -223,7 +227,8 @@ def run_job(job: Job, folder: Path, threads: int, repeats: int) -> list[str]:
         {entry: run_once(entry, folder, threads) for entry in (job.ours, *job.peers)} for _ in range(repeats)
     ]
     best = {
-        entry: min((runs[entry] for runs in rounds), key=lambda run: run["seconds"]) for entry in rounds[0]
+        entry: run | {clock: min(runs[entry][clock] for runs in rounds) for clock in ("seconds", "whole")}
+        for entry, run in rounds[0].items()
     }
     fastest = min(job.peers, key=lambda entry: best[entry]["seconds"])
     ours, peer = best[job.ours], best[fastest]
@@ -237,13 +242,10 @@ def run_job(job: Job, folder: Path, threads: int, repeats: int) -> list[str]:
         check = "other ids"
     peer_name = fastest[0].partition("_")[0] + ("" if job.comparable else f", {fastest[1]}")
     return [
-        *(job.title, f"{ours['seconds']:.3f}", f"{ours['megabytes']:.0f}"),
-        *(peer_name, f"{peer['seconds']:.3f}", f"{peer['megabytes']:.0f}"),
-        *(
-            f"{peer['seconds'] / ours['seconds']:.2f}",
-            f"{peer['with_start'] / ours['with_start']:.2f}",
-            check,
-        ),
+        *(job.title, f"{ours['whole']:.2f}", f"{ours['seconds']:.3f}", f"{ours['megabytes']:.0f}"),
+        *(peer_name, f"{peer['whole']:.2f}", f"{peer['seconds']:.3f}", f"{peer['megabytes']:.0f}"),
+        *(f"{peer[clock] / ours[clock]:.2f}" for clock in ("whole", "seconds")),
+        check,
     ]
 
 
@@ -273,7 +275,7 @@ def main() -> None:
             for name in ("bese", "numba", "gigabpe", "gigatoken", "snaptokens", "tiktoken", "tokenizers")
         )
     )
-    header = ["job", "seconds", "MB", "peer", "seconds", "MB", "ratio", "with start-up", "check"]
+    header = ["job", "process", "work", "MB", "peer", "process", "work", "MB", "ratio", "of work", "check"]
     print(Table(header, rows).to_markdown())
     sys.exit(any("DIFFERENT" in row[-1] for row in rows))
 

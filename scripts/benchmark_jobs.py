@@ -45,6 +45,11 @@ def id_type(file: str) -> str:
     return "<u4" if file.endswith(".tiktoken") else "<u2"
 
 
+def count_of(name: str, folder: Path) -> int:
+    """Return the number of documents, or of distinct bytes or symbols, which are gigabpe's alphabet."""
+    return json.loads((folder / "counts.json").read_text())[name]
+
+
 def texts_in(path: Path) -> list[str]:
     with path.open("rb") as lines:
         return [json.loads(line)["text"] for line in lines]
@@ -81,17 +86,8 @@ def _as_bytes(token: str | bytes) -> bytes:
 def gigabpe_train(folder: Path, size: int) -> Contestant:
     from gigabpe import train_bpe
 
-    files, size = [str(folder / "corpus.txt")], _gigabpe_size(folder / "corpus.txt", size - CONTROL_IDS - 256)
+    files, size = [str(folder / "corpus.txt")], size - CONTROL_IDS - 256 + count_of("bytes", folder)
     return lambda: train_bpe(files, size, pretokenizer="bytelevel", threads=THREADS), _peer_merges
-
-
-def _gigabpe_size(text: Path, merges: int, separators: bytes = b"") -> int:
-    """Its alphabet is only the bytes that occur."""
-    seen: set[int] = set()
-    with text.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            seen.update(block.translate(None, bytes(seen) + separators))
-    return len(seen) + merges
 
 
 def gigatoken_train(folder: Path, size: int) -> Contestant:
@@ -109,7 +105,7 @@ def gigabpe_train_symbols(folder: Path, size: int) -> Contestant:
         ids |= {left + right: token for token, (left, right) in enumerate(trained[1], 38)}
         return [[ids[token] for token in merge] for merge in trained[1]]
 
-    files, size = [str(folder / "symbols.txt")], _gigabpe_size(folder / "symbols.txt", size - 38, b"\n")
+    files, size = [str(folder / "symbols.txt")], size - 38 + count_of("symbols", folder)
     return lambda: train_bpe(files, size, pretokenizer="whitespace", threads=THREADS), as_ids
 
 
@@ -178,10 +174,8 @@ def bese_export(
         ids = np.concatenate([np.fromfile(path, id_type(file), offset=1024) for path in paths])
         return digest(ids[ids != manifest["tokenizer"]["bos_id"]])
 
-    corpus, documents = folder / name, None
-    if validation_share is not None:
-        with corpus.open("rb") as lines:
-            documents = int(validation_share * sum(1 for _ in lines))
+    corpus = folder / name
+    documents = validation_share and int(validation_share * count_of("documents", folder))
     shard_format = "golf" if id_type(file) == "<u2" else "llmc"
 
     def work() -> Any:
@@ -212,7 +206,7 @@ def bese_export_tenfold(folder: Path, file: str, **options: Any) -> Contestant:
             for copy in range(10):
                 with (folder / "corpus.jsonl").open("rb") as lines:
                     tenfold.writelines(line.replace(b': "', b': "%d ' % copy, 1) for line in lines)
-    work, _ = bese_export(folder, file, 0.001, "tenfold.jsonl", **options)
+    work, _ = bese_export(folder, file, 0.01, "tenfold.jsonl", **options)
     return work, lambda manifest: manifest["splits"]["train"]["tokens"]
 
 
