@@ -9,12 +9,14 @@ An index counts the array's own elements and is never negative. NUMBA_BOUNDSCHEC
 from typing import Any
 
 from llvmlite import ir
-from numba import config, extending, types
-from numba.core import cgutils
 
-intrinsic: Any = extending.intrinsic  # callers leave out its first argument, which no type can express
+from bpe_fast.jit import Deferred, intrinsic
 
-CHECKS_BOUNDS = bool(vars(config)["BOUNDSCHECK"])
+types: Any = Deferred("numba.core.types")
+cgutils: Any = Deferred("numba.core.cgutils")
+config: Any = Deferred("numba.core.config")
+
+FAILED = -(2**63)  # A chain gets this result from a kernel that raised an exception.
 BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BLOCK = ir.VectorType(BYTE, 64)
 
@@ -22,7 +24,7 @@ BLOCK = ir.VectorType(BYTE, 64)
 def address_of(context: Any, builder: Any, array_type: Any, array: Any, index: Any, size: int) -> Any:
     """Return the address of `array[index]`, from where `size` bytes will be touched."""
     view = context.make_array(array_type)(context, builder, array)
-    if CHECKS_BOUNDS and size:
+    if config.BOUNDSCHECK and size:
         last = builder.add(index, WORD((size - 1) // (array_type.dtype.bitwidth // 8)))
         for end in (index, last):
             cgutils.do_boundscheck(context, builder, end, view.nitems)
@@ -79,7 +81,7 @@ def store_word(_: Any, array: Any, index: Any, word: Any) -> Any:
     return types.void(array, types.int64, types.int64), generate
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def copy_bytes(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any) -> Any:
     """Copy `size` bytes, a constant, from `source[start]` to `target[at]` with one load and one store."""
     if not isinstance(size, types.IntegerLiteral):

@@ -1,171 +1,219 @@
-"""The decorators `@kernel` and `@helper` say how every Numba function here is compiled and cached."""
+"""The decorators `@kernel` and `@helper` say how every Numba function here is compiled and cached.
+
+Importing Numba takes longer than many jobs do. So compiler.py turns each kernel into machine code that Python
+can call by itself, and a process that finds this code on disk never imports Numba.
+"""
 
 import contextlib
+import ctypes
 import fcntl
 import functools
 import hashlib
+import importlib
 import logging
 import os
-import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
-import numpy.ma  # noqa: F401 (Numba would import it in the first call, while other threads wait)
+import llvmlite
+import numpy as np
 from llvmlite import binding
-from numba.core import serialize
-from numba.core.caching import CompileResultCacheImpl, FunctionCache
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher
-
-from bpe_fast.intrinsics import CHECKS_BOUNDS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+METH_VARARGS = 1
+DIGEST_BYTES = 32  # A cached file begins with its hash, since damaged machine code would crash.
 
 logger = logging.getLogger(__name__)
 before_compiling: list[Callable[[], None]] = []  # Each is called once, when a kernel is not in the cache.
 
 # A fork waits until no other thread compiles or loads a kernel, since the child would never get these locks.
-for _lock in binding.ffi.lib._lock._lock, global_compiler_lock._lock:  # the last is taken first
+_loading = threading.RLock()
+for _lock in binding.ffi.lib._lock._lock, _loading:  # the last is taken first
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def kernel(function: Function, releases_gil: bool = True) -> Function:
+def kernel(function: Function) -> Function:
     """Compile on first use, and keep the machine code on disk.
 
-    Kernels release the GIL, so plain Python threads run them in parallel. They cannot allocate: without
-    Numba's runtime, arrays are passed without reference counting, which would dominate the hot loops.
+    A kernel takes arrays, numbers and tuples of those. It releases the GIL, so plain Python threads run
+    kernels in parallel. It cannot allocate: without Numba's runtime, arrays are passed without reference
+    counting, which would dominate the hot loops.
     """
-    compiled = _dispatcher(function, nogil=releases_gil)
-    compiled.as_callee = _Callee(function)
-    compiled._compilation_chain_init_hook = lambda: None  # the hook would import every Numba extension
-    with contextlib.suppress(RuntimeError):  # Numba raises this if there is nowhere to write a cache
-        compiled._cache = _KernelCache(function)
-    return cast(Function, compiled)
+    return cast(Function, Kernel(function))
 
 
 def helper(function: Function) -> Function:
     """Compile a small function that only kernels call. LLVM copies it into each caller."""
-    return cast(Function, _Callee(function, forceinline=True))
+    return cast(Function, _Callee(function, "callee_type", forceinline=True))
+
+
+def intrinsic(function: Callable[..., Any]) -> Any:
+    """Declare an operation that emits its own instructions. See intrinsics.py."""
+    return _Callee(function, "intrinsic_type")
+
+
+class Deferred:
+    """This stands for a module, which it imports when one of its names is first used."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self._module), name)
+
+
+compiler: Any = Deferred("bpe_fast.compiler")
 
 
 class _Callee:
     """This is a function as kernels call it. Numba learns of it only when one of those is compiled."""
 
-    def __init__(self, function: Callable[..., Any], **options: bool) -> None:
+    def __init__(self, function: Callable[..., Any], declare: str, **options: bool) -> None:
         functools.update_wrapper(self, function)
-        self._function = function
-        self._dispatcher = functools.cache(lambda: _dispatcher(function, no_cpython_wrapper=True, **options))
+        self.function = function
+        self._declare = functools.cache(lambda: getattr(compiler, declare)(function, **options))
 
     def __call__(self, *arguments: Any) -> Any:
         """From Python, it runs as plain Python, which works if it uses no intrinsic."""
-        return self._function(*arguments)
+        return self.function(*arguments)
 
     @property
     def _numba_type_(self) -> Any:
-        return numba.types.Dispatcher(self._dispatcher())
+        return self._declare()
 
 
-class _Dispatcher(CPUDispatcher):
-    as_callee: Any = None  # other kernels call this form of a kernel
-    _cache: Any
+class Kernel(_Callee):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, "callee_type")
+        self._variants: list[Callable[..., Any]] = []
 
-    def get_call_template(self, args: Any, kws: Any) -> Any:
-        """Compile a callee once for all callers. Numba would compile it again for each literal argument."""
-        plain = {name: numba.types.unliteral(kind) for name, kind in kws.items()}
-        return super().get_call_template(tuple(map(numba.types.unliteral, args)), plain)
+    def __call__(self, *arguments: Any) -> Any:
+        for variant in self._variants:
+            if (result := variant(*arguments)) is not NotImplemented:
+                return result
+        self._variants.append(variant := self.variant_for(*arguments))
+        return variant(*arguments)
 
-    def compile(self, sig: Any) -> Any:
-        if not isinstance(self._cache, _KernelCache):
-            return super().compile(sig)
-        with global_compiler_lock, self._cache.turn_to_compile(tuple(sig), self.targetctx):
-            return super().compile(sig)
+    def variant_for(self, *arguments: Any) -> Callable[..., Any]:
+        """Return a built-in function for arguments like these. For others it returns NotImplemented."""
+        classes = tuple(map(type, _walk(arguments)))
+        return _new_builtin(_method_at(self.address_for(*arguments)), classes, None)
 
-    @property
-    def _numba_type_(self) -> Any:
-        return self.as_callee._numba_type_ if self.as_callee else super()._numba_type_
-
-
-def _dispatcher(function: Callable[..., Any], **options: bool) -> Any:
-    shared = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-    return _Dispatcher(function, targetoptions=shared | options, pipeline_class=cast(Any, _compiler))
-
-
-def _compiler(*arguments: Any) -> Any:
-    from bpe_fast.compiler import Compiler  # A process that finds every kernel on disk never needs it.
-
-    return Compiler(*arguments)
-
-
-class _MachineCodeSerializer(CompileResultCacheImpl):
-    """This class stores a kernel so that it loads in a third of the time, which counts on a small corpus.
-
-    Numba parses a kernel's bitcode to learn the names in it, and imports each module that it drew on. So we
-    store bitcode with nothing but the names. A kernel that makes no Python object needs no module.
-    """
-
-    def reduce(self, result: Any) -> Any:
-        (name, kind, (code, _bitcode)), *rest, _modules = super().reduce(result)
-        module = result.library._get_module_for_linking()
-        defined = (
-            value for value in (*module.functions, *module.global_variables) if not value.is_declaration
-        )
-        names = binding.parse_assembly("".join(f'@"{value.name}" = global i8 0\n' for value in defined))
-        return (name, kind, (code, names.as_bitcode())), *rest, ()
+    def address_for(self, *arguments: Any) -> int:
+        """Return the address of the entry that compiler.py describes."""
+        with _loading:
+            settings = sorted(pair for pair in os.environ.items() if _changes_code(pair[0]))
+            variant = _digest(list(map(_describe, _walk(arguments))), settings, _machine())
+            module = self.function.__module__
+            stem = f"{module}.{self.function.__qualname__}.{sys.implementation.cache_tag}"
+            name = f"{stem}-{_digest_sources(module)}-{variant}.nbc"
+            if name not in _addresses:
+                folders = _cache_folders(Path(self.function.__code__.co_filename).parent)
+                code = _read_code(folders, name) or _compile(self, arguments, folders, name)
+                _engine().add_object_file(binding.ObjectFileRef.from_data(code))
+                _engine().finalize_object()
+                _addresses[name] = _engine().get_function_address(name)
+            return _addresses[name]
 
 
-class _KernelCache(FunctionCache):
-    """This cache keeps each compiled kernel in one file, named by a hash of all that the code depends on.
+def _walk(value: Any) -> Iterator[Any]:
+    yield value
+    for item in value if isinstance(value, tuple) else ():
+        yield from _walk(item)
 
-    Numba's own cache misses an edit to a callee's file. It also writes its index before the code, so after a
-    failed write the index points to older code.
-    """
 
-    _impl_class = _MachineCodeSerializer
+def _describe(value: Any) -> object:
+    """Return all that the machine code assumes about an argument."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.str, value.dtype.num, value.ndim, value.flags.c_contiguous, value.flags.writeable
+    if isinstance(value, tuple):
+        return type(value).__name__, getattr(value, "_fields", len(value))
+    return type(value.item() if isinstance(value, np.generic) else value).__name__
 
-    @contextlib.contextmanager
-    def turn_to_compile(self, sig: Any, target_context: Any) -> Iterator[None]:
-        """Wait while another process compiles this kernel, since it is then in the cache."""
-        with contextlib.ExitStack() as stack:
-            if not self._file(sig, target_context.codegen()).exists():
-                while before_compiling:
-                    before_compiling.pop()()
+
+# ---- Loading ----
+
+_addresses: dict[str, int] = {}
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+@functools.cache
+def _method_at(address: int) -> Any:
+    """Return a PyMethodDef."""
+    name = ctypes.cast(_forever(b"kernel"), ctypes.c_void_p)
+    return _forever((ctypes.c_void_p * 4)(name, address, METH_VARARGS, None))
+
+
+@functools.cache
+def _engine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
+    return _forever(binding.create_mcjit_compiler(binding.parse_assembly(""), machine))
+
+
+def _forever(value: Any) -> Any:
+    """Keep an object even while Python exits, since built-in functions point into it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+# ---- The cache keeps each variant in one file, named by a hash of all that its code depends on. ----
+
+
+def _cache_folders(source: Path) -> list[Path]:
+    """Return where Numba would cache this folder's code. The first that can be written to is used."""
+    own = f"{source.name}_{_digest(str(source))}"
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return [Path(chosen, own)]
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path may raise.)
+    return [source / "__pycache__", Path(home, "numba", own)]
+
+
+def _read_code(folders: list[Path], name: str) -> bytes | None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            content = (folder / name).read_bytes()
+            if content[:DIGEST_BYTES] == hashlib.sha256(content[DIGEST_BYTES:]).digest():
+                return content[DIGEST_BYTES:]
+    return None
+
+
+def _compile(function: Kernel, arguments: tuple[Any, ...], folders: list[Path], name: str) -> bytes:
+    """Compile and store a variant. If another process is doing so, wait and take its code."""
+    _announce_compilation()
+    while before_compiling:
+        before_compiling.pop()()
+    stem, sources, _ = name.rsplit("-", 2)
+    with contextlib.ExitStack() as stack:
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context((folder / f"{stem}.lock").open("a"))
                 with contextlib.suppress(OSError):  # Without a lock, both compile it.
-                    name = f"{self._py_func.__module__}.{self._py_func.__qualname__}.lock"
-                    fcntl.flock(stack.enter_context(Path(self.cache_path, name).open("a")), fcntl.LOCK_EX)
-            yield
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        # Numba's own method first imports its whole compiler, which cached code does not need.
-        try:
-            payload = pickle.loads(self._file(sig, target_context.codegen()).read_bytes())
-            return self._impl.rebuild(target_context, payload)
-        except Exception:  # a damaged file fails in any way that unpickling can
-            _announce_compilation()
-            return None
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        file = self._file(sig, data.codegen)
-        name, sources, _ = file.stem.rsplit("-", 2)
-        unfinished = file.with_suffix(f".{os.getpid()}.tmp")
-        with contextlib.suppress(OSError):  # if the disk is full, the next run compiles again
-            file.parent.mkdir(parents=True, exist_ok=True)
-            for other in file.parent.glob(f"{name}-*.nbc"):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                break
+        if code := _read_code(folders, name):
+            return code
+        code = compiler.compile_kernel(function._numba_type_.dispatcher, arguments, name)
+        with contextlib.suppress(OSError):  # If nothing can be written, the next run compiles again.
+            for other in folder.glob(f"{stem}-*.nbc"):
                 if sources not in other.name:
                     other.unlink()
-            try:
-                unfinished.write_bytes(serialize.dumps(self._impl.reduce(data)))
-                unfinished.replace(file)
-            finally:
-                unfinished.unlink(missing_ok=True)
+            (folder / name).write_bytes(hashlib.sha256(code).digest() + code)
+        return code
 
-    def _file(self, sig: Any, codegen: Any) -> Path:
-        sources = _digest_sources(self._py_func.__module__)
-        variant = _digest(str(sig), codegen.magic_tuple(), CHECKS_BOUNDS)
-        name = f"{self._py_func.__module__}.{self._py_func.__qualname__}.{sys.implementation.cache_tag}"
-        return Path(self.cache_path) / f"{name}-{sources}-{variant}.nbc"
+
+def _changes_code(variable: str) -> bool:
+    return variable.startswith("NUMBA_") and variable not in ("NUMBA_CACHE_DIR", "NUMBA_NUM_THREADS")
 
 
 def _digest(*parts: object) -> str:
@@ -173,14 +221,23 @@ def _digest(*parts: object) -> str:
 
 
 @functools.cache
+def _machine() -> str:
+    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    return _digest(binding.get_process_triple(), processor, sys.abiflags, llvmlite.__version__)
+
+
+@functools.cache
 def _digest_sources(name: str) -> str:
-    """Hash a module and those of ours that it draws on, with the numbers that Numba freezes into the code."""
+    """Hash a module and those of ours that it draws on, with the numbers that Numba freezes into the code.
+
+    Numba's own cache would miss an edit to a callee's file.
+    """
     packages, modules, parts = {"bpe_fast", name.partition(".")[0]}, [name], []
     for module in modules:  # the list grows
         digest, origins = _read_module(module)
         parts.append(digest)
         modules += [new for new in origins if new.partition(".")[0] in packages and new not in modules]
-    return _digest(numba.__version__, parts)
+    return _digest(_digest_file(Path(__file__).with_name("compiler.py")), parts)
 
 
 @functools.cache
@@ -189,7 +246,12 @@ def _read_module(name: str) -> tuple[str, list[str]]:
     values = vars(sys.modules[name])
     numbers = [(key, value) for key, value in values.items() if type(value) is int]
     origins = {getattr(value, "__module__", None) or name for value in values.values() if callable(value)}
-    return _digest(hashlib.sha256(Path(values["__file__"]).read_bytes()).digest(), numbers), sorted(origins)
+    return _digest(_digest_file(Path(values["__file__"])), numbers), sorted(origins)
+
+
+@functools.cache
+def _digest_file(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
 
 
 @functools.cache

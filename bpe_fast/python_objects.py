@@ -1,19 +1,17 @@
-"""These kernels begin and end a chain. They read and make Python's own objects through its C API.
+"""These kernels run, begin and end a chain. They read and make Python's own objects through its C API.
 
-`slot[0]` holds the address of the chain's argument, and at the end that of its result. Each kernel returns
-False for anything unusual. None of them lets Python code run, so no other thread can enter the chain.
+`slot[0]` holds the address of the chain's argument, and at the end that of its result. `slot[1]` is None's.
+A step returns False for anything unusual. None lets Python code run, so no other thread can enter the chain.
 """
 
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from bpe_fast.batch import PADDING, Batch
-from bpe_fast.intrinsics import WORD, get, intrinsic, put
-from bpe_fast.jit import helper, kernel
+from bpe_fast.intrinsics import FAILED, WORD, cgutils, get, put, types
+from bpe_fast.jit import helper, intrinsic, kernel
 
 # Kernels take these addresses as arguments, since they differ from process to process.
 TYPES = id(str), id(bytes), id(list), id(int)
@@ -21,7 +19,7 @@ STR, BYTES, LIST, INT = range(4)
 REPLACE = np.frombuffer(bytearray(b"replace\0"), np.uint8)
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def _call(_: Any, name: Any, arguments: Any) -> Any:
     """Call the C function of that name. Its arguments and its result are all words."""
     if not isinstance(name, types.StringLiteral):
@@ -44,6 +42,28 @@ def _type_of(_: Any, address: Any) -> Any:
         return builder.load(cgutils.gep(builder, builder.inttoptr(args[0], WORD.as_pointer()), 1))
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def _call_entry(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a kernel as compiler.py says that a chain does."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        entry = builder.inttoptr(args[0], ir.FunctionType(WORD, [WORD, WORD]).as_pointer())
+        return builder.call(entry, [WORD(0), args[1]])
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@kernel
+def run_steps(steps: np.ndarray, slot: np.ndarray, given: Any) -> Any:
+    """Return the result, or None. A step is an entry, its arguments, and the range of results that go on."""
+    slot[0] = given
+    for at in range(0, len(steps), 4):
+        result = _call_entry(get(steps, at), get(steps, at + 1))
+        if not get(steps, at + 2) <= result <= get(steps, at + 3):
+            return 0 if result == FAILED else _call("Py_NewRef", (slot[1],))
+    return slot[0]
 
 
 @helper

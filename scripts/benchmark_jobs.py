@@ -175,7 +175,7 @@ def bese_export(
         return digest(ids[ids != manifest["tokenizer"]["bos_id"]])
 
     corpus = folder / name
-    documents = validation_share and int(validation_share * count_of("documents", folder))
+    documents = int(validation_share * count_of("documents", folder)) if validation_share else None
     shard_format = "golf" if id_type(file) == "<u2" else "llmc"
 
     def work() -> Any:
@@ -221,7 +221,7 @@ def gigatoken_export(folder: Path, file: str, name: str = "corpus.jsonl") -> Con
     readers: dict[str, Any] = {".model": Tokenizer.from_sentencepiece, ".tiktoken": Tokenizer.from_tiktoken}
 
     def export() -> np.ndarray:
-        files = [str(folder / name)]
+        files: list[Any] = [str(folder / name)]
         is_parquet = name.endswith(".parquet")
         source = (
             ParquetFileSource(files, column="text") if is_parquet else JsonlFileSource(files, field="text")

@@ -4,20 +4,19 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
 from bpe_fast.intrinsics import (
     BYTE,
     INT32,
     address_of,
     get,
-    intrinsic,
     item_size,
     load_from,
     put,
     shift_right,
+    types,
 )
-from bpe_fast.jit import helper
+from bpe_fast.jit import helper, intrinsic
 
 ZERO = 32  # a shuffle takes this index from its second vector, which is all zeros
 

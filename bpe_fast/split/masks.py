@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
 from bpe_fast.batch import Batch, Scratch
 from bpe_fast.intrinsics import (
@@ -28,15 +27,15 @@ from bpe_fast.intrinsics import (
     bytes_between,
     count_bits,
     get,
-    intrinsic,
     load_word,
     lowest_bit,
     put,
     shift_right,
+    types,
     without_lowest_bit,
     wrapping_add,
 )
-from bpe_fast.jit import helper, kernel
+from bpe_fast.jit import helper, intrinsic, kernel
 from bpe_fast.split.unicode_classes import LOWER, NUMBER, UPPER, WHITE, character_classes
 from bpe_fast.utf8 import decode_character
 
