@@ -17,6 +17,9 @@ class InputError(ValueError):
 class AccountingError(RuntimeError):
     """Shards do not count their source's bytes, so a score on them cannot be trusted."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
+
 
 class BeseWarning(UserWarning):
     """The work was done, but not quite as the caller may expect."""

@@ -7,7 +7,6 @@ import click
 import bese
 from bese.cli.options import PATH
 from bese.cli.tokenizer_options import file_split_option, file_transform_option
-from bese.errors import warn
 from bese.formats.files import text_encoding
 
 
@@ -30,10 +29,10 @@ def command(tokenizer_file: Path, ids: tuple[str, ...], split: str | None, trans
         if not re.fullmatch(r"-?[0-9]{1,18}", word):
             raise bese.InputError(f"{word[:40]!r} is no id. Give whole numbers, separated by spaces.")
     tokens = [int(word) for word in words]
-    sys.stdout.buffer.write(tokenizer.decode_bytes(tokens))
-    sys.stdout.buffer.flush()
+    decoded = tokenizer.decode_bytes(tokens)
     # A published vocabulary may skip some ids. The byte counts go first, because `vocab` is slow to build.
     lengths = tokenizer.byte_table().base_bytes
-    skipped = [token for token in tokens if lengths[token] == 0 and not tokenizer.vocab[token]]
-    if skipped:
-        warn(f"this tokenizer has no token with id {skipped[0]}. Such ids decode to nothing.")
+    if skipped := [token for token in tokens if lengths[token] == 0 and not tokenizer.vocab[token]]:
+        raise bese.InputError(f"this tokenizer has no token with id {skipped[0]}. Give ids that it made.")
+    sys.stdout.buffer.write(decoded)
+    sys.stdout.buffer.flush()

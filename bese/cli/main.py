@@ -115,7 +115,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 @contextmanager
 def show_progress(label: str, total: int | None, unit: str) -> Iterator[progress.Advance]:
     """Show progress on stderr, as a bar on a terminal and as an occasional line in a log."""
-    label = visible(label)
+    label = visible(without_secrets(label))
     if not sys.stderr.isatty():
         yield _log_lines(label, total, unit)
         return

@@ -10,6 +10,7 @@ from bese.corpus.listing import local_inputs
 from bese.errors import visible
 from bese.formats.files import check_writable
 from bese.tokenizers.loading import check_tokenizer_output
+from bese.tokenizers.published.model_folder import FOLDER_FILES
 
 
 @click.command("train")
@@ -29,7 +30,8 @@ from bese.tokenizers.loading import check_tokenizer_output
 def command(corpus: list[bese.Location], output: Path, overwrite: bool, **options: Any) -> None:
     """Train a tokenizer on files, folders, globs, URLs or - for stdin."""
     check_writable(output, inputs=local_inputs([*corpus, *(options["val_corpus"] or [])], options["read"]))
-    check_writable(output, inputs=[options["extend"]] if options["extend"] and not overwrite else [])
+    if (base := options["extend"]) and not overwrite:
+        check_writable(output, inputs=[base, *(file for name in FOLDER_FILES for file in base.glob(name))])
     check_tokenizer_output(output, None, overwrite)
     tokenizer = bese.train(corpus, **options)
     tokenizer.save(output, overwrite=overwrite)

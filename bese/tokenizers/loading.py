@@ -17,6 +17,7 @@ from bese.tokenizers.pipeline import check_split_argument
 from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.model_folder import (
     FOLDER_FILES,
+    TOKENIZER_FILES,
     apply_settings,
     find_tokenizer_file,
     join_vocab_and_merges,
@@ -28,7 +29,7 @@ from bese.tokenizers.transforms import TRANSFORMS
 from bpe_fast.split import SPLITS
 
 MAX_FILE_BYTES = 2**28
-# A tokenizer that is named `tokenizer.*` belongs to whatever keeps one of these files beside it.
+# A tokenizer under one of the usual names belongs to whatever keeps one of these files beside it.
 OWNERS = {
     "run.json": "a run",
     "metrics.jsonl": "a run",
@@ -36,6 +37,7 @@ OWNERS = {
     "manifest.json.partial": "an export",
     "submission.json": "a record",
     "tokenizer_config.json": "a model",
+    "config.json": "a model",
 }
 
 logger = logging.getLogger(__name__)
@@ -116,8 +118,9 @@ def check_tokenizer_output(path: Path, content: bytes | None, overwrite: bool) -
     if not _is_tokenizer(path):
         check_replaceable(path, content, "it is not a tokenizer")
     for file in path.absolute(), path.resolve():
+        has_usual_name = any(map(file.match, ("tokenizer.*", *TOKENIZER_FILES)))
         for name, owner in OWNERS.items():
-            if content and file.name.startswith("tokenizer.") and file.with_name(name).exists():
+            if content and has_usual_name and file.with_name(name).exists():
                 check_replaceable(path, content, f"it is the tokenizer of {owner}")
 
 

@@ -12,6 +12,7 @@ import bese
 from bese.corpus.listing import refuse_pipes
 from bese.display import Table, visible
 from bese.errors import InputError
+from bese.exporter.folder import read_manifest_or_journal
 
 EMBEDDED_CORPUS = Path(__file__).parent / "data" / "state_of_the_union.jsonl.zst"
 ALPHABETS = ("bytes", "bese", "bese-lossless")
@@ -25,6 +26,7 @@ Echo = Callable[[str], object]
 def run_demo(corpus: Sequence[bese.Location], folder: Path, echo: Echo) -> bool:
     """Run the demo, and return whether every tokenizer's accounting was right."""
     refuse_pipes(corpus, "the demo")
+    _refuse_other_work(folder)
     if not corpus:
         echo("Corpus: the State of the Union addresses since 1961 (public domain).")
     reports = _compare_alphabets(list(corpus) or [bese.Location(str(EMBEDDED_CORPUS))], folder, echo)
@@ -43,6 +45,16 @@ def run_demo(corpus: Sequence[bese.Location], folder: Path, echo: Echo) -> bool:
             "\nThe demo's second half trains a GPT and needs torch. Install it with: pip install 'bese[gpt]'"
         )
     return True
+
+
+def _refuse_other_work(folder: Path) -> None:
+    """Only an earlier demo is replaced. Its first export shows it, by the demo's size and budget."""
+    first = read_manifest_or_journal(folder / ALPHABETS[0])
+    if first and first.tokenizer.vocab_size <= VOCAB_SIZE and first.settings.get("max_tokens") == MAX_TOKENS:
+        return
+    for name in *ALPHABETS, "run", "loss.png":
+        if (path := folder / name).is_file() or any(path.glob("*")):
+            raise InputError(f"{path}: no demo wrote it, and it would be lost. Choose another folder.")
 
 
 def _compare_alphabets(corpus: list[bese.Location], folder: Path, echo: Echo) -> list[bese.Report]:
@@ -99,7 +111,7 @@ def _train_model(folder: Path, train_tokens: int, echo: Echo) -> None:
     result = gpt.train(gpt.make_config(**settings, iterations=steps), echo=echo)
     echo("\n" + sketch_curve(run))
     if importlib.util.find_spec("matplotlib"):
-        plot_curves([run], folder / "loss.png")
+        plot_curves([run], folder / "loss.png", overwrite=True)
     echo(f"\nShards, run and curves are in {visible(folder)}.")
     echo(
         f"\nval_bpb {result.val_bpb:.4f} for the GPT, {gpt.bigram_bpb(shards):.4f} for counted bigrams; "

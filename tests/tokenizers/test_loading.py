@@ -132,3 +132,21 @@ def test_a_fuzzed_published_file_loads_or_is_refused(test_data, tmp_path, name):
 def test_an_argument_of_the_wrong_type_is_named(tokenizer, call, argument):
     with pytest.raises(bese.InputError, match=argument):
         call(tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("name", "beside"), [("spiece.model", "tokenizer_config.json"), ("tokenizer.json", "config.json")]
+)
+def test_a_models_tokenizer_is_kept_under_any_usual_name(tokenizer, tmp_path, name, beside):
+    tokenizer.save(tmp_path / name)
+    (tmp_path / beside).write_text("{}")
+    with pytest.raises(bese.InputError, match="the tokenizer of a model"):
+        bese.train("ab", 261).save(tmp_path / name)
+
+
+def test_extending_a_folder_does_not_replace_its_tokenizer(tokenizer, command, tmp_path):
+    tokenizer.save(file := tmp_path / "base/tokenizer.json")
+    (tmp_path / "text.txt").write_text("The nation")
+    flags = "--extend", file.parent, "--vocab-size", tokenizer.vocab_size + 1, "-o", file
+    status, _, err = command("train", tmp_path / "text.txt", *flags)
+    assert (status, "also an input" in err, file.read_bytes()) == (2, True, tokenizer.file_content)

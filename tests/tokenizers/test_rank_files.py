@@ -50,12 +50,11 @@ def test_p50k_is_r50k_with_runs_of_spaces(ranks, tmp_path):
     assert ours.encode(text) == tiktoken_encoding(file.read_bytes(), SPLITS["gpt2"].pattern).encode(text)
 
 
-@pytest.mark.filterwarnings("default::bese.BeseWarning")
-def test_the_decode_command_warns_of_an_id_that_the_vocabulary_skips(command, tmp_path):
+def test_the_decode_command_refuses_an_id_that_the_vocabulary_skips(command, tmp_path):
     (file := tmp_path / "ranks").write_bytes(rank_file(BYTES | {b"ab": 300}))
     assert command("decode", file, "--split", "gpt2", "300", "257") == (0, "ab", "")
     status, out, err = command("decode", file, "--split", "gpt2", "300", "280")
-    assert (status, out, "no token with id 280" in err) == (0, "ab", True)
+    assert (status, out, "no token with id 280" in err) == (2, "", True)
 
 
 def test_llama_3_has_tokens_that_no_merge_reaches(ranks, fineweb, real_texts):

@@ -2,7 +2,8 @@ import re
 import subprocess
 import sys
 
-from bese.workflows.demo import EMBEDDED_CORPUS
+import bese
+from bese.workflows.demo import EMBEDDED_CORPUS, MAX_TOKENS
 from tests.support import prose, read_jsonl
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from bese.cli.main import main; main()"
@@ -16,6 +17,8 @@ def test_the_embedded_corpus_is_what_its_note_says():
 
 def test_the_demo_takes_one_book(command, tmp_path):
     (tmp_path / "book.txt").write_text("".join(prose(100)), "utf-8")
+    bese.export(prose(5), bese.train("ab", 261), tmp_path / "demo/bytes", max_tokens=MAX_TOKENS)
+    (tmp_path / "demo/loss.png").write_text("an earlier demo's")
     status, out, _ = command("demo", "--corpus", tmp_path / "book.txt", "-o", tmp_path / "demo")
     assert status == 0
     assert out.count("bytes: ok") == 3 and len(re.findall("documents: LOSSY", out)) == 1
@@ -28,3 +31,12 @@ def test_without_torch_the_tokenizers_half_still_runs(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "65 of 65 documents" in done.stdout and "pip install 'bese[gpt]'" in done.stdout
+
+
+def test_the_demo_replaces_no_other_work(command, tmp_path):
+    bese.export(prose(5), bese.train("ab", 261), tmp_path / "a/bytes")
+    (tmp_path / "b/run").mkdir(parents=True)
+    (tmp_path / "b/run/run.json").write_text("{}")
+    for name in "ab":
+        status, _, err = command("demo", "-o", tmp_path / name)
+        assert status == 2 and "no demo wrote it" in err
