@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from bese.cli.options import PATH, corpus_option, reader_options
+from bese.cli.options import PATH, as_locations, corpus_option, reader_options
 from bese.corpus.options import Location, ReadOptions
 from bese.errors import visible
 from bese.extras import require
@@ -27,7 +27,7 @@ run_code_option = click.option("--run-code", is_flag=True, help="Run the MODEL_F
 
 @click.command("evaluate")
 @click.argument("model", type=PATH)
-@click.argument("more_text", metavar="", nargs=-1)
+@click.argument("more_text", metavar="", nargs=-1, callback=as_locations)
 @corpus_option("Score each document of this text alone. Repeat it for several.")
 @click.option(
     "--context", type=click.IntRange(1), metavar="N", help="With --corpus. Default: the model's own."
@@ -41,7 +41,7 @@ run_code_option = click.option("--run-code", is_flag=True, help="Run the MODEL_F
 @reader_options
 def command(
     model: Path,
-    more_text: tuple[str, ...],
+    more_text: list[Location],
     corpus: list[Location],
     context: int | None,
     read: ReadOptions,
@@ -62,13 +62,13 @@ def command(
     if corpus and os.environ.get("WORLD_SIZE", "1") != "1":
         raise click.UsageError("--corpus runs in one process. Start it without torchrun.")
     is_foreign = hub_name(model) or ((model / "config.json").exists() and not (model / RUN_NAME).exists())
-    if not corpus and (context or more_text or is_foreign or read != ReadOptions()):
+    if not corpus and (context or more_text or is_foreign):
         raise click.UsageError("there is no text to score in this way. Name it with --corpus.")
     require("torch", extra="gpt")
     if corpus:
         from bese.reports.corpus_score import score_corpus
 
-        text = [*corpus, *map(Location, more_text)]  # A shell's pattern gives --corpus several paths.
+        text = [*corpus, *more_text]  # A shell's pattern gives --corpus several paths.
         found = score_corpus(
             model, text, context=context, stride=stride, device=device, run_code=run_code, read=read
         )

@@ -19,6 +19,8 @@ from bese.tokenizers.published.model_folder import TOKENIZER_FILES
 def command(path: Path, as_json: bool, split: str | None, transform: str | None) -> None:
     """List a tokenizer's vocabulary and merges, or say what a shard folder holds."""
     if path.is_dir() and not _is_model_folder(path):
+        if split or transform:
+            raise click.UsageError("--split and --transform say how to read a tokenizer. Leave them out.")
         facts = describe_shards(path)
         click.echo(json.dumps(facts) if as_json else shards_as_text(facts))
     else:

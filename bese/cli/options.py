@@ -62,11 +62,11 @@ class WeightsType(click.ParamType):
             self.fail(f"{value!r} is not a list of numbers. Give one such as 3,1 or 0.7,0.3.", param, ctx)
 
 
-def _as_locations(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]) -> list[Location]:
+def as_locations(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]) -> list[Location]:
     return [Location(name) for name in names]
 
 
-corpus_argument = click.argument("corpus", nargs=-1, required=True, callback=_as_locations)
+corpus_argument = click.argument("corpus", nargs=-1, required=True, callback=as_locations)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 threads_option = click.option(
     "--threads",
@@ -86,7 +86,7 @@ val_corpus_option = click.option(
     "--val-corpus",
     multiple=True,
     metavar="CORPUS",
-    callback=lambda *arguments: _as_locations(*arguments) or None,
+    callback=lambda *arguments: as_locations(*arguments) or None,
     help="This text is the validation set. Repeat it for several.",
 )
 
@@ -99,7 +99,7 @@ def weights_option(unit: str) -> Callable[[Command], Command]:
 
 def corpus_option(purpose: str, required: bool = False) -> Callable[[Command], Command]:
     return click.option(
-        "--corpus", multiple=True, required=required, metavar="CORPUS", callback=_as_locations, help=purpose
+        "--corpus", multiple=True, required=required, metavar="CORPUS", callback=as_locations, help=purpose
     )
 
 
@@ -118,7 +118,8 @@ def reader_options(command: Command) -> Command:
                 r"\\[nrt\\]", lambda escape: codecs.decode(escape[0], "unicode_escape"), given["separator"]
             )
         read = ReadOptions(**{name: value for name, value in given.items() if value is not None})
-        _refuse_unused_flags(read, [*arguments.get("corpus", ()), *(arguments.get("val_corpus") or ())])
+        places = [*arguments["corpus"], *(arguments.get("val_corpus") or arguments.get("more_text", ()))]
+        _refuse_unused_flags(read, places)
         return command(**arguments, read=read)
 
     return add_options(
@@ -157,6 +158,8 @@ def reader_options(command: Command) -> Command:
 
 
 def _refuse_unused_flags(read: ReadOptions, corpus: list[Location]) -> None:
+    if not corpus and read != ReadOptions():
+        raise click.UsageError("there is no text to read in this way. Name it with --corpus.")
     kinds = [format_by_suffix(location.name) or "" for location in corpus]
     if not (kinds and all(kinds)) or any(os.path.isdir(place.name) for place in corpus):  # noqa: PTH112
         return  # Only the listing or the content shows the format.

@@ -39,6 +39,7 @@ METADATA_NAMES = r"""(?x)
     | (config|stats|schema|tokenizer|tokenizer_config|special_tokens_map|vocab)\.json
     | merges\.txt | _success | _metadata | _common_metadata
 """
+SCRIPT_SUFFIXES = (".py", ".ipynb", ".sh", ".log", ".yaml", ".yml", ".toml")
 BESIDE_SHARDS = re.compile(r"manifest\.json|tokenizer\..*|byte_table\.npz|.*\.bin")
 OUR_JSON = b'{\n  "format": "bese-'
 DATASET_CACHE = re.compile(r"cache-[0-9a-f]+.*\.arrow")
@@ -200,7 +201,16 @@ class CopyFinder:
 
 def _files_beside_corpus(files: list[StoredFile]) -> list[StoredFile]:
     is_ours, unused = own_output_test(files), unused_dataset_files(files)
+    unused |= _scripts_beside_records(files)
     return [file for file in files if describes_corpus(file) or is_ours(file) or file.name in unused]
+
+
+def _scripts_beside_records(files: list[StoredFile]) -> set[str]:
+    """Name the scripts and logs that prepared a corpus. In a corpus of code, they outweigh any records."""
+    scripts = [file for file in files if file.name.endswith(SCRIPT_SUFFIXES)]
+    records = (file for file in files if format_by_suffix(file.name) not in (None, "txt", "json"))
+    are_minor = scripts and sum(file.size or 0 for file in scripts) < sum(file.size or 0 for file in records)
+    return {file.name for file in scripts} if are_minor else set()
 
 
 def corpus_files(
@@ -214,6 +224,8 @@ def corpus_files(
         return files, {"what lies beside the challenge's documents": others}
     left_out = {}
     any_suffix = {file.name for file in listing.named} - {file.name for file in listing.inside}
+    if not options.legacy:
+        any_suffix -= _scripts_beside_records(files)
     unused = unused_dataset_files(files)
     files, left_out["shards and tokenizers"] = _partition(files, own_output_test(files))
     files, left_out["files that are no part of the saved dataset"] = _partition(

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from bese.corpus.hashing import hash_documents
-from bese.corpus.reading import Source
+from bese.corpus.reading import Corpus, Source
 from bese.corpus.selection import Splits, peek_batches
 from bese.corpus.suffixes import format_by_suffix
 from bese.errors import InputError
+from bese.shards.manifest import Selection
 from bese.tokenizers.provenance import DocumentSet, Provenance
 
 MAX_STREAM_BYTES = 1 << 26  # What is read ahead of a stream or a download stays in memory.
@@ -48,6 +49,15 @@ def avoid_learned_text(splits: Splits, provenance: Provenance | None) -> Splits:
     raise InputError(
         "the tokenizer learned from the text that would be validation, which would flatter any score. Train "
         "it again on this corpus with `bese train`, or name a validation set with --val-corpus."
+    )
+
+
+def has_learned(corpus: Corpus, size: int, provenance: Provenance | None) -> bool:
+    """Return True if the tokenizer's file shows that it learned from the first `size` bytes of a source."""
+    sources = corpus.sources
+    whole = Splits(corpus, Selection("first", [0] * len(sources)), sources=sources)
+    return provenance is not None and any(
+        _was_learned(reading, [size] * len(sources), provenance) for reading in _readings(whole)
     )
 
 

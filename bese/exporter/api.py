@@ -9,11 +9,9 @@ import numbers
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from bese.arguments import as_path, check_flag, check_type
-from bese.corpus.chunks import CHUNK_BYTES
 from bese.corpus.hashing import hash_documents
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
@@ -39,7 +37,6 @@ from bese.formats.files import lock_folder
 from bese.formats.shard import DEFAULT_PREFIX, DEFAULT_SHARD_TOKENS, MAX_SHARD_TOKENS
 from bese.formats.shard_formats import SHARD_FORMATS
 from bese.formats.shard_formats.base import Cut
-from bese.shards.folder import ShardFolder
 from bese.shards.manifest import Manifest, is_export
 from bese.shards.tokenizer import open_tokenizer, specials_strip_space
 from bese.tokenizers import Tokenizer
@@ -141,7 +138,7 @@ def export(
             with start_workers(threads, scheduler) as workers, lock_folder(path):
                 folder = ExportFolder(path, plan, read_manifest_or_journal(path))
                 manifest = _resume_or_start_over(splits, folder, workers, overwrite)
-                warn_about_export(path, manifest, plan)
+                warn_about_export(manifest, plan)
     except ExportMismatch as difference:
         state = "another" if is_export(path) else "an unfinished"
         raise InputError(
@@ -272,12 +269,13 @@ def _check_training(splits: Splits, mixer: Mixer) -> None:
         raise NothingToTrainOn("the corpus has no documents to train on. Check its files.")
 
 
-def warn_about_export(path: Path, manifest: Manifest, plan: Plan) -> None:
+def warn_about_export(manifest: Manifest, plan: Plan) -> None:
+    suits_script = plan.layout.format.name == "golf" and plan.tokenizer.file_suffix == ".model"
     if plan.layout.has_sidecars:
         logger.info(
             "a score must use the byte sidecars, since this tokenizer's table would count too many bytes"
         )
-    elif miscount := plan.tokenizer.model.challenge_miscount or _missed_first_spaces(path, plan):
+    elif suits_script and (miscount := plan.tokenizer.model.challenge_miscount):
         warn(f"the challenge's script would miscount this model: {miscount}. Score with {BYTE_TABLE_NAME}.")
     if manifest.dropped_bytes:
         _warn_about_dropped_bytes(manifest.dropped_bytes, plan)
@@ -295,18 +293,3 @@ def _warn_about_dropped_bytes(dropped: int, plan: Plan) -> None:
         f"the tokenizer dropped {count_of(dropped, 'byte')} of the corpus, as its own library would. "
         f"{' '.join(causes)}"
     )
-
-
-def _missed_first_spaces(path: Path, plan: Plan) -> str:
-    """Describe the spaces after BOS that this model keeps and the challenge's script does not count."""
-    tokenizer, bos = plan.tokenizer, plan.layout.marks.bos
-    table = tokenizer.model.challenge_table()
-    if table is None or bos is None:
-        return ""
-    if not tokenizer.lossless and tokenizer.byte_table().is_boundary_token[bos]:
-        return ""
-    stream, missed = ShardFolder.open(path).stream("val"), 0
-    for start in range(0, stream.tokens, CHUNK_BYTES):
-        tokens = stream.read(start, start + CHUNK_BYTES + 1)
-        missed += int(table.has_leading_space[tokens[1:][tokens[:-1] == bos]].sum())
-    return f"it misses the space that begins {count_of(missed, 'validation document')}" if missed else ""

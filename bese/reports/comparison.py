@@ -1,13 +1,18 @@
 """`bese compare` and `bese sweep` use this module to measure tokenizers on the same text."""
 
+import contextlib
+import functools
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bese.corpus.hashing import hash_documents
 from bese.corpus.reading import Corpus
+from bese.corpus.selection import Request, choose_splits
+from bese.corpus.unlearned import avoid_learned_text, has_learned
 from bese.corpus.workers import start_workers
 from bese.display import Table, count_of
 from bese.errors import InputError, warn
@@ -65,6 +70,22 @@ def read_held_out(corpus: Corpus, documents: int | None, max_bytes: int = MAX_BY
             "there is no text to measure on. Give a corpus with more documents, or raise --val-docs."
         )
     return Batch.of(texts)
+
+
+def read_unlearned(corpus: Corpus, tokenizers: Sequence[Tokenizer], max_bytes: int = MAX_BYTES) -> Batch:
+    """Return the corpus's start. If a tokenizer learned from that, return the text that they all held out."""
+    provenances = [tokenizer.provenance for tokenizer in tokenizers]
+    if not any(has_learned(corpus, max_bytes, provenance) for provenance in set(provenances)):
+        return read_held_out(corpus, None, max_bytes)
+    with contextlib.suppress(InputError):  # Its remedies are those of `export`.
+        splits = functools.reduce(avoid_learned_text, provenances, choose_splits(corpus, Request()))
+        if splits.validation.size and all(avoid_learned_text(splits, one) is splits for one in provenances):
+            logger.info("a tokenizer learned from this corpus, so only its validation text is measured")
+            return next(splits.validation.sections(max_bytes))
+    raise InputError(
+        "a tokenizer learned from this text, which would flatter it. Give --corpus other text, or measure "
+        "its first documents all the same with --val-docs N."
+    )
 
 
 def measure(name: str, tokenizer: Tokenizer, text: Batch, model_dim: int = MODEL_DIM) -> Measurement:

@@ -80,6 +80,11 @@ def train(
 
 def train_on(splits: Splits, settings: Settings, max_bytes: int | None, threads: int | None) -> Tokenizer:
     """Do what `train` does, with settings that have been checked."""
+    if settings.cross_words_after == settings.size_before_specials:
+        raise InputError(
+            f"no merge would cross words, since the merges end at {settings.size_before_specials:,} ids. "
+            "Lower --cross-words-after, or raise --vocab-size."
+        )
     with start_workers(threads) as workers:
         text = TrainingText(splits, settings, max_bytes, workers)
         try:
@@ -98,11 +103,6 @@ def train_on(splits: Splits, settings: Settings, max_bytes: int | None, threads:
         warn(
             f"stopped early with {tokenizer.vocab_size:,} of {settings.vocab_size:,} ids: the corpus has "
             "nothing more to make a token of."
-        )
-    if settings.cross_words_after == settings.size_before_specials:
-        warn(
-            f"no merge crosses words, since the merges end at {settings.size_before_specials:,} ids. Lower "
-            "--cross-words-after, or raise --vocab-size."
         )
     return tokenizer
 

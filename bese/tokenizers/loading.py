@@ -50,7 +50,7 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
     markers of CaseOps gets that transform, unless `transform` is "none".
     """
     path = as_path("the tokenizer", path)
-    tokenizer = load_with_options_that_apply(path, split, transform)
+    tokenizer = load_with_options_that_apply(path, split, transform, forces_split=True)
     if split not in (None, tokenizer.split):
         raise InputError(
             f"{path}: its split is {tokenizer.split}. Leave out --split, which is for rank files."
@@ -62,8 +62,10 @@ def load(path: str | os.PathLike, *, split: str | None = None, transform: str | 
     return tokenizer
 
 
-def load_with_options_that_apply(path: Path, split: str | None, transform: str | None) -> Tokenizer:
-    """Do as `load` does, but ignore an option that this kind of file does not take."""
+def load_with_options_that_apply(
+    path: Path, split: str | None, transform: str | None, forces_split: bool = False
+) -> Tokenizer:
+    """Do as `load` does, but ignore an option that this file does not need."""
     from bese.legacy import tokenizer as legacy  # That module imports this package.
 
     check_split_argument(split)
@@ -90,6 +92,8 @@ def load_with_options_that_apply(path: Path, split: str | None, transform: str |
             f"{shown}: cannot use this tokenizer: {error}. Give another file, or make one with `bese train`."
         ) from None
     if split and "split" in tokenizer.foreign_options and (known := recognise(as_utf_8(content))):
+        if not forces_split:
+            return load_with_options_that_apply(path, None, transform)
         warn(
             f"{path} is {known.name}'s rank file, whose split is {known.split}, so --split {split} gives "
             "other ids than its models know. Leave out --split."

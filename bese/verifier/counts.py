@@ -7,19 +7,22 @@ from bese.display import count_of
 from bese.formats.byte_table import CASEOPS_MARKERS, SENTENCEPIECE_SPACE
 from bese.formats.official import OFFICIAL_DOCUMENTS, OFFICIAL_SET, OLDER_SET
 from bese.formats.shard import DEFAULT_PREFIX
+from bese.shards.dataset import MAX_OVERCOUNT
 from bese.tokenizers import Tokenizer
-from bese.tokenizers.published.library import LibraryModel
 from bese.verifier.inputs import Inputs
 from bese.verifier.report import Blame, Report
 from bese.verifier.stats import SplitStats
 
 # NFKC spells a few characters longer, and some tokenizers put a space before each document.
-MAX_GROWTH = 0.01
+MAX_GROWTH = 0.01  # for text that is not scored
 
 
 def check_against_source(stats: SplitStats, report: Report) -> None:
     figures = f"{stats.counted_bytes:,} bytes counted for {stats.source_bytes:,}"
     figures += describe_gap(stats.counted_bytes, stats.source_bytes) or "; the errors cancel in the total"
+    most_bytes = (1 + MAX_GROWTH) * stats.source_bytes + stats.documents
+    if stats.name == "val":
+        most_bytes = MAX_OVERCOUNT * stats.source_bytes
     if stats.miscounted:
         documents = count_of(stats.documents, f"{stats.name} document")
         message = f"{stats.miscounted:,} of {documents} are miscounted: {figures}.{explain_miscount(stats)}"
@@ -29,10 +32,8 @@ def check_against_source(stats: SplitStats, report: Report) -> None:
             report.warn("wrong_count", message)
         else:
             report.fail("wrong_count", message)
-    elif stats.is_aligned and stats.counted_bytes - stats.documents > (1 + MAX_GROWTH) * stats.source_bytes:
-        cause = "the tokenizer's normalization adds markers, and they are counted as text"
-        if stats.split.tokenizer and isinstance(stats.split.tokenizer.model, LibraryModel):
-            cause = "this tokenizer's decoder writes a longer text than the source, as BERT's does"
+    elif stats.is_aligned and stats.counted_bytes > most_bytes:
+        cause = "the tokenizer adds markers or spells the text longer, and that is counted as text"
         report.fail("wrong_count", f"{stats.name} has {figures}. The cause: {cause}.")
 
 

@@ -32,6 +32,7 @@ from bese.errors import AccountingError, InputError, visible, warn
 from bese.formats.files import check_version, parse_json_object, read_file, typed_field, write_atomically
 from bese.formats.run import CHECKPOINT_NAME, RUN_NAME, WEIGHTS_NAME
 from bese.gpt.config import parse_setting
+from bese.gpt.data import STARVATION_EPOCHS
 from bese.gpt.launch import rehearse
 from bese.gpt.model_file import source_digest
 from bese.legacy.experiment import upgrade_plan
@@ -195,10 +196,12 @@ class Experiment:
                 warn(f"{name}: {problem.message}")
         config = self._configs[BASE]
         epochs = config.iterations * config.train_batch_tokens / max(report.splits["train"].tokens, 1)
-        if epochs > 1 and not self._seconds:  # With a time limit, the results give the epochs.
+        if (
+            epochs > STARVATION_EPOCHS and not self._seconds
+        ):  # With a time limit, the results give the epochs.
             warn(
-                f"{name}: each run reads its training text {epochs:.2f} times. Give more text for a fair "
-                "comparison."
+                f"{name}: each run reads its training text {epochs:.2f} times, so tokenizers get no "
+                "verdict. Give more text, or lower ITERATIONS with --set."
             )
         write_atomically(self.folder / name / ACCOUNTING_NAME, json.dumps(accounting, indent=2).encode())
 

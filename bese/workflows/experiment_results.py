@@ -8,6 +8,7 @@ from statistics import fmean, stdev
 from bese.display import Table
 from bese.formats.files import write_atomically
 from bese.formats.run import RUN_NAME, load_run_summary
+from bese.gpt.data import STARVATION_EPOCHS
 from bese.reports.pictures import ScoreRow, plot_scores
 from bese.t_test import CONFIDENCE, paired_t_test
 from bese.workflows.arms import BASE
@@ -37,6 +38,7 @@ class MeanResult:
     train_seconds: float
     unquantized_mean: float  # This is from the float weights, with plain windows.
     failed_runs: int
+    validation_in_tokenizer: int | None
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,15 @@ def compare(result: MeanResult, baseline: MeanResult | None) -> Comparison:
         return Comparison([], None, None, None, NOT_SHOWN, "no seed in common")
     test = paired_t_test([result.val_bpb[seed] - baseline.val_bpb[seed] for seed in seeds])
     lower = result if test.difference < 0 else baseline
-    verdict, reason = NOT_SHOWN, ""
+    verdict, reason, tokenizers_differ = NOT_SHOWN, "", result.tokenizer != baseline.tokenizer
     if result.failed_runs or baseline.failed_runs:  # The seeds that are left may be the lucky ones.
         reason = "a run failed"
-    elif result.tokenizer != baseline.tokenizer and not lower.lossless:
+    elif tokenizers_differ and not lower.lossless:
         reason = "the lower score is lossy"
+    elif tokenizers_differ and lower.validation_in_tokenizer:
+        reason = "the lower score's tokenizer learned validation text"
+    elif tokenizers_differ and max(result.epochs, baseline.epochs) > STARVATION_EPOCHS:
+        reason = "too little text"  # The tokenizer with longer tokens repeats it more, and memorizes it.
     elif test.p_value is None:
         reason = "one seed"
     elif test.p_value < 1 - CONFIDENCE:
@@ -128,6 +134,7 @@ def _summarize(folder: Path, variant: Variant) -> MeanResult | None:
         train_seconds=fmean(run.train_seconds for run in runs),
         unquantized_mean=fmean(run.unquantized_score.val_bpb for run in runs),
         failed_runs=len(variant.find(folder, ".stderr")),
+        validation_in_tokenizer=accounting.get("validation_in_tokenizer"),
     )
 
 

@@ -146,3 +146,17 @@ def test_a_flag_overrules_the_manifest_even_with_its_default_value(command, fold
     )
     assert command("verify", "out", "--corpus", "b.jsonl")[0] == 0
     assert command("verify", "out", "--corpus", "a.jsonl", "--text-field", "text")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect shards --split gpt2",
+        "verify shards --text-field body",
+        "compare tokenizer.json --corpus a.jsonl --split none",
+        "compare tokenizer.json --corpus a.jsonl --val-docs 2 --max-bytes 1k",
+    ],
+)
+def test_a_flag_with_no_effect_is_a_usage_error(command, folder, line):
+    status, _, err = command(*line.split())
+    assert status == 2 and err.startswith("Usage:")

@@ -103,6 +103,13 @@ def test_what_a_shell_makes_of_a_star_gives_the_folders_documents(file, tokenize
     assert read_corpus([file.with_name("README.md"), file.parent / "data"]) == EXPECTED
 
 
+def test_the_script_that_made_a_corpus_is_no_part_of_it_but_code_may_be_a_corpus(file):
+    file.with_name("get.sh").write_text("wget")
+    assert read_corpus(sorted(file.parent.iterdir())) == read_corpus(file.with_name("*")) == EXPECTED
+    file.with_name("main.py").write_text(code := "pass\n" * file.stat().st_size)
+    assert read_corpus(file.with_name("*")) == [*EXPECTED, b"wget", code.encode()]
+
+
 @pytest.mark.filterwarnings("ignore:reading the same documents")
 def test_an_older_export_keeps_the_files_that_it_had(file):
     file.with_name("README.md").write_text("about")

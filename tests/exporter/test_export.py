@@ -12,8 +12,6 @@ import pytest
 import bese
 from tests.support import files_in, prose, read_split, with_bos, write_jsonl, write_shard
 
-pytestmark = pytest.mark.filterwarnings("ignore:the last .* shard")
-
 
 @pytest.mark.parametrize("shard_tokens", [1, 64, 10**8])
 def test_shards_hold_each_document_after_a_bos(tokenizer, documents, tmp_path, shard_tokens):
@@ -129,17 +127,13 @@ def test_a_child_that_the_caller_forked_does_not_keep_the_lock(tokenizer, tmp_pa
 
 
 def test_the_challenges_script_is_warned_of_only_where_it_would_miscount(documents, tmp_path):
-    with warnings.catch_warnings(action="ignore"):
-        runs_of_spaces = bese.train([text.replace("  ", "    ") for text in documents], 330, model="sp-bpe")
-        plain = bese.train([" ".join(text.split()) for text in documents], 330, model="sp-bpe")
-    for tokenizer, text, cause in (
-        (runs_of_spaces, "a", "three bytes"),
-        (plain, " the", "begins 1 validation"),
-    ):
-        with pytest.warns(bese.BeseWarning, match=f"challenge's script would miscount.*{cause}"):
-            bese.export([text], tokenizer, tmp_path, 1, overwrite=True)
-    with warnings.catch_warnings(action="error"):
-        bese.export(["the  nation"], plain, tmp_path, 1, overwrite=True)
+    ours = bese.train([text.replace("  ", "    ") for text in documents], 330, model="sp-bpe")
+    (theirs := tmp_path / "theirs.model").write_bytes(ours.model.vocabulary.content)
+    with pytest.warns(bese.BeseWarning, match="challenge's script would miscount.*three bytes"):
+        bese.export(["a"], theirs, tmp_path / "a", 1)
+    with warnings.catch_warnings(action="error"):  # The script can read neither of these.
+        bese.export(["a"], ours, tmp_path / "b", 1)
+        bese.export(["a"], theirs, tmp_path / "c", 1, shard_format="megatron")
 
 
 @pytest.mark.parametrize("content", [b"", b'{"text": "fine"}\n{"text": \n'])

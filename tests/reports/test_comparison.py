@@ -19,13 +19,24 @@ def test_each_figure_by_hand():
         assert (row.unknown_rate, row.fallback_rate, row.exact_documents) == (2 / 7, 0, 1)
 
 
-def test_text_that_was_trained_on_is_reported(command, documents, tmp_path):
+def test_only_text_that_no_tokenizer_learned_is_measured(command, documents, tmp_path):
     corpus = write_jsonl(tmp_path / "a.jsonl", documents)
-    bese.train(corpus, 300, val_docs=10).save(tmp_path / "bpe.json")
-    status, out, err = command("compare", tmp_path / "bpe.json", "--corpus", corpus)
+    for held_out in 10, 0:
+        bese.train(corpus, 300, val_docs=held_out).save(tmp_path / f"{held_out}.json")
+    _, out, err = command("compare", tmp_path / "10.json", "--corpus", corpus, "--json")
+    [row] = json.loads(out)["tokenizers"]
+    assert 0 < row["documents"] <= 10 and not row["documents_in_training"] and "warning" not in err
+    status, _, err = command("compare", tmp_path / "10.json", tmp_path / "0.json", "--corpus", corpus)
+    assert status == 2 and "would flatter it" in err
+    status, out, err = command("compare", tmp_path / "10.json", "--corpus", corpus, "--val-docs", 40)
     assert (status, out.split()[-1]) == (0, "YES") and "at least 30 documents" in err
-    _, out, err = command("compare", tmp_path / "bpe.json", "--corpus", corpus, "--val-docs", 10, "--json")
-    assert json.loads(out)["tokenizers"][0]["documents_in_training"] == 0 and "warning" not in err
+
+
+def test_a_text_file_that_training_cut_up_is_known_again(command, tmp_path):
+    (book := tmp_path / "book.txt").write_text("\n\n".join(prose(100)), "utf-8")
+    bese.train(book, 300).save(tmp_path / "bpe.json")
+    [row] = json.loads(command("compare", tmp_path / "bpe.json", "--corpus", book, "--json")[1])["tokenizers"]
+    assert row["bytes"] < book.stat().st_size / 8 and row["documents_in_training"] == 0
 
 
 @pytest.mark.parametrize("model", ["bpe", "wordpiece", "sp-bpe"])

@@ -97,8 +97,8 @@ def test_a_sample_that_is_read_twice_is_announced_once(documents, caplog):
 
 
 @pytest.mark.parametrize(("after", "specials"), [(280, []), (279, ["<a>", "<b>"])])
-def test_it_warns_if_no_id_is_left_for_merges_across_words(documents, after, specials):
-    with pytest.warns(bese.BeseWarning, match="no merge crosses words"):
+def test_it_refuses_if_no_id_is_left_for_merges_across_words(documents, after, specials):
+    with pytest.raises(bese.InputError, match="no merge would cross words"):
         bese.train(documents, 280, cross_words_after=after, special_tokens=specials)
 
 

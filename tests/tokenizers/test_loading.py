@@ -1,4 +1,5 @@
 import contextlib
+import hashlib
 import json
 import random
 
@@ -6,6 +7,8 @@ import pytest
 
 import bese
 from bese.tokenizers.conversion import convert
+from bese.tokenizers.loading import load_with_options_that_apply
+from bese.tokenizers.published.known_ranks import KNOWN_RANKS, KnownRanks
 from tests.support import prose
 
 
@@ -57,11 +60,19 @@ def test_compare_gives_each_option_to_the_files_that_take_it(tokenizer, command,
     tokenizer.save(tmp_path / "ours.tiktoken")
     (tmp_path / "text.txt").write_text("The nation")
     files = tmp_path / "tokenizer.model", tmp_path, tmp_path / "ours.tiktoken"
-    options = "--corpus", tmp_path / "text.txt", "--split", "none", "--transform", "caseops", "--json"
+    options = "--corpus", tmp_path / "text.txt", "--split", "none", "--json"
     status, out, err = command("compare", *files, *options)
     assert (status, "assumed" in err) == (0, False)
     descriptions = [row["description"] for row in json.loads(out)["tokenizers"]]
     assert descriptions == [unsplit.description, unsplit.description, tokenizer.description]
+    assert "applies to none" in command("compare", *files, *options, "--transform", "caseops")[2]
+
+
+def test_the_split_for_a_rank_file_of_ones_own_leaves_a_published_one_alone(tmp_path, monkeypatch):
+    (tmp_path / "ranks").write_bytes(content := convert(bese.train("ab", 261), "tiktoken", "ours"))
+    known = KnownRanks("ours", "o200k", {"endoftext": 300})
+    monkeypatch.setitem(KNOWN_RANKS, hashlib.sha256(content).hexdigest()[:12], known)
+    assert load_with_options_that_apply(tmp_path / "ranks", "none", None).split == "o200k"
 
 
 @pytest.mark.parametrize(

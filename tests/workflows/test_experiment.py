@@ -132,9 +132,9 @@ def test_arms_are_paired_by_seed_and_only_what_is_new_runs(experiment, monkeypat
     assert "another text" in experiment(tokenizer="twin", text=reordered)[2]
 
 
-def row(tokenizer, scores, lossless=True, failed_runs=0):
-    val_bpb = dict(enumerate(scores))
-    return SimpleNamespace(tokenizer=tokenizer, val_bpb=val_bpb, lossless=lossless, failed_runs=failed_runs)
+def row(tokenizer, scores, **facts):
+    usual = {"lossless": True, "failed_runs": 0, "epochs": 1, "validation_in_tokenizer": 0}
+    return SimpleNamespace(tokenizer=tokenizer, val_bpb=dict(enumerate(scores)), **usual | facts)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +147,9 @@ def row(tokenizer, scores, lossless=True, failed_runs=0):
         (row("a", [1.98, 2.081, 2.179], failed_runs=1), "not shown"),
         (row("b", [1.98, 2.081, 2.179], lossless=False), "not shown"),
         (row("b", [2.02, 2.121, 2.219], lossless=False), "worse"),
+        (row("b", [1.98, 2.081, 2.179], validation_in_tokenizer=1), "not shown"),
+        (row("b", [2.02, 2.121, 2.219], epochs=5), "not shown"),
+        (row("a", [2.02, 2.121, 2.219], epochs=5), "worse"),
     ],
 )
 def test_the_verdict(other, verdict):
