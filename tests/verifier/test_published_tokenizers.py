@@ -60,7 +60,8 @@ def test_nfc(record, tmp_path):
 def test_a_prefix_space(record, tmp_path):
     record["pre_tokenizer"] = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}
     _, report = export(record, tmp_path, shard_format="megatron")
-    assert (codes(report), counted(report)) == ({"lossy_tokenizer"}, 1)
+    assert codes(report) == {"lossy_tokenizer"}
+    assert report.splits["val"].counted_bytes == len("".join(CORPUS[:2]).encode())  # by its sidecar
 
 
 def test_a_gap_in_the_ids(record, tmp_path):
