@@ -20,6 +20,7 @@ from bese import progress
 from bese.arguments import as_path
 from bese.corpus.options import ReadOptions
 from bese.corpus.reading import Corpus, CorpusLike
+from bese.corpus.unlearned import MAX_STREAM_BYTES, has_learned
 from bese.corpus.workers import start_workers
 from bese.errors import InputError, check_count
 from bese.formats.run import RUN_NAME
@@ -62,6 +63,7 @@ class OpenModel:
     closing_id: int
     context: int | None  # None if the model states no limit
     stride: int = 0
+    special_text: str = "text"
 
 
 def score_corpus(
@@ -90,6 +92,7 @@ def score_corpus(
     if stride > context:
         raise InputError(f"a stride of {stride} would skip tokens. Give --stride from 0 to {context}.")
 
+    was_learned = has_learned(source, MAX_STREAM_BYTES, opened.tokenizer.provenance)
     nats, closing_nats, tokens, size, documents = 0.0, 0.0, 0, 0, 0
     sizes = [part.stored_bytes for part in source.sources]
     with (
@@ -116,6 +119,8 @@ def score_corpus(
     )
     if source.lossy_source:
         label += f", on text that came through a LOSSY tokenizer ({source.lossy_source})"
+    if was_learned:
+        label += ", on text that is NOT HELD OUT: the tokenizer learned from it"
     text_bpb, val_bpb = (part / math.log(2) / size for part in (nats - closing_nats, nats))
     return CorpusScore(text_bpb, val_bpb, nats / tokens, tokens, size, documents, context, stride, label)
 
@@ -137,6 +142,7 @@ def _open_model(model: str | os.PathLike, device: str, run_code: bool) -> OpenMo
             tokenizer.bos_id,
             config.context,
             config.eval_stride,
+            "token" if run.summary.special_text == "token" else "text",
         )
     if not (folder / "config.json").exists():
         raise InputError(
@@ -158,7 +164,7 @@ def _download_model(repository: str) -> Path:
 
 def _encode(batch: Batch, model: OpenModel, name: object) -> list[np.ndarray]:
     """Return each document's ids, from its BOS to its closing mark."""
-    ids, offsets = model.tokenizer.encode_documents(batch)
+    ids, offsets = model.tokenizer.encode_documents(batch, model.special_text)
     if (highest := max(int(ids.max(initial=0)), model.closing_id)) >= model.vocab_size:
         raise InputError(
             f"{name}: its tokenizer writes id {highest:,}, but the model has only {model.vocab_size:,} ids. "

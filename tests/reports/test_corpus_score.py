@@ -53,6 +53,17 @@ def test_the_command_scores_a_file_and_names_a_lossy_tokenizer(documents, tmp_pa
     assert "LOSSY" in json.loads(out)["label"] and "LOSSY" in command("evaluate", run, "--corpus", corpus)[1]
 
 
+def test_special_text_is_read_as_in_training_and_learned_text_is_labelled(documents, tmp_path):
+    tokenizer = bese.train(documents, 270, special_tokens=["<|user|>"], val_docs=5)
+    bese.export(documents, tokenizer, tmp_path / "shards", val_docs=5, special_text="token")
+    run = train_tiny(tmp_path / "run", data_path=tmp_path / "shards").folder
+    score = score_corpus(run, ["<|user|>"])
+    assert (score.tokens, score.bytes) == (2, 8)
+    assert "NOT HELD OUT" not in score_corpus(run, documents[:5]).label
+    score = score_corpus(run, iter(documents))
+    assert "NOT HELD OUT" in score.label and score.documents == len(documents)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
