@@ -10,6 +10,7 @@ import json
 import lzma
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -205,48 +206,44 @@ def has_tokenizers(job: Job, data: Path | None, folder: Path) -> bool:
     return True
 
 
-def run_once(entry: Entry, folder: Path, threads: int) -> dict[str, Any]:
+def run_once(entry: Entry, folder: Path, threads: int, with_result: bool = False) -> dict[str, Any]:
     shutil.rmtree(folder / "out", ignore_errors=True)
-    command = [sys.executable, Path(__file__).with_name("benchmark_jobs.py"), entry[0], folder, str(entry[1])]
-    started = time.time()
-    done = subprocess.run(
-        list(map(str, command)),
-        capture_output=True,
-        text=True,
-        env=os.environ | {"RAYON_NUM_THREADS": str(threads)},
-    )
+    command = [sys.executable, Path(__file__).with_name("benchmark_jobs.py"), entry[0], folder, entry[1]]
+    environment, started = os.environ | {"RAYON_NUM_THREADS": str(threads)}, time.time()
+    done = subprocess.run(list(map(str, [*command, with_result])), capture_output=True, env=environment)
     if done.returncode:
-        sys.exit(f"{entry[0]} failed:\n{done.stderr}")
+        sys.exit(f"{entry[0]} failed:\n{done.stderr.decode()}")
     run = json.loads(done.stdout.splitlines()[-1])
-    return run | {"whole": run["finished"] - started}
+    return run | {"process": run["finished"] - started}
 
 
-def run_job(job: Job, folder: Path, threads: int, repeats: int) -> list[str]:
-    run_once(job.ours, folder, threads)  # This fills the compiler's cache.
-    rounds = [
-        {entry: run_once(entry, folder, threads) for entry in (job.ours, *job.peers)} for _ in range(repeats)
-    ]
-    best = {
-        entry: run | {clock: min(runs[entry][clock] for runs in rounds) for clock in ("seconds", "whole")}
-        for entry, run in rounds[0].items()
-    }
-    fastest = min(job.peers, key=lambda entry: best[entry]["seconds"])
-    ours, peer = best[job.ours], best[fastest]
+def check_job(job: Job, folder: Path, threads: int) -> str:
+    """Say whether the contestants agree. This also fills the compiler's cache."""
+    others = [job.oracle] if job.oracle and job.comparable else job.peers
+    ours, *theirs = (run_once(entry, folder, threads, True)["result"] for entry in (job.ours, *others))
     if job.measure:
-        difference = job.measure(folder, ours["result"]) / job.measure(folder, peer["result"]) - 1
-        check = f"tokens {difference:+.2%}" + (" DIFFERENT" if abs(difference) > ALLOWED_DIFFERENCE else "")
-    elif job.comparable:
-        expected = run_once(job.oracle, folder, threads) if job.oracle else peer
-        check = "equal ids" if ours["result"] == expected["result"] else "DIFFERENT ids"
-    else:
-        check = "other ids"
-    peer_name = fastest[0].partition("_")[0] + ("" if job.comparable else f", {fastest[1]}")
-    return [
-        *(job.title, f"{ours['whole']:.2f}", f"{ours['seconds']:.3f}", f"{ours['megabytes']:.0f}"),
-        *(peer_name, f"{peer['whole']:.2f}", f"{peer['seconds']:.3f}", f"{peer['megabytes']:.0f}"),
-        *(f"{peer[clock] / ours[clock]:.2f}" for clock in ("whole", "seconds")),
-        check,
-    ]
+        difference = job.measure(folder, ours) / min(job.measure(folder, merges) for merges in theirs) - 1
+        return f"tokens {difference:+.2%}" + (" DIFFERENT" if abs(difference) > ALLOWED_DIFFERENCE else "")
+    if not job.comparable:
+        return "other ids"
+    return "equal ids" if all(ours == ids for ids in theirs) else "DIFFERENT ids"
+
+
+def time_job(job: Job, folder: Path, threads: int, repeats: int) -> list[str]:
+    entries = [job.ours, *job.peers]
+    rounds = [[run_once(entry, folder, threads) for entry in entries] for _ in range(repeats)]
+    ours, *peers = (
+        {name: statistics.median(run[name] for run in runs) for name in ("process", "work", "megabytes")}
+        for runs in zip(*rounds, strict=True)
+    )
+    peer, (function, given) = min(zip(peers, job.peers, strict=True), key=lambda pair: pair[0]["work"])
+
+    def figures(run: dict[str, float]) -> list[str]:
+        return [f"{run['process']:.2f}", f"{run['work']:.3f}", f"{run['megabytes']:.0f}"]
+
+    name = function.partition("_")[0] + ("" if job.comparable else f", {given}")
+    ratios = [min(run[clock] for run in peers) / ours[clock] for clock in ("process", "work")]
+    return [job.title, *figures(ours), name, *figures(peer), *(f"{ratio:.2f}" for ratio in ratios)]
 
 
 def main() -> None:
@@ -260,15 +257,18 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a folder with the other tokenizers, by their usual names")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         write_inputs(arguments.corpus, arguments.bese_tokenizer, arguments.gpt2_tokenizer, Path(scratch))
         rows = []
         for name in arguments.jobs:
             if has_tokenizers(JOBS[name], arguments.data, Path(scratch)):
-                rows.append(run_job(JOBS[name], Path(scratch), arguments.threads, arguments.repeats))
-                print(*rows[-1], sep=" | ", file=sys.stderr)  # All the jobs take about ten minutes.
+                check = check_job(JOBS[name], Path(scratch), arguments.threads)
+                rows.append(
+                    [*time_job(JOBS[name], Path(scratch), arguments.threads, arguments.repeats), check]
+                )
+                print(*rows[-1], sep=" | ", file=sys.stderr)  # All the jobs take about twenty minutes.
     print(
         ", ".join(
             f"{name} {version(name)}"

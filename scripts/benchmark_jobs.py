@@ -1,4 +1,4 @@
-"""Each contestant of benchmark.py runs in a process of its own: `benchmark_jobs.py NAME FOLDER INPUT`.
+"""Each contestant of benchmark.py runs in a process of its own: `benchmark_jobs.py NAME FOLDER INPUT ...`.
 
 A contestant imports and prepares, then returns the work to time and a way to summarize what it gave.
 FOLDER holds the inputs that benchmark.py wrote, in the form that each library reads best. INPUT is a
@@ -277,17 +277,12 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def main(name: str, folder: str, given: str) -> None:
+def main(name: str, folder: str, given: str, with_result: str) -> None:
     work, summarize = globals()[name](Path(folder), int(given) if given.isdigit() else given)
     started = time.perf_counter()
     result = work()
-    seconds, finished = time.perf_counter() - started, time.time()
-    megabytes = peak_megabytes()
-    print(
-        json.dumps(
-            {"seconds": seconds, "finished": finished, "megabytes": megabytes, "result": summarize(result)}
-        )
-    )
+    run = {"work": time.perf_counter() - started, "finished": time.time(), "megabytes": peak_megabytes()}
+    print(json.dumps(run | {"result": summarize(result) if with_result == "True" else None}))
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ class LeakFinder:
 
     def __init__(self, validation: Batch) -> None:
         hashes, lengths = hash_trimmed(validation)
-        self._hashes, self._lengths = np.unique(hashes[lengths > 0]), np.unique(lengths[lengths > 0])
+        self._hashes, self._lengths = np.sort(hashes[lengths > 0]), np.sort(lengths[lengths > 0])
         lengths = np.diff(validation.offsets)
         shortest_first = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths < MIN_DOCUMENT) :]
         size = int(lengths[shortest_first].sum())

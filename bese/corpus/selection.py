@@ -451,18 +451,21 @@ def _needs_sections(corpus: Corpus, request: Request, first: int | None) -> bool
 
 def _measure(sources: list[Source]) -> list[tuple[np.ndarray, float]]:
     """Return the lengths of each source's first documents, and its size, estimated if it is large."""
-    measured, total = [], 0
+    measured, total = [], 0.0
     for source in sources:
-        lengths, size, stored, scale = [np.zeros(0, np.int64)], 0, 0, 1.0
+        lengths, size, stored, known, scale = [np.zeros(0, np.int64)], 0, 0, 0.0, 1.0
         enough = 2 * MAX_SHARE_BYTES if source.stored_bytes else SHARE * MAX_SHARE_BYTES
         for chunk in source.peek():
             lengths.append(np.diff(chunk.load(Notes()).offsets))
             size, stored = size + int(lengths[-1].sum()), stored + chunk.stored_bytes
-            if size >= enough and total + size >= SHARE * MAX_SHARE_BYTES and sum(map(len, lengths)) > 1:
-                scale = max((source.stored_bytes or 0) / max(stored, 1), 1)
+            estimate = max((source.stored_bytes or 0) / max(stored, 1), 1)
+            # A file that is twice the size needed, on disk and by its start, is not read to make sure.
+            known = max(size, min(source.stored_bytes or 0, size * estimate) / 2)
+            if size >= enough and total + known >= SHARE * MAX_SHARE_BYTES and sum(map(len, lengths)) > 1:
+                scale = estimate
                 break
         measured.append((np.concatenate(lengths), size * scale))
-        total += size
+        total += known
     return measured
 
 

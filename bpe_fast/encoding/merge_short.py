@@ -38,11 +38,24 @@ def open_lane(work: MergeWorkspace, lane: int, symbols: int) -> None:
 
 
 @helper
-def _queue_lookup(table: MergeTable, work: MergeWorkspace, queued: int, cell: int, pair: int) -> int:
-    """Queue the lookup of the pair at `cell`, and start to fetch its slot. Return the queue's new length."""
-    prefetch(table.slots, home_slot(table, pair))
+def _queue_lookup(
+    table: MergeTable, work: MergeWorkspace, queued: int, cell: int, left: int, right: int
+) -> int:
+    """Queue the lookup of the pair at `cell`, and start to fetch its slot. Return the queue's new length.
+
+    A pair with one of the lane's two ends needs none. It is overwritten, which takes no branch.
+    """
+    pair, is_inside = pair_key(left, right), max(left, right) != NO_TOKEN
+    prefetch(table.slots, home_slot(table, pair) * is_inside)
+    put(work.keys, cell, NO_MERGE)
     put(work.lookups, queued, pair << ID_BITS | cell)
-    return queued + 1
+    return queued + is_inside
+
+
+@helper
+def _set_pair(table: MergeTable, work: MergeWorkspace, cell: int, token: int) -> None:
+    put(work.merged, cell, token)
+    put(work.keys, cell, rank_of(table, token) << 5 | cell & 31)
 
 
 @kernel
@@ -51,13 +64,14 @@ def merge_lanes(table: MergeTable, work: MergeWorkspace, lanes: int) -> None:
     cells, keys, queued = work.cells, work.keys, 0
     for lane in range(lanes):
         for cell in range(lane * LANE_CELLS + 1, lane * LANE_CELLS + highest_bit(work.starts[lane]) - 1):
-            pair = pair_key(get(cells, cell), get(cells, cell + 1))
-            queued = _queue_lookup(table, work, queued, cell, pair)
-    while queued:
+            left, right = get(cells, cell), get(cells, cell + 1)
+            if len(table.symbol_pairs):
+                _set_pair(table, work, cell, get(table.symbol_pairs, left << 8 | right))
+            else:
+                queued = _queue_lookup(table, work, queued, cell, left, right)
+    while lanes:
         for lookup in work.lookups[:queued]:
-            token = merged_token(table, lookup >> ID_BITS)
-            put(work.merged, lookup & CELL_MASK, token)
-            put(keys, lookup & CELL_MASK, rank_of(table, token) << 5 | lookup & 31)
+            _set_pair(table, work, lookup & CELL_MASK, merged_token(table, lookup >> ID_BITS))
         queued = unfinished = 0
         for lane in work.active[:lanes]:
             first, starts = lane * LANE_CELLS, get(work.starts, lane)
@@ -71,8 +85,9 @@ def merge_lanes(table: MergeTable, work: MergeWorkspace, lanes: int) -> None:
             after = first + _next_start(starts, left)
             put(cells, first + left, token)
             put(keys, first + right, NO_MERGE)
-            queued = _queue_lookup(table, work, queued, before, pair_key(get(cells, before), token))
-            queued = _queue_lookup(table, work, queued, first + left, pair_key(token, get(cells, after)))
+            queued = _queue_lookup(table, work, queued, before, get(cells, before), token)
+            queued = _queue_lookup(table, work, queued, first + left, token, get(cells, after))
+            prefetch(table.ids, token)
             put(work.starts, lane, starts)
             put(work.active, unfinished, lane)
             unfinished += 1

@@ -1,5 +1,6 @@
 """Read Parquet. Each cell of the text column is a document, and each worker reads its own row groups."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -53,13 +54,20 @@ class RowGroups:
     options: ReadOptions
 
     def load(self, notes: Notes) -> Batch:
+        return (self.read() if self.rows_before else _read_first(self)).load(notes)
+
+    def read(self) -> LoadedChunk:
         with self.file.open() as stream:
             footer = _footers.get(self.file) or _keep_footer(self.file, stream)
             # For a remote file, pyarrow joins neighbouring ranges into one request.
             reader = _open(stream, footer, buffer_size=0, pre_buffer=self.file.remote)
             table = reader.read_row_groups(self.groups, [self.column], use_threads=False)
-            column = table.column(self.column)
-            return column_to_batch(column, self.file.name, self.rows_before, self.options, notes)
+            column, notes = table.column(self.column), Notes()
+            batch = column_to_batch(column, self.file.name, self.rows_before, self.options, notes)
+            return LoadedChunk(batch, self.stored_bytes, notes)
+
+
+_read_first = functools.lru_cache(1)(RowGroups.read)  # Choosing the validation set reads it several times.
 
 
 def _join_small_groups(footer: Any, chunk_bytes: int) -> Iterator[tuple[tuple[int, ...], int, int]]:
