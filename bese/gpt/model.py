@@ -87,7 +87,20 @@ class TreeSum(nn.Module):
         return matrix.index_add(0, self.tokens, self.shares * matrix.index_select(0, self.parts))
 
 
-class Linear(nn.Linear):
+class Product(nn.Module):
+    """This multiplies by a matrix. GPTQ and test-time training attach to its calls."""
+
+    weight: Any  # a parameter, or a property that gives one
+    tree: TreeSum | None
+
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return super().__call__(x, *args, **kwargs)  # A hook sees only positional arguments.
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, (self.tree(self.weight) if self.tree else self.weight).to(x.dtype))
+
+
+class Linear(Product, nn.Linear):
     """A matrix with a declared role and no bias. Without `stored`, it is trained but not in the artifact."""
 
     def __init__(
@@ -102,15 +115,12 @@ class Linear(nn.Linear):
     ) -> None:
         super().__init__(inputs, outputs, bias=False)
         self.role, self.stored, self.adapts = role, stored, adapts and stored and role is not Role.CONTROL
-        self.tree: TreeSum | None = None
+        self.tree = None
         if zero:  # A block that starts as the identity needs no learning-rate warm-up.
             nn.init.zeros_(self.weight)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, (self.tree(self.weight) if self.tree else self.weight).to(x.dtype))
 
-
-class TiedHead(nn.Module):
+class TiedHead(Product):
     """An output head that multiplies by the embedding's matrix."""
 
     adapts = True
@@ -118,14 +128,11 @@ class TiedHead(nn.Module):
     def __init__(self, embedding: nn.Embedding) -> None:
         super().__init__()
         self.tied = (embedding,)  # The tuple keeps torch from listing the matrix under a second name.
-        self.tree: TreeSum | None = None
+        self.tree = None
 
     @property
     def weight(self) -> Tensor:
         return self.tied[0].weight
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, (self.tree(self.weight) if self.tree else self.weight).to(x.dtype))
 
 
 class LanguageModel(nn.Module):
@@ -222,7 +229,7 @@ class LanguageModel(nn.Module):
         }
         found = {}
         for name, module in self.named_modules():
-            matrix = names.get(module.weight, "") if isinstance(module, Linear | TiedHead) else ""  # type: ignore[call-overload]
+            matrix = names.get(module.weight, "") if isinstance(module, Product) else ""
             point = HookPoint(name, matrix, getattr(module, "adapts", False))
             if point.matrix or point.adapts:
                 found[module] = point
@@ -231,18 +238,17 @@ class LanguageModel(nn.Module):
     @contextmanager
     def hooked(self, hook: Hook) -> Iterator[None]:
         """Replace each hook point's output y with `hook(point, x, y)`, where x is its input."""
+        # With `with_kwargs`, torch 2.9 would compile anew for each batch of test-time training.
         with ExitStack() as hooks:
             for module, point in self.hook_points().items():
-                hooks.enter_context(
-                    module.register_forward_hook(partial(_call_hook, hook, point), with_kwargs=True)
-                )
+                hooks.enter_context(module.register_forward_hook(partial(_call_hook, hook, point)))
             yield
 
 
-def _call_hook(
-    hook: Hook, point: HookPoint, module: nn.Module, args: tuple, kwargs: dict, y: Tensor
-) -> Tensor:
-    return hook(point, args[0] if args else kwargs.get("x", next(iter(kwargs.values()))), y)
+def _call_hook(hook: Hook, point: HookPoint, module: nn.Module, inputs: tuple, y: Tensor) -> Tensor:
+    if not inputs:
+        raise InputError(f"the model gives {point.name} its input by keyword. Give it by position.")
+    return hook(point, inputs[0], y)
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:

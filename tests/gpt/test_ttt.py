@@ -113,6 +113,8 @@ def test_ttt_is_compiled_before_the_clock_and_never_again(model, monkeypatch):
     count = len(graphs)
     assert take_score().val_loss == pytest.approx(Evaluator(TOKENS, 1, config, CPU).scorer(model)().val_loss)
     assert count == len(graphs) == 1
+    with Adapters(model, config).attached(1):  # torch 2.9 compiles anew for each hook that takes keywords.
+        assert not any(module._forward_hooks_with_kwargs for module in model.modules())
 
 
 def test_two_ranks_calibrate_and_score_as_one(data, tmp_path, command):
