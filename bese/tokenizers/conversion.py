@@ -13,9 +13,11 @@ from bese.tokenizers.published.library import LibraryModel
 from bese.tokenizers.published.tokenizer_json import ByteLevelModel
 from bese.tokenizers.published.vocabulary import FLAGS
 from bese.tokenizers.published.writing import write_rank_file, write_tokenizer_json
+from bpe_fast import Batch
 from bpe_fast.split import REGEX
 
 MAX_VOCABULARY_BYTES = 2**27  # These formats spell out every token.
+UNSPACED_TEXT = b"(a)(b)-c/d"
 
 
 def convert(tokenizer: Tokenizer, target: str, source_name: str) -> bytes:
@@ -123,6 +125,9 @@ def _write_lut(tokenizer: Tokenizer, source_name: str) -> bytes:
         raise ValueError(
             f"no table can count the source of {tokenizer.transform}, so export writes a sidecar"
         )
+    ids, _ = tokenizer.encode_documents(Batch.of([UNSPACED_TEXT]))
+    if table.target_bytes(ids[:-1], ids[1:]).sum() > len(UNSPACED_TEXT) + 1:  # One space may open a text.
+        raise ValueError("a table would count spaces that its decoder adds, so export writes a sidecar")
     lengths = table.base_bytes + table.has_leading_space
     if lengths.max() > most:
         raise ValueError(f"token {lengths.argmax()} has {lengths.max():,} bytes, and int16 holds {most:,}")

@@ -110,6 +110,8 @@ def test_a_tokenizer_that_its_library_runs(tmp_path, command):
     assert (report.ok, report.correction_factor) == (True, 1)
     by_table = bese.verify(tmp_path / "longer", ["(a)(b)"], lut=tmp_path / "longer/byte_table.npz")
     assert (by_table.ok, by_table.correction_factor) == (False, 11 / 6)
+    status, _, err = command("convert", tmp_path / "theirs.json", "--to", "lut", "-o", tmp_path / "lut.npz")
+    assert status == 2 and "spaces that its decoder adds" in err
     for words, is_ok in (200, False), (2000, True):  # Five more bytes are 0.6% and 0.06% of these.
         corpus, out = ["the " * words + "(a)(b)"], tmp_path / str(words)
         bese.export(corpus, tmp_path / "theirs.json", out, 1)
