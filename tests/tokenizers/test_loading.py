@@ -8,7 +8,7 @@ import pytest
 import bese
 from bese.tokenizers.conversion import convert
 from bese.tokenizers.loading import load_with_options_that_apply
-from bese.tokenizers.published.known_ranks import KNOWN_RANKS, KnownRanks
+from bese.tokenizers.published.rank_file import KNOWN_RANKS, KnownRanks
 from tests.support import prose
 
 
