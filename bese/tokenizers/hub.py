@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bese.errors import InputError
 
@@ -20,11 +21,19 @@ def hub_name(location: str | os.PathLike) -> str | None:
 
 def download(name: str, patterns: Sequence[str]) -> Path:
     """Return a folder with the files of `ORG/NAME` or `ORG/NAME@REVISION` that match the patterns."""
-    from huggingface_hub import errors, snapshot_download  # It is slow to import.
+    from huggingface_hub import errors, snapshot_download, utils  # It is slow to import.
+
+    class LateBar(utils.tqdm):  # Files that are in the cache deserve no progress bar.
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     repository, _, revision = name.partition("@")
     try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns)))
+        return Path(
+            snapshot_download(
+                repository, revision=revision or None, allow_patterns=list(patterns), tqdm_class=LateBar
+            )
+        )
     except errors.HFValidationError:
         cause = "that is not a repository's name. Give hf://ORG/NAME"
     except errors.GatedRepoError:
