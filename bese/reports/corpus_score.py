@@ -83,11 +83,13 @@ def score_corpus(
     check_count("context", context, least=1)
     check_count("stride", stride)
     source = Corpus(corpus, read)
-    opened = _open_model(model, device, run_code)
+    folder = as_path("model", model)
+    name = f"hf://{hub_name(folder)}" if hub_name(folder) else str(folder)
+    opened = _open_model(folder, name, device, run_code)
     if not (context := context or opened.context):
-        raise InputError(f"{model}: it does not state its context. Give --context.")
+        raise InputError(f"{name}: it does not state its context. Give --context.")
     if context > (opened.context or context):
-        raise InputError(f"{model}: its context is {opened.context:,} tokens. Give --context up to that.")
+        raise InputError(f"{name}: its context is {opened.context:,} tokens. Give --context up to that.")
     stride = min(opened.stride, context) if stride is None else stride
     if stride > context:
         raise InputError(f"a stride of {stride} would skip tokens. Give --stride from 0 to {context}.")
@@ -102,7 +104,7 @@ def score_corpus(
     ):
         done = 0.0
         for chunk, batch in reading.map(Batch.copy):
-            spans = _encode(batch, opened, model)
+            spans = _encode(batch, opened, name)
             targets = sum(len(span) - 1 for span in spans)
             for windows in _passes(spans, context, stride, PASS_TOKENS[opened.device.type]):
                 all_losses, closing_losses = _score_pass(windows, opened)
@@ -113,7 +115,7 @@ def score_corpus(
     if not size:
         raise InputError("the corpus holds no text. Give documents that do.")
     if not math.isfinite(nats):
-        raise InputError(f"{model}: its loss is not finite on this text. Check its weights.")
+        raise InputError(f"{name}: its loss is not finite on this text. Check its weights.")
     label = (
         f"{'lossless' if opened.tokenizer.lossless else 'LOSSY'} tokenizer ({opened.tokenizer.description})"
     )
@@ -125,11 +127,9 @@ def score_corpus(
     return CorpusScore(text_bpb, val_bpb, nats / tokens, tokens, size, documents, context, stride, label)
 
 
-def _open_model(model: str | os.PathLike, device: str, run_code: bool) -> OpenModel:
-    folder = as_path("model", model)
-    name = str(folder)
+def _open_model(folder: Path, name: str, device: str, run_code: bool) -> OpenModel:
     if repository := hub_name(folder):
-        folder, name = _download_model(repository), f"hf://{repository}"
+        folder = _download_model(repository)
     if (folder / RUN_NAME).exists():
         run = load_run(folder, device=device, run_code=run_code)
         tokenizer, config = bese.load(run.tokenizer_path, transform=run.tokenizer_transform), run.config
@@ -162,7 +162,7 @@ def _download_model(repository: str) -> Path:
     return folder if any(folder.glob("*.safetensors")) else download(repository, ["pytorch_model*.bin*"])
 
 
-def _encode(batch: Batch, model: OpenModel, name: object) -> list[np.ndarray]:
+def _encode(batch: Batch, model: OpenModel, name: str) -> list[np.ndarray]:
     """Return each document's ids, from its BOS to its closing mark."""
     ids, offsets = model.tokenizer.encode_documents(batch, model.special_text)
     if (highest := max(int(ids.max(initial=0)), model.closing_id)) >= model.vocab_size:
