@@ -81,6 +81,18 @@ def load_tensors(content: bytes) -> Any:
     return record
 
 
+def require_savable(optimizers: list[torch.optim.Optimizer], model_file: str) -> None:
+    """Refuse a model file's optimizer if a checkpoint of it could not be written, or not be read."""
+    try:
+        torch.save([optimizer.state_dict() for optimizer in optimizers], content := io.BytesIO())
+        load_tensors(content.getvalue())
+    except Exception:  # pickle raises many unrelated types.
+        raise InputError(
+            f"{model_file}: a checkpoint cannot hold its optimizers' state. Keep only tensors and plain "
+            "Python values there, not functions or NumPy's numbers, or unset CHECKPOINT_EVERY."
+        ) from None
+
+
 def load_tensor_file(path: Path, what: str, expected_format: str, version: int) -> dict[str, Any]:
     content = read_file(path, what)
     try:

@@ -25,6 +25,9 @@ RECORD_VARIABLES = {
     "ADAM_(WD|WEIGHT_DECAY)": "SCALAR_WEIGHT_DECAY",
     "ADAM_BETA[12]": "BETA1 and BETA2",
     "MIN_LR": "MIN_LR_SCALE",
+    "GRAD_CLIP": "GRAD_CLIP_NORM",
+    "EMBEDDING_LR": "TIED_EMBED_LR",
+    "MAX_WALLCLOCK.*": "MAX_WALLCLOCK_SECONDS",
     "MUON_ROW_NORMALIZE": "MUON_ROW_NORM",
     "EMA_ENABLED|SWA_.+": "EMA_DECAY",
     "(PHASED_|LORA_)?TTT_ENABLED": "EVAL_MODE=ttt",
@@ -57,7 +60,9 @@ RECORD_VARIABLES = {
     "VE_(ENABLED|DIM|LAYERS)": "",
 }
 # These are one slip away from a setting, but other programs use them.
-OTHERS_VARIABLES = re.compile(r".*(_DIR|THREADS?)|SEEDS|SPEED|COMPILER|KERNEL|DEVICES|RESET|OUTDIR|RUNID")
+OTHERS_VARIABLES = re.compile(
+    r".*(_DIR|THREADS?)|OS_ID|RUN_UID|SEEDS|SPEED|COMPILER|KERNEL|DEVICES|RESET|OUTDIR|RUNID"
+)
 
 
 def refuse_stray_variables(config: Config, given: dict[str, Any]) -> None:

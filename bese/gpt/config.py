@@ -21,6 +21,12 @@ from bese.gpt.model_file import model_definitions, read_model_source, reporting_
 
 EVAL_MODES = ("stream", "documents", "ttt")
 SWITCH = ("auto", "0", "1")
+HOOKS = ("SETTINGS", "build_optimizers", "rate_scale")  # A model file may define these.
+# Beside the techniques, these act only in our GPT.
+GPT_SETTINGS = (
+    *("num_layers", "mlp_mult", "mlp_hidden", "tie_embeddings", "rope_base", "logit_softcap"),
+    *("tree_embedding", "qk_gain_init", "tied_embed_init_std", "orthogonal_init"),
+)
 AUTOMATIC_RUN_ID = r"\d{8}-\d{6}-[0-9a-f]{4}"  # The start time, and a random part.
 
 
@@ -249,7 +255,7 @@ class Config:
     def idle_settings(self) -> dict[str, str]:
         """Return the settings that have no effect on this run, each with what it would need."""
         own, words = model_definitions(self.model_source), set(re.findall(r"\w+", self.model_source))
-        has_gpt = not self.model_source or "GPT" in words
+        has_gpt = not self.model_source or "GPT" in words or "bese.gpt.model " in self.model_source
         has_our_optimizers = "build_optimizers" not in own or "default_optimizers" in words
         tied = None if self.model_source else self.tie_embeddings
         rules = [
@@ -267,11 +273,7 @@ class Config:
             (not self.mlp_hidden, "MLP_HIDDEN=0", ["mlp_mult"]),
             (not self.warmdown_frac, "WARMDOWN_FRAC=0", ["warmdown_iters"]),
             (self.muon_momentum_warmup_steps, "MUON_MOMENTUM_WARMUP_STEPS", ["muon_momentum_warmup_start"]),
-            (
-                has_gpt,
-                "a MODEL_FILE that reads it",
-                [*self.of_topics("technique"), "orthogonal_init", "tree_embedding"],
-            ),
+            (has_gpt, "a MODEL_FILE that reads it", [*self.of_topics("technique"), *GPT_SETTINGS]),
             (has_our_optimizers, "a `build_optimizers` that reads it", [*self.of_topics("optimizer")]),
             ("rate_scale" not in own, "a `rate_scale` that reads it", [*self.of_topics("schedule")]),
         ]
@@ -409,12 +411,27 @@ def build_config(kind: type[Config], settings: dict[str, Any]) -> Config:
         is_lone = name.startswith("ttt_") and "eval_mode" not in given
         if name in given and (is_lone or given[name] not in (specs[name].default, base.get(name))):
             raise InputError(f"{name.upper()} would have no effect: it needs {need}. Add that, or unset it.")
+    _refuse_stray_hooks(config)
     if config.ttt_lr * config.ttt_weight_decay >= 1:
         raise InputError(
             f"TTT_LR={config.ttt_lr} times TTT_WEIGHT_DECAY={config.ttt_weight_decay} must be below 1, or "
             "each step would undo the adapters. Lower TTT_LR."
         )
     return config
+
+
+def _refuse_stray_hooks(config: Config) -> None:
+    """Refuse what nothing would use, but was surely meant as a hook: a misspelled one, or a method."""
+    source = config.model_source
+    absent = {hook.lower(): hook for hook in HOOKS if hook not in model_definitions(source)}
+    for function, constant in re.findall(r"^ *def (\w+)|^ *([A-Z_]+) =", source, re.MULTILINE):
+        name = function or constant
+        meant = difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.77)
+        if meant and len(re.findall(rf"\b{name}\b", source)) == 1:
+            raise InputError(
+                f"{config.model_file}: nothing would use `{name}`. Define `{absent[meant[0]]}` at the top "
+                "level of the file, or remove it."
+            )
 
 
 def _inherited_settings(kind: type[Config], folder: Path) -> dict[str, Any]:

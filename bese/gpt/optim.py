@@ -334,13 +334,15 @@ class Trainer:
         build = model_definitions(self.config.model_source).get("build_optimizers", default_optimizers)
         with seeded(self.config.seed):
             optimizers = build(self.model, self.config)
-        if not isinstance(optimizers, list | tuple) or not all(
-            isinstance(one, torch.optim.Optimizer) for one in optimizers
-        ):
-            raise InputError(
-                f"{self.config.model_file}: `build_optimizers` must return a list of optimizers."
-            )
+        fault = f"{self.config.model_file}: `build_optimizers` must"
+        is_list = isinstance(optimizers, list | tuple) and optimizers
+        if not is_list or not all(isinstance(one, torch.optim.Optimizer) for one in optimizers):
+            raise InputError(f"{fault} return a list of optimizers.")
+        taken: set[Tensor] = set()
         for optimizer in optimizers:
             for group in optimizer.param_groups:
+                if not taken.isdisjoint(group["params"]):
+                    raise InputError(f"{fault} give a parameter to only one. Use `without=` for ours.")
+                taken.update(group["params"])
                 group["full_lr"] = group["lr"]
         return list(optimizers)

@@ -52,6 +52,7 @@ from bese.gpt.checkpoint import (
     differences,
     load_initial_weights,
     read_weights_record,
+    require_savable,
 )
 from bese.gpt.checks import choose_kernels, matches_probe, probe_model, rehearse_scoring, require_causal
 from bese.gpt.config import Config
@@ -245,6 +246,11 @@ class Run:
             for schedule in schedule_forms(config):
                 for step in range(max(1, config.warmup_steps)):
                     trainer.step(self.batches.batch(step, schedule.seq_len), step, schedule)
+            if config.model_source:  # Its code may act otherwise late in the run.
+                late = schedule_at(config, 0.99)
+                trainer.step(self.batches.batch(0, late.seq_len), 0, late)
+                if config.checkpoint_every:
+                    require_savable(trainer.optimizers, config.model_file)
             trainer.load_state_dict(untouched)
             self.runtime.wait_for_device()
             self.notes += [f"warmup_step:{config.warmup_steps}/{config.warmup_steps}"] * bool(

@@ -17,6 +17,7 @@ EXAMPLE = ROOT / "examples/auxiliary_head.py"
 OWN = {"model_file": EXAMPLE, "aux_weight": "0.5", "checkpoint_every": 4}
 HEAD = "import torch\nfrom bese.gpt import GPT, Linear, Role\n"
 PLAIN = "class Model(GPT): pass\n"
+ADAM = "def build_optimizers(model, _): return [torch.optim.Adam([{{'params': model.parameters(), {}}}])]"
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +78,19 @@ def test_the_command_has_the_files_flags(data, own, tmp_path, command):
         ("SETTINGS = {'seed': 1}\n" + PLAIN, "that name is taken"),
         ("SETTINGS = {'sizes': [1]}\n" + PLAIN, "a bool, int, float or str"),
         ("def build_optimizers(model, config): pass\n" + PLAIN, "a list of optimizers"),
+        ("def build_optimizers(model, config): return []\n" + PLAIN, "a list of optimizers"),
+        (ADAM.format("") + " * 2\n" + PLAIN, "a parameter to only one"),
+        (ADAM.format("'f': lambda: 0") + "\n" + PLAIN, "a checkpoint cannot hold"),
+        ("import numpy\n" + ADAM.format("'lr': numpy.sqrt(1e-6)") + "\n" + PLAIN, "a checkpoint cannot hold"),
+        ("def build_optimizer(model, config): pass\n" + PLAIN, "Define `build_optimizers`"),
+        ("def lr_scale(progress, config): pass\n" + PLAIN, "Define `rate_scale`"),
+        ("SETTING = {}\n" + PLAIN, "Define `SETTINGS`"),
+        ("class Model(GPT):\n    def rate_scale(self, progress, config): pass", "at the top level"),
+        (
+            "class Model(GPT):\n    def training_loss(self, ids, targets):\n"
+            "        return self.typo if self.progress > 0.6 else self(ids, targets)",
+            "no attribute 'typo'",
+        ),
         ("def rate_scale(progress, config): return 0.9 - progress\n" + PLAIN, "`rate_scale` gave -"),
         (
             "class Model(GPT):\n"
@@ -93,8 +107,15 @@ def test_the_command_has_the_files_flags(data, own, tmp_path, command):
 )
 def test_a_wrong_hook_is_refused_before_the_first_step(data, tmp_path, text, message):
     with pytest.raises(InputError, match=message):
-        train_tiny(tmp_path / "run", **data, model_file=model_file(tmp_path, text))
+        train_tiny(tmp_path / "run", **data, model_file=model_file(tmp_path, text), checkpoint_every=4)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("setting", [{"rope_base": 500}, {"logit_softcap": 10}, {"tie_embeddings": 0}])
+def test_a_setting_that_only_our_gpt_reads_is_refused_for_another_model(setting):
+    make_config(model_file=EXAMPLE, **setting)
+    with pytest.raises(InputError, match="a MODEL_FILE that reads it"):
+        make_config(model_file=ROOT / "examples/convolution_model.py", **setting)
 
 
 def test_a_tied_embedding_keeps_its_rate_beside_a_second_head(tmp_path):

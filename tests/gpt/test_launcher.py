@@ -118,6 +118,7 @@ def test_a_failure_is_one_message_and_a_status(
         ("MATRX_LR", "set MATRIX_LR"),
         ("MUON_MOMENTOM", "set MUON_MOMENTUM"),
         ("SEDE", "set SEED"),
+        ("GRAD_CLIP", "set GRAD_CLIP_NORM"),
         ("num_layers", "set NUM_LAYERS"),
     ],
 )
@@ -128,7 +129,7 @@ def test_a_variable_that_would_be_ignored_is_refused(monkeypatch, capsys, variab
 
 
 def test_other_programs_keep_their_variables(monkeypatch, command):
-    names = "MODEL_DIR NUM_THREADS OMP_NUM_THREADS WANDB_RUN_ID HF_TOKENIZER_PATH SEEDS COMPILER"
+    names = "MODEL_DIR NUM_THREADS OMP_NUM_THREADS WANDB_RUN_ID HF_TOKENIZER_PATH SEEDS COMPILER OS_ID"
     for name in [
         *names.split(),
         "TOKENIZERS_PARALLELISM",
