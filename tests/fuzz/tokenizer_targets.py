@@ -21,11 +21,11 @@ FROZEN = Path(__file__).parents[1] / "fixtures/tokenizers"
 TEXT = " ".join(prose(2, seed=5, words=20)) + " THE Zebra's ☃\t\r\n"
 
 
-def exercise(path, content=None):
+def exercise(path, content=None, split=None):
     """Load a tokenizer and use all of it. Return it with its ids for the text."""
     if content is not None:
         path.write_bytes(content)
-    tokenizer = bese.load(path)
+    tokenizer = bese.load(path, split=split)
     ids = tokenizer.encode(TEXT)
     assert all(0 <= token < tokenizer.vocab_size for token in ids)
     decoded = tokenizer.decode(ids)
@@ -133,7 +133,7 @@ def hugging_face(folder):
 
 def rank_file(folder):
     lines = converted(folder, "bytes", "tiktoken").splitlines(keepends=True)
-    exercise(folder / "a.tiktoken", b"".join(lines))
+    exercise(folder / "a.tiktoken", b"".join(lines), "gpt2")
 
     def try_case(rng, place):
         damaged, at = lines.copy(), rng.choice([rng.randrange(len(lines)), rng.randrange(256, len(lines))])
@@ -142,7 +142,7 @@ def rank_file(folder):
         new_token = base64.b64encode(mutate_bytes(rng, base64.b64decode(token)))
         changes = [new_token + b" " + rank, other_token + b" " + rank, token + b" " + other_rank, b""]
         damaged[at] = rng.choice([*changes, mutate_bytes(rng, lines[at].strip())]) + b"\n"
-        exercise(place / "a.tiktoken", b"".join(damaged))
+        exercise(place / "a.tiktoken", b"".join(damaged), "gpt2")
 
     return try_case
 
