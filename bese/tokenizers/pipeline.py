@@ -20,7 +20,7 @@ from bpe_fast.chain import Chain
 from bpe_fast.split import PatternError, check_split, split_batch
 from bpe_fast.threads import ObjectPool, lazy
 
-SECTION_BYTES = 1 << 19  # The stages take this much text at a time, which bounds each thread's memory.
+SECTION_BYTES = 1 << 20  # The stages take this much text at a time, which bounds each thread's memory.
 ALIGNED_SECTION_BYTES = 1 << 17  # Origins take 4 bytes for each byte, and should stay in a core's cache.
 
 

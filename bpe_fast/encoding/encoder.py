@@ -29,8 +29,8 @@ SMALLEST_AUTOMATON_BATCH = 256  # for fewer bytes, setting up the lanes costs mo
 SHORT_FRAGMENT_BYTES = 6  # the piece cache is the quicker method while fragments average no more than this
 
 MB = 1 << 20
-# Fresh memory is slow, so a thread's cache grows. This is its size once the thread has read so many bytes.
-CACHE_BYTES_AFTER = {0: MB, 2 * MB: 8 * MB, 256 * MB: 16 * MB}
+# Fresh memory is slow, so a thread's cache grows. This is its size once the thread has got so many bytes.
+CACHE_BYTES_AFTER = {0: MB, MB // 2: 8 * MB, 256 * MB: 16 * MB}
 # Only the first threads may have a large cache, so that many threads need little memory.
 FIRST_CACHE_LIMITS = (16 * MB, 16 * MB, 4 * MB, 4 * MB, 4 * MB, 4 * MB)
 LATER_CACHE_LIMIT = 2 * MB
@@ -137,6 +137,7 @@ class Encoder:
 
     def _run_cache(self, memory: "_ThreadMemory", batch: Batch, pieces: Batch, bos: int) -> Encoded:
         table = self._cache_plan.table
+        memory.bytes_read += batch.size
         wanted = max(size for read, size in CACHE_BYTES_AFTER.items() if memory.bytes_read >= read)
         cache_size = min(wanted, memory.cache_limit)
         if memory.cache is None:
@@ -144,7 +145,6 @@ class Encoder:
             memory.cache = make_cache(cache_size, whole_pieces, self._cache_plan.cuts)
         elif memory.cache.entries.nbytes < cache_size:
             memory.cache = enlarge_cache(memory.cache, cache_size)
-        memory.bytes_read += batch.size
 
         room = batch.size * self.model.spelling.longest + batch.texts + SPARE_IDS
         out = memory.scratch.array("ids", room, table.ids.dtype)

@@ -47,7 +47,7 @@ def model_from_ranks(
             f"a vocabulary can have at most {MAX_TOKENS:,} tokens, and a merged one needs two bytes"
         )
     ranks = np.unique(ranks, return_inverse=True)[1]
-    by_length = np.argsort(lengths, kind="stable")
+    by_length = np.argsort(lengths.astype(np.min_scalar_type(lengths.max(initial=0))), kind="stable")
     halves = _find_halves(tokens, ranks, by_length)
 
     # Where the ranks are an order in which the merges could have been learned, the model needs none.

@@ -45,7 +45,7 @@ def check_both_encoders(model, texts):
 
 def check_encoder(model, texts, expected):
     """The cache is so small that it must forget pieces, and it grows between the two calls."""
-    with mock.patch.object(encoder, "CACHE_BYTES_AFTER", {0: 4096, 1: 16384}):
+    with mock.patch.object(encoder, "CACHE_BYTES_AFTER", {0: 4096, sum(map(len, texts)) + 1: 16384}):
         coder, bos = Encoder(model, model.id_count + 1), model.id_count
         assert unpack(*coder.encode(Batch.of(texts))) == expected
         assert unpack(*coder.encode(Batch.of(texts), bos)) == [[bos, *ids] for ids in expected]

@@ -65,9 +65,8 @@ def standard_reading(line):
 @given(st.lists(lines(), min_size=1, max_size=4))
 def test_the_fast_path_agrees_with_orjson(given_lines):
     notes, expected = Notes(), [standard_reading(line) for line in given_lines]
-    chunk = jsonl.LinesChunk(
-        "test", bytearray(b"\n".join(given_lines)), 0, 0, bese.ReadOptions(on_error="skip")
-    )
+    start, options = bytearray(b"\n".join(given_lines)), bese.ReadOptions(on_error="skip")
+    chunk = jsonl.LinesChunk("test", start, b"", 0, 0, 0, options)
     assert chunk.load(notes).to_list() == [text for text in expected if text is not None]
     assert notes.skipped == expected.count(None)
 

@@ -11,7 +11,7 @@ from bese.corpus.chunks import CHUNK_BYTES, Chunk, Notes, check_document_size, t
 from bese.corpus.options import ReadOptions
 from bese.corpus.readers.decoding import DecodedFile
 from bese.corpus.readers.fields import text_of
-from bese.corpus.readers.jsonl_scan import NEWLINE, scan_lines
+from bese.corpus.readers.jsonl_scan import NEWLINE, count_lines, scan_lines
 from bese.corpus.readers.utf8 import valid_utf8_until
 from bese.storage.stored_file import StoredFile
 from bpe_fast.batch import PADDING, Batch
@@ -31,29 +31,30 @@ def jsonl_chunks(content: DecodedFile, options: ReadOptions, chunk_bytes: int) -
     for block in content.blocks(chunk_bytes):
         whole = block.rfind(b"\n") + 1
         if whole:
-            pending += memoryview(block)[:whole]
-            lines, pending = pending, bytearray()
-            yield LinesChunk(file.name, lines, lines_before, content.take_progress(), options)
-            lines_before += int(np.count_nonzero(np.frombuffer(lines, np.uint8) == NEWLINE))
+            yield LinesChunk(file.name, pending, block, whole, lines_before, content.take_progress(), options)
+            pending, lines_before = bytearray(), lines_before + count_lines(np.frombuffer(block, np.uint8))
         pending += memoryview(block)[whole:]
         check_document_size(len(pending), f"{file.name}, line {lines_before + 1}")
-    yield LinesChunk(file.name, pending, lines_before, content.take_progress(), options)
+    yield LinesChunk(file.name, pending, b"", 0, lines_before, content.take_progress(), options)
 
 
 @dataclass(frozen=True)
 class LinesChunk:
-    """This chunk holds whole lines that were read from a stream."""
+    """This chunk holds whole lines that were read from a stream: `start`, then `whole` bytes of `block`."""
 
     name: str
-    content: bytearray
+    start: bytearray
+    block: bytes
+    whole: int
     lines_before: int
     stored_bytes: int
     options: ReadOptions
 
     def load(self, notes: Notes) -> Batch:
-        size = len(self.content)
+        size = len(self.start) + self.whole
         data = thread_scratch().array("lines", size + SLACK, np.uint8)
-        data[:size] = np.frombuffer(self.content, np.uint8)
+        parts = np.frombuffer(self.start, np.uint8), np.frombuffer(self.block, np.uint8, self.whole)
+        np.concatenate(parts, out=data[:size])
         return _parse(data, 0, size, self.options, notes, self._locate)
 
     def _locate(self, offset: int, line: int) -> str:

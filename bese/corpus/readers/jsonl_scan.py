@@ -43,6 +43,14 @@ def scan_lines(
     return at, count
 
 
+@kernel
+def count_lines(data: np.ndarray) -> int:
+    count = 0
+    for at in range(len(data)):
+        count += get(data, at) == NEWLINE
+    return count
+
+
 @helper
 def _scan_record(data: np.ndarray, at: int, key: np.ndarray, out: np.ndarray, start: int) -> tuple[int, int]:
     """Return the place of the line's newline, and the end of the text that now begins at `out[start]`."""
