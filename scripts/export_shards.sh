@@ -1,7 +1,7 @@
 #!/bin/sh
 # Train a tokenizer on a corpus, export its shards, and verify them. Run it again after an interruption.
 #   scripts/export_shards.sh CORPUS SHARD_DIR [flags for bese train ...]
-# VAL_DOCS sets the number of validation documents. With no flags, the tokenizer is bese-lossless with 288 ids.
+# VAL_DOCS sets the number of validation documents. With no flags, the tokenizer is the one that we recommend.
 set -eu
 if [ $# -lt 2 ]; then
     echo "usage: $0 CORPUS SHARD_DIR [flags for bese train ...]" >&2
@@ -9,7 +9,7 @@ if [ $# -lt 2 ]; then
 fi
 corpus=$1 shards=${2%/}
 shift 2
-[ $# -gt 0 ] || set -- --alphabet bese-lossless
+[ $# -gt 0 ] || set -- --split tekken --transform case
 PATH=$(dirname "$0")/../.venv/bin:$PATH
 
 bese train "$corpus" -o "$shards.tokenizer.json" ${VAL_DOCS:+--val-docs "$VAL_DOCS"} "$@"

@@ -28,7 +28,7 @@ bese() { "$PYTHON" -m bese "$@"; }
 work=${WORK:-work}
 corpus=${CORPUS:-$work/data/docs_selected.jsonl}
 split=${VAL_DOCS:+--val-docs $VAL_DOCS}
-flags=${TOKENIZER_FLAGS:---vocab-size 8192 --split cl100k --transform case}
+flags=${TOKENIZER_FLAGS:---vocab-size 8192 --split tekken --transform case}
 max_tokens=${MAX_TOKENS:-5G}
 seeds=${SEEDS:-1 2 3}
 author=${AUTHOR:-$(git config user.name || true)}

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 import bese
 from tests.support import read_jsonl, unpack
 
@@ -16,6 +18,15 @@ def test_it_keeps_fineweb_in_fewer_tokens_than_the_challenges(test_data, fineweb
     )
 
 
-def test_its_command_makes_it_again(web):
-    again, shipped = bese.train(web, 8192, transform="case", cross_words_after=6144), bese.load(LOSSLESS)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("lossless_8192", {"cross_words_after": 6144}),
+        ("case_1024", {"split": "tekken"}),
+        ("case_8192", {"split": "tekken"}),
+    ],
+)
+def test_its_command_makes_it_again(web, name, options):
+    shipped = bese.load(LOSSLESS.with_stem(name))
+    again = bese.train(web, int(name[-4:]), transform="case", **options)
     assert (again.merges, again.description) == (shipped.merges, shipped.description)
