@@ -214,9 +214,10 @@ class Evaluator:
                 totals[1] += (targets != UNSCORED).sum()
                 done += len(targets)
                 report(done / chunks)
-        if not totals[0].isfinite():
+        score = self._score_of(totals)  # It is the same on every rank, so they all stop or none does.
+        if not math.isfinite(score.val_loss):
             raise InputError(f"test-time training diverged with TTT_LR={self.config.ttt_lr}. Lower TTT_LR.")
-        return self._score_of(totals)
+        return score
 
     def _passes(self, stride: int, documents: bool) -> Iterator[Tensor]:
         """Yield this rank's windows. All passes are padded to one shape, so one graph serves them."""

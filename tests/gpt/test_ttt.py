@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from bese.errors import InputError
+from bese.formats.run import Score
 from bese.gpt import LanguageModel, Linear, Role, load_run
 from bese.gpt.runtime import Runtime
 from bese.gpt.saved_run import score_model
@@ -139,7 +140,7 @@ def test_two_ranks_calibrate_and_score_as_one(data, tmp_path, command):
 @pytest.mark.parametrize("mode", ["documents", "ttt"])
 def test_the_shares_of_many_ranks_add_up(model, monkeypatch, mode):
     shares = []
-    monkeypatch.setattr(Evaluator, "_score_of", lambda _, totals: shares.append(totals))
+    monkeypatch.setattr(Evaluator, "_score_of", lambda _, totals: shares.append(totals) or Score(1, 1, 1, 1))
     for ranks in 1, 9:  # Some of the nine have no document.
         for rank in range(ranks):
             runtime = Runtime(CPU.device, CPU.dtype, rank=rank, ranks=ranks)
