@@ -70,6 +70,7 @@ def train(
     held_out = None if val_corpus is None else Corpus(val_corpus, read)
     check_count("threads", threads, least=1)
     steps: list[Step] = [("merge", settings.vocab_size), ("split", settings.split)]
+    steps.append(("encode", settings.vocab_size))  # A spare core prepares the export that usually follows.
     with compiling_ahead(steps if settings.model == "bpe" else [], threads):
         splits = choose_splits(Corpus(corpus, read), Request(val_docs, held_out, weights))
         if settings.base and splits.selection.validation not in ("given", "first"):
