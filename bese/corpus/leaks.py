@@ -18,7 +18,7 @@ import numpy as np
 
 from bese.corpus.hashing import hash_trimmed
 from bpe_fast import Batch
-from bpe_fast.intrinsics import folded_multiply, get, load_word, put, shift_right
+from bpe_fast.intrinsics import folded_multiply, get, load_word, prefetch, put, shift_right
 from bpe_fast.jit import helper, kernel
 
 MIN_DOCUMENT, MIN_RUN, GRAM = 200, 64, 32  # bytes
@@ -27,6 +27,7 @@ STEPS = (1, 33), (2, 15), (5, 6), (11, 3), (33, 1)  # Each pair is the filter's 
 MAX_ENTRIES = 32_000_000  # of the filter, at two bytes each
 # Boilerplate must not make a scan quadratic, so a gram is indexed this often, in the shortest documents.
 MAX_PLACES = 32
+AHEAD = 24  # The filter's word is asked for this many steps early, so that it has arrived in time.
 PLACE_BITS = 32
 UNKNOWN = -1
 
@@ -135,6 +136,11 @@ def _may_have(screen: np.ndarray, data: np.ndarray, at: int) -> bool:
 
 
 @helper
+def _fetch_word(screen: np.ndarray, data: np.ndarray, at: int) -> None:
+    prefetch(screen, _place_in(screen, _hash_ends(data, at)))
+
+
+@helper
 def _agree(first: np.ndarray, at: int, second: np.ndarray, other: int, most: int, direction: int) -> int:
     """Count the equal bytes from these two places on, in one direction, up to `most`."""
     done = 0
@@ -150,6 +156,7 @@ def _build_index(index: Index, documents: np.ndarray) -> None:
     for document in documents:
         start, stop = get(offsets, document), get(offsets, document + 1)
         for at in range(start, stop - GRAM + 1, index.screen_step):
+            _fetch_word(screen, data, min(at + AHEAD * index.screen_step, stop))
             code = _hash_ends(data, at)
             put(screen, _place_in(screen, code), get(screen, _place_in(screen, code)) | _screen_bits(code))
         for at in range(start, stop - GRAM + 1, REACH + 1):
@@ -171,10 +178,11 @@ def _build_index(index: Index, documents: np.ndarray) -> None:
 def _scan(index: Index, batch: Batch, overlap: Overlap, hits: np.ndarray, is_leak: np.ndarray) -> None:
     """Set `is_leak` for each document of the batch that shares enough runs with one validation document."""
     (data, offsets), slots, screen = batch, index.slots, index.screen
-    count = 0
-    for at in range(0, get(offsets, len(is_leak)), index.scan_step):
+    count, size = 0, get(offsets, len(is_leak))
+    for at in range(0, size, index.scan_step):
+        _fetch_word(screen, data, min(at + AHEAD * index.scan_step, size))
         put(hits, count, at)
-        count += _may_have(screen, data, at)  # With no branch, the processor fetches many words at once.
+        count += _may_have(screen, data, at)
     # A run that has a gram also has the one this far before it, or the one this far after it.
     aside, document, looked_up = REACH // 2 // index.screen_step * index.screen_step, 0, 0
     for number in range(count):
