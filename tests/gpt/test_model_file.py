@@ -1,6 +1,7 @@
 """MODEL_FILE, and the rule that no command scores another model than the run's own."""
 
 import json
+import lzma
 import shutil
 
 import pytest
@@ -17,7 +18,7 @@ from tests.gpt.toy import FROZEN, ROOT, TINY, launch, train_tiny
 
 EXAMPLE = ROOT / "examples/convolution_model.py"
 LAST_LINE = "return self.head(rms_norm(self.blocks(x)))"
-OLD_SCRIPT = ROOT / "records/track_non_record_16mb/2026-12-25_BESE_lossless_288_CPU/train_gpt.py"
+OLD_SCRIPT = lzma.decompress((FROZEN / "released_script.py.xz").read_bytes()).decode()  # as 0.1 wrote it
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +148,7 @@ def test_a_run_from_an_edited_trainer_neither_opens_nor_resumes(data, tmp_path, 
 
 
 def test_an_old_runs_script_is_compared_with_the_released_ones(tmp_path):
-    run, script = shutil.copytree(FROZEN / "int8", tmp_path / "run"), OLD_SCRIPT.read_text()
+    run, script = shutil.copytree(FROZEN / "int8", tmp_path / "run"), OLD_SCRIPT
     (run / "train_gpt.py").write_text("# My notes.\n" + script, newline="\r\n")
     load_run(run)
     (run / "train_gpt.py").write_text(script.replace("FIRST_STEPS_LOGGED = 10", "FIRST_STEPS_LOGGED = 3"))
@@ -160,10 +161,10 @@ def test_an_old_runs_script_is_compared_with_the_released_ones(tmp_path):
 def test_an_old_checkpoint_resumes_only_if_its_script_has_our_model(tmp_path):
     run = shutil.copytree(FROZEN / "int8", tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
     data = {"data_path": FROZEN / "shards", "tokenizer_path": FROZEN / "int8/tokenizer.json"}
-    (run / "train_gpt.py").write_text(OLD_SCRIPT.read_text().replace(".relu()", ".tanh()"))
+    (run / "train_gpt.py").write_text(OLD_SCRIPT.replace(".relu()", ".tanh()"))
     with pytest.raises(InputError, match="a script with another model"):
         train_tiny(run, **data, resume=True)
-    shutil.copy(OLD_SCRIPT, run)
+    (run / "train_gpt.py").write_text(OLD_SCRIPT)
     assert train_tiny(run, **data, resume=True).summary.steps == 12
     (run / "run.json").unlink()  # It is as if that attempt was cut short, after it had replaced the script.
     assert train_tiny(run, **data, resume=True).summary.steps == 12
