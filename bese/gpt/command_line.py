@@ -29,7 +29,11 @@ RECORD_VARIABLES = {
     "EMBEDDING_LR": "TIED_EMBED_LR",
     "MAX_WALLCLOCK.*": "MAX_WALLCLOCK_SECONDS",
     "MUON_ROW_NORMALIZE": "MUON_ROW_NORM",
-    "EMA_ENABLED|SWA_.+": "EMA_DECAY",
+    "(NUM_|MAX_)?ITERS|NUM_ITERATIONS": "ITERATIONS",
+    "SEQ_LEN": "TRAIN_SEQ_LEN",
+    "TRAIN_BATCH_SIZE": "TRAIN_BATCH_TOKENS",
+    "(TRAIN|VAL)_FILES": "DATA_PATH",
+    "EMA(_ENABLED)?|SWA_.+": "EMA_DECAY",
     "(PHASED_|LORA_)?TTT_ENABLED": "EVAL_MODE=ttt",
     "TTT_CHUNK_.+": "TTT_CHUNK",
     "TTT_LORA_RANK": "TTT_RANK",
@@ -57,7 +61,7 @@ RECORD_VARIABLES = {
     "FUSED_(CE|MLP)_.+": "KERNELS",
     "CASEOPS_.+": "DATA_PATH to shards that have byte sidecars",
     "(PHASED_|GLOBAL_)?TTT_.+|(MUON|GPTQ|LQER|AWQ_LITE|ROPE|WARMDOWN|BIGRAM|NGRAM)_.+|(LATE_)?QAT(_.+)?": "",
-    "VE_(ENABLED|DIM|LAYERS)": "",
+    "VE_(ENABLED|DIM|LAYERS)|WARMUP_ITERS": "",
 }
 # These are one slip away from a setting, but other programs use them.
 OTHERS_VARIABLES = re.compile(

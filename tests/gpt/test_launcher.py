@@ -120,6 +120,10 @@ def test_a_failure_is_one_message_and_a_status(
         ("SEDE", "set SEED"),
         ("GRAD_CLIP", "set GRAD_CLIP_NORM"),
         ("num_layers", "set NUM_LAYERS"),
+        ("SEQ_LEN", "set TRAIN_SEQ_LEN"),
+        ("MAX_ITERS", "set ITERATIONS"),
+        ("VAL_FILES", "set DATA_PATH"),
+        ("WARMUP_ITERS", "we have no such setting"),
     ],
 )
 def test_a_variable_that_would_be_ignored_is_refused(monkeypatch, capsys, variable, remedy):
