@@ -64,7 +64,7 @@ def command(
     is_foreign = hub_name(model) or ((model / "config.json").exists() and not (model / RUN_NAME).exists())
     if not corpus and (context or more_text or is_foreign):
         raise click.UsageError("there is no text to score in this way. Name it with --corpus.")
-    require("torch", extra="gpt")
+    require("torch", extra="transformers" if is_foreign else "gpt")
     if corpus:
         from bese.reports.corpus_score import score_corpus
 
