@@ -5,6 +5,7 @@ python scripts/benchmark.py corpus.jsonl --data folder/of/tokenizers
 """
 
 import argparse
+import compileall
 import itertools
 import json
 import lzma
@@ -25,6 +26,7 @@ from benchmark_jobs import CONTROL_IDS, FIRST_LETTER, texts_in
 from huggingface_hub import hf_hub_download
 
 import bese
+import bpe_fast
 from bese.alphabets import ALPHABETS
 from bese.corpus.chunks import Notes
 from bese.corpus.leaks import LeakFinder
@@ -259,6 +261,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
+    for package in bese, bpe_fast:  # pip has compiled the peers' bytecode, but a clone may have none.
+        compileall.compile_dir(package.__path__[0], quiet=2)
     with tempfile.TemporaryDirectory() as scratch:
         write_inputs(arguments.corpus, arguments.bese_tokenizer, arguments.gpt2_tokenizer, Path(scratch))
         rows = []
