@@ -162,6 +162,11 @@ class Experiment:
 
     def plan_runs(self, vocab_sizes: dict[str, int], seeds: Sequence[int]) -> list[Run]:
         """Return the runs of these tokenizers, seed by seed, so that the first to finish can be compared."""
+        if len(set(vocab_sizes.values())) > 1 and "mlp_hidden" in self._configs[BASE].idle_settings():
+            raise InputError(
+                f"{self._configs[BASE].model_file}: a larger vocabulary would give it more parameters. Take "
+                "its width from `config.mlp_hidden`, or compare tokenizers of one size."
+            )
         if not self._plan.baseline or self._plan.baseline.tokenizer in vocab_sizes:
             self._plan.baseline = Variant(next(iter(vocab_sizes)), BASE, self._presets[0])
         return [
@@ -306,8 +311,9 @@ class Experiment:
         )
         with _blaming(variant.arm):
             config = gpt.make_config(**settings, seed=seed)
-            settings = settings | {"mlp_hidden": config.mlp_hidden or self._mlp_width(config, vocab_size)}
-        settings.pop("mlp_mult", None)  # It has gone into that width.
+            if "mlp_hidden" not in config.idle_settings():  # A model file may have no such width.
+                settings = settings | {"mlp_hidden": config.mlp_hidden or self._mlp_width(config, vocab_size)}
+                settings.pop("mlp_mult", None)  # It has gone into that width.
         shards = self.folder / variant.tokenizer / "shards"
         return Run(
             variant, folder, settings | {"data_path": shards, "out_dir": folder, "seed": seed, "resume": 1}

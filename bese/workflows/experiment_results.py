@@ -162,7 +162,8 @@ def _table_of_scores(results: list[tuple[str, MeanResult]]) -> Table:
         figures = [result.unquantized_mean, result.mean, result.spread]
         if not result.lossless:
             figures.append(result.omitted_bits_per_byte)
-        row = [name, *(f"{count:,}" for count in counts), f"{result.epochs:.2f}", str(len(result.val_bpb))]
+        row = [name, *(f"{count:,}" if count else "-" for count in counts)]
+        row += [f"{result.epochs:.2f}", str(len(result.val_bpb))]
         rows.append([*row, *("-" if figure is None else f"{figure:.4f}" for figure in figures)])
     return Table(header, rows)
 

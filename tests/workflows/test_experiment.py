@@ -132,6 +132,15 @@ def test_arms_are_paired_by_seed_and_only_what_is_new_runs(experiment, monkeypat
     assert "another text" in experiment(tokenizer="twin", text=reordered)[2]
 
 
+def test_an_arm_may_be_a_model_with_no_mlp_width(experiment):
+    model = Path(__file__).parents[2] / "examples/convolution_model.py"
+    assert experiment("--arm", f"own:MODEL_FILE={model}", "--seeds", 1)[0] == 0
+    # The embedding, then one block's taps, its two gated matrices and the one that leads back.
+    assert read_results()["bytes", "own"]["parameters"] == 270 * 16 + 4 * 16 + 3 * 16 * 32
+    with pytest.raises(bese.InputError, match="compare tokenizers of one size"):
+        Experiment(Path("other"), "cpu", {"model_file": str(model)}).plan_runs({"a": 288, "b": 1024}, [1])
+
+
 def row(tokenizer, scores, **facts):
     usual = {"lossless": True, "failed_runs": 0, "epochs": 1, "validation_in_tokenizer": 0}
     return SimpleNamespace(tokenizer=tokenizer, val_bpb=dict(enumerate(scores)), **usual | facts)
