@@ -10,6 +10,7 @@ import pytest
 
 import bese
 from bese.corpus import cluster, reading, workers
+from bese.exporter import writer
 from tests.support import files_in, prose, write_jsonl
 
 # One process is both scheduler and worker, to spare the tests a start-up.
@@ -44,6 +45,7 @@ def test_a_lost_scheduler_ends_the_export_and_the_same_call_goes_on(
     corpus = write_jsonl(tmp_path / "a.jsonl", prose(3000))
     bese.export(corpus, tokenizer, tmp_path / "local", 100, shard_tokens=50_000)
     monkeypatch.setattr(workers, "REMOTE_CHUNK_BYTES", 50_000)
+    monkeypatch.setattr(writer, "CHECKPOINT_SECONDS", 0)
     map_chunks = reading.CorpusPass.map
     with started_cluster() as (process, address):
 
