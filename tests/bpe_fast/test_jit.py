@@ -93,6 +93,7 @@ def test_an_edit_to_a_callee_counts_even_if_the_disk_was_full(tmp_path):
         script = f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({file_limit}, -1)); "
         script += "from mine.inner.outer import g; print(g(0))"
         environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{Path(bpe_fast.__file__).parents[1]}"}
+        environment["NUMBA_CACHE_DIR"] = str(tmp_path / "cache")
         return int(subprocess.check_output([sys.executable, "-B", "-c", script], env=environment))
 
     assert [result(1), result(2, file_limit=200), result(2)] == [1, 2, 2]
