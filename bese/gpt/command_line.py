@@ -18,7 +18,7 @@ from bese.gpt.config import PRESETS, Config, build_config, config_class
 from bese.gpt.model_file import read_model_source
 from bese.gpt.train import DivergedError, run_training
 
-# The challenge's records read these variables. Each pattern has our setting for the job, or "" if we lack it.
+# Records and other trainers read these variables. Each pattern has our setting for it, or "" if we lack one.
 RECORD_VARIABLES = {
     "MUON_WD|WEIGHT_DECAY": "MUON_WEIGHT_DECAY",
     "EMBED_WD": "EMBED_WEIGHT_DECAY",
